@@ -1,5 +1,5 @@
-// The weights' and biases' gradients of narrow Linears. A block sums a tile of the result over some of the rows, and a
-// reduction adds up the blocks in a fixed order.
+// The weights' and biases' gradients of narrow Linears. A block sums a tile of the result over some of the rows. It
+// adds that to the gradients itself where it may, and otherwise a reduction adds up the blocks in a fixed order.
 #include "kernels/cuda/narrow_linear.cuh"
 #include "kernels/cuda/reduce.cuh"
 
@@ -22,7 +22,7 @@ struct Problem {
     int64_t rows, split_rows = 0;
     // A split's sums are [outs, pitch]: the weights' gradient, padded to 8 columns, and then 8 times the bias's.
     int outs = 0, pitch;
-    float *partials = nullptr;
+    float *partials = nullptr;  // NULL if the blocks add to the gradients
 
     explicit Problem(const spk_linear_gradients &g) : rows(g.x.size[0]), pitch(int(round_up(g.x.size[1], 8)) + 8) {
         auto columns = [](const spi_view &view, int first) {
@@ -33,6 +33,13 @@ struct Problem {
             upstreams[i] = columns(g.upstreams[i], outs), weights[i] = g.weights[i], biases[i] = g.biases[i];
             outs += int(round_up(upstreams[i].count, 8));
         }
+    }
+
+    // For a column of padding, that is a Linear which lacks it.
+    __device__ int linear_with(int out) const {
+        int linear = 0;
+        while (linear + 1 < SPK_MOST_LINEARS && !upstreams[linear].has(out)) linear++;
+        return linear;
     }
 };
 
@@ -48,8 +55,7 @@ class Copier {
     __device__ Copier(const Problem &p, const Columns &of, int column, int64_t first_row)
         : count(of.has(column) ? min(of.first + of.count - column, 8) : 0),
           stride(count ? of.stride : 0),
-          from(count ? of.data + (first_row + threadIdx.x / 16) * stride + (column - of.first)
-                     : reinterpret_cast<const bf16 *>(p.partials)),
+          from(count ? of.data + (first_row + threadIdx.x / 16) * stride + (column - of.first) : p.x.data),
           vectors(count % 8 == 0 && stride % 8 == 0 && is_aligned(from, 16)) {}
 
     __device__ static int own_column() { return threadIdx.x % 16 * 8; }
@@ -82,15 +88,41 @@ class Copier {
     bool vectors;
 };
 
+// These two take row r of the thread's fragments, which is that of output `out`.
+__device__ __forceinline__ void store_row(const Problem &p, int out, const float (&sums)[kSide / 8][4],
+                                          const float (&bias_sums)[4], int r) {
+    if (out >= p.outs) return;
+    auto store = [&](const float(&piece)[4], int column) {
+        const float pair[2] = {piece[2 * r], piece[2 * r + 1]};
+        store_vector(p.partials + (int64_t(blockIdx.z) * p.outs + out) * p.pitch + column + threadIdx.x % 4 * 2, pair);
+    };
+#pragma unroll
+    for (int n = 0; n < kSide / 8; n++)
+        if (int column = blockIdx.y * kSide + 8 * n; column < p.x.count) store(sums[n], column);
+    if (blockIdx.y == 0) store(bias_sums, p.pitch - 8);
+}
+
+__device__ __forceinline__ void add_row(const Problem &p, int out, const float (&sums)[kSide / 8][4],
+                                        const float (&bias_sums)[4], int r) {
+    int linear = p.linear_with(out), row = out - p.upstreams[linear].first;
+    if (!p.upstreams[linear].has(out)) return;
+    float *weights = static_cast<float *>(p.weights[linear].data) + row * p.x.count;
+#pragma unroll
+    for (int n = 0; n < kSide / 8; n++) {
+        int column = blockIdx.y * kSide + 8 * n + threadIdx.x % 4 * 2;
+        if (column < p.x.count) red_add_f32x2(weights + column, sums[n][2 * r], sums[n][2 * r + 1]);
+    }
+    if (blockIdx.y == 0 && threadIdx.x % 4 == 0) store_gradient(p.biases[linear], row, bias_sums[2 * r]);
+}
+
 // The grid is (tiles of outputs, tiles of inputs, splits). A warp has 16 outputs.
 __global__ void __launch_bounds__(kThreads) partial_sums_kernel(const __grid_constant__ Problem p) {
     if (!kHopperCode) return;
     Stages &stages = swizzle_aligned_shared<Stages>();
     int64_t first_row = blockIdx.z * p.split_rows;
     int rows = int(min(p.split_rows, p.rows - first_row)), warp = warp_index(), lane = threadIdx.x % 32;
-    int out_column = blockIdx.x * kSide + Copier::own_column(), linear = 0;
-    while (linear + 1 < SPK_MOST_LINEARS && !p.upstreams[linear].has(out_column)) linear++;
-    Copier upstream(p, p.upstreams[linear], out_column, first_row);
+    int out_column = blockIdx.x * kSide + Copier::own_column();
+    Copier upstream(p, p.upstreams[p.linear_with(out_column)], out_column, first_row);
     Copier x(p, p.x, blockIdx.y * kSide + Copier::own_column(), first_row);
     auto start = [&](int step) {
         if (step * kStep < rows) {
@@ -129,15 +161,8 @@ __global__ void __launch_bounds__(kThreads) partial_sums_kernel(const __grid_con
 #pragma unroll
     for (int r = 0; r < 2; r++) {
         int out = blockIdx.x * kSide + 16 * warp + 8 * r + lane / 4;
-        if (out >= p.outs) return;
-        auto store = [&](const float(&piece)[4], int column) {
-            const float pair[2] = {piece[2 * r], piece[2 * r + 1]};
-            store_vector(p.partials + (int64_t(blockIdx.z) * p.outs + out) * p.pitch + column + lane % 4 * 2, pair);
-        };
-#pragma unroll
-        for (int n = 0; n < kSide / 8; n++)
-            if (int column = blockIdx.y * kSide + 8 * n; column < p.x.count) store(sums[n], column);
-        if (blockIdx.y == 0) store(bias_sums, p.pitch - 8);
+        if (p.partials) store_row(p, out, sums, bias_sums, r);
+        if (!p.partials) add_row(p, out, sums, bias_sums, r);
     }
 }
 
@@ -173,7 +198,11 @@ void joint_linear_gradients(const spk_linear_gradients *gradients) {
     int64_t splits = spi_max(spi_min(sm_count() / tiles, int64_t(sqrt(20.0 * double(steps) / double(tiles)))), 1);
     p.split_rows = ceil_div(steps, splits) * kStep;
     grid.z = unsigned(ceil_div(p.rows, p.split_rows));
-    p.partials = scratch<float>(int64_t(grid.z) * p.outs * p.pitch);
-    if (p.partials && launch(partial_sums_kernel, grid, kThreads, sizeof(Stages), p))
+    bool unordered = p.x.count % 2 == 0;  // the blocks add pairs
+    for (int i = 0; i < gradients->count; i++)
+        unordered &=
+            takes_sums_unordered(p.weights[i]) && takes_sums_unordered(p.biases[i]) && is_aligned(p.weights[i].data, 8);
+    if (!unordered && !(p.partials = scratch<float>(int64_t(grid.z) * p.outs * p.pitch))) return;
+    if (launch(partial_sums_kernel, grid, kThreads, sizeof(Stages), p) && p.partials)
         reduce<4>(Totals{{}, p}, p.partials, 1, grid.z, int64_t(p.outs) * p.pitch);
 }

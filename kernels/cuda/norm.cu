@@ -78,12 +78,25 @@ __global__ void __launch_bounds__(kMaxTeam) norm_forward(Rows<X> rows, Y *y) {
     });
 }
 
+template <typename A>
+struct ParameterGradients : Summing<A> {
+    spk_gradient dweight, dbias;
+    int64_t width;
+
+    __device__ void finish(A sum, int64_t, int64_t column) const {
+        spk_gradient gradient = column < width ? dweight : dbias;
+        store_gradient(gradient, column < width ? column : column - width, sum);
+    }
+};
+
 // With z = (x - mean) scale and g = dy weight: dx = scale (g - mean(g) - z mean(g z)), dweight = sum of dy z, and
 // dbias = sum of dy. A thread keeps to its own columns, so each team sums the last two without atomics, in shared
-// memory. The block's totals go to `partials` [blocks, 2, width], where a row too wide for shared memory sums at once.
+// memory. The block's totals go to `partials` [blocks, 2, width], where a row too wide for shared memory sums at once,
+// or without `partials` to the gradients.
 template <int N, typename X, typename Y>
 __global__ void __launch_bounds__(kMaxTeam, sizeof(X) == 8 ? 1 : 2)
-    norm_backward(Rows<X> rows, const Y *dy, X *dx, bool accumulate, Acc<X> *partials, bool in_shared) {
+    norm_backward(Rows<X> rows, const Y *dy, X *dx, bool accumulate, ParameterGradients<Acc<X>> gradients,
+                  Acc<X> *partials, bool in_shared) {
     using A = Acc<X>;
     struct Loaded {
         Vector<X, N> x, dx;
@@ -137,20 +150,10 @@ __global__ void __launch_bounds__(kMaxTeam, sizeof(X) == 8 ? 1 : 2)
     for (int64_t c = threadIdx.y * blockDim.x + threadIdx.x; in_shared && c < 2 * width; c += blockDim.x * blockDim.y) {
         A total = 0;
         for (unsigned team = 0; team < blockDim.y; team++) total += dynamic_shared<A>()[team * 2 * width + c];
-        totals[c] = total;
+        if (partials) totals[c] = total;
+        if (!partials) gradients.finish(total, 0, c);
     }
 }
-
-template <typename A>
-struct ParameterGradients : Summing<A> {
-    spk_gradient dweight, dbias;
-    int64_t width;
-
-    __device__ void finish(A sum, int64_t, int64_t column) const {
-        spk_gradient gradient = column < width ? dweight : dbias;
-        store_gradient(gradient, column < width ? column : column - width, sum);
-    }
-};
 
 // Calls body(x element, y element, n), where n is the widest access that the arrays allow.
 template <typename Body>
@@ -184,14 +187,16 @@ void backward(const spk_normalisation *norm, const spi_view *dy, spk_gradient dx
         Rows<X> rows = rows_of<X>(*norm);
         dim3 block = teams_for(rows.width / n.value, kBackwardBatch);
         unsigned blocks = grid_for(rows.count, block.y, 1024 / (block.x * block.y));  // as many as run at once
-        A *partials = scratch<A>(blocks * 2 * rows.width);
-        if (!partials) return;
         size_t shared_bytes = block.y * 2 * rows.width * sizeof(A);
         bool in_shared = shared_bytes <= shared_limit() / 4;
+        bool unordered = in_shared && takes_sums_unordered(dweight) && takes_sums_unordered(dbias);
+        A *partials = nullptr;
+        if (!unordered && !(partials = scratch<A>(blocks * 2 * rows.width))) return;
+        ParameterGradients<A> gradients = {{}, dweight, dbias, rows.width};
         launch(norm_backward<n.value, X, Y>, blocks, block, in_shared ? shared_bytes : 0, rows,
-               static_cast<const Y *>(dy->data), static_cast<X *>(dx.data), dx.accumulate, partials, in_shared);
-        if (dweight.data || dbias.data)
-            reduce(ParameterGradients<A>{{}, dweight, dbias, rows.width}, partials, 1, blocks, 2 * rows.width);
+               static_cast<const Y *>(dy->data), static_cast<X *>(dx.data), dx.accumulate, gradients, partials,
+               in_shared);
+        if (!unordered && (dweight.data || dbias.data)) reduce(gradients, partials, 1, blocks, 2 * rows.width);
     });
 }
 

@@ -108,7 +108,13 @@ struct Summing {
     }
 };
 
-// For a `finish`. Only one thread adds to an element: it uses an atomic because that needs no wait for the old value.
+// Whether blocks may add their sums to the gradient in any order, which spares the reduction's launch. That is the case
+// of a weight that is used again and again.
+inline bool takes_sums_unordered(spk_gradient gradient) {
+    return !spi_current_settings()->deterministic && (!gradient.data || gradient.accumulate);
+}
+
+// For a `finish`. Even where one thread alone adds to an element, an atomic spares it the wait for the old value.
 template <typename A>
 __device__ __forceinline__ void store_gradient(spk_gradient gradient, int64_t at, A sum) {
     A *to = static_cast<A *>(gradient.data);

@@ -172,6 +172,27 @@ START_TEST(linears_that_share_an_input) {
 }
 END_TEST
 
+// Without the switch, a GPU's blocks add to these gradients in any order from the second use on.
+START_TEST(deterministic_gradients_of_reused_weights_repeat) {
+    sp_use_deterministic(true);
+    sp_use_mixed_precision(true);
+    sp_tensor *x = sp_randn(SP_SHAPE(700, 32)), *first[3];
+    sp_tensor *leaves[] = {leaf_copy(sp_randn(SP_SHAPE(32, 32))), leaf_copy(sp_randn(SP_SHAPE(32))),
+                           leaf_copy(sp_randn(SP_SHAPE(32)))};
+    for (int run = 0; run < 8; run++) {
+        sp_tensor *h = x;
+        for (int use = 0; use < 3; use++)
+            h = sp_apply_rms_norm(sp_apply_linear(h, leaves[0], leaves[1]), leaves[2], 1e-5);
+        sp_backward_from(SP_TENSORS(h), SP_TENSORS(x));
+        for (int i = 0; i < 3; i++) {
+            if (run == 0) first[i] = sp_grad(leaves[i]);
+            assert_close(sp_grad(leaves[i]), first[i], 0);
+            sp_set_grad(leaves[i], NULL);
+        }
+    }
+}
+END_TEST
+
 START_TEST(a_linear_onto_a_residual) {
     sp_tensor *x = leaf_copy(signs(SP_SHAPE(70, 24))), *upstream = signs(SP_SHAPE(70, 40));
     // Its fractions would not survive bf16. It is strided in the second run, and unaligned in the third.
@@ -270,6 +291,7 @@ END_TEST
 
 void add_tests(void) {
     add_device_test(linears_that_share_an_input, sizeof joint_shapes / sizeof *joint_shapes);
+    add_device_test(deterministic_gradients_of_reused_weights_repeat, 1);
     add_device_test(a_linear_onto_a_residual, 3);
     add_device_test(an_mlp_equals_its_ops, 8);
     add_device_test(the_loss_of_a_linear_equals_its_ops, 9);
