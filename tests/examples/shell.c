@@ -13,9 +13,10 @@ int shell_run(const char *command) {
     char build[PATH_MAX], line[2 * PATH_MAX];
     const char *folder = getenv("SPOOL_BUILD");
     ck_assert_ptr_nonnull(realpath(folder ? folder : "build", build));
-    snprintf(line, sizeof line,
-             "PATH='%s':$PATH; ROOT=$PWD; d=$(mktemp -d) && cd $d && trap 'rm -r $d' EXIT && (%s) 2>&1", build,
-             command);
+    snprintf(
+        line, sizeof line,
+        "PATH='%s':$PATH; export LC_ALL=C; ROOT=$PWD; d=$(mktemp -d) && cd $d && trap 'rm -r $d' EXIT && (%s) 2>&1",
+        build, command);
     FILE *pipe = popen(line, "r");  // NOLINT(cert-env33-c)
     ck_assert_ptr_nonnull(pipe);
     shell_output[fread(shell_output, 1, sizeof shell_output - 1, pipe)] = '\0';
