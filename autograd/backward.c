@@ -63,7 +63,7 @@ void sp_op_add_grad(sp_op *op, int input, sp_tensor *grad) {
     if (!sp_op_wants_grad(op, input) || !is_running_backward(op) || !spi_present(grad, "a gradient")) return;
     const spi_edge *edge = &op->inputs[input];
     sp_scope scope = sp_scope_open();
-    sp_use_gradients(false);
+    sp_use_grad(false);
     sp_use_device(edge->device);
     grad = spi_sum_to_shape(sp_to_device(grad->tape ? sp_detach(grad) : grad, edge->device), edge->shape);
     if (grad && grad->view.dtype != sum_dtype_of(edge) && !*slot_of(edge)) grad = sp_cast(grad, edge->dtype);
@@ -255,12 +255,12 @@ bool sp_backward_from(sp_tensors outputs, sp_tensors upstreams) {
     sp_scope scope = spi_scope_open_named("backward");
     check_start(outputs, upstreams);
     if (!sp_error()) {
-        sp_use_gradients(true);
+        sp_use_grad(true);
         spi_current_settings()->region = NULL;
         sp_op *root = sp_op_begin("backward", hand_out_upstreams, outputs);
         for (int i = 0; i < upstreams.count; i++) sp_op_save(root, upstreams.items[i]);
         sp_tensor *anchor = sp_op_end(root, sp_number(0));  // keeps the op, and so the graph, alive
-        sp_use_gradients(false);
+        sp_use_grad(false);
         if (anchor) walk_from(root);
     }
     sp_scope_close(scope);

@@ -22,7 +22,7 @@ static sp_tensor *weighted_output(const subject *subject) {
 
 static double value_at(const subject *subject, sp_tensor *element, double position) {
     sp_scope scope = sp_scope_open();
-    sp_use_gradients(false);
+    sp_use_grad(false);
     sp_copy_into(element, sp_number(position));
     double value = sp_item(weighted_output(subject));
     sp_scope_close(scope);
@@ -49,15 +49,14 @@ static void compare(const subject *subject, int input) {
     }
 }
 
-bool sp_check_gradient(sp_tensor *(*function)(sp_tensor *const *inputs, void *context), sp_tensors inputs,
-                       void *context) {
-    sp_scope scope = spi_scope_open_named("check_gradient");
+bool sp_check_grad(sp_tensor *(*function)(sp_tensor *const *inputs, void *context), sp_tensors inputs, void *context) {
+    sp_scope scope = spi_scope_open_named("check_grad");
     if (!function) sp_fail("the function is NULL");
     if (inputs.count < 1 || !inputs.items) sp_fail("there is no input");
     subject subject = {function, context, NULL, sp_get_random_state()};
     if (!sp_error()) subject.inputs = spk_scratch(SP_CPU, (size_t)inputs.count * sizeof(sp_tensor *));
     if (subject.inputs) {
-        sp_use_gradients(true);
+        sp_use_grad(true);
         sp_use_mixed_precision(false);
         sp_use_dtype(SP_F64);
         for (int i = 0; i < inputs.count; i++) {

@@ -104,7 +104,7 @@ sp_tensor *sp_scatter_add(sp_tensor *x, int axis, sp_tensor *index, sp_tensor *s
     sp_op *op = sp_op_begin("scatter_add", scatter_add_backward, SP_TENSORS(x, index));
     if (!op) return NULL;
     if (!spi_present(source, "the source")) return sp_op_end(op, NULL);
-    sp_op_optional_input(op, source->is_number ? NULL : source);
+    sp_op_add_input(op, source->is_number ? NULL : source);
     axis = check_full_index(x, axis, index);
     index = spi_as_index(index);
     sp_dtype dtype = source->is_number ? x->view.dtype : spi_promote(x->view.dtype, source->view.dtype);

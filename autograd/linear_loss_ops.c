@@ -56,8 +56,8 @@ sp_tensor *spi_cross_entropy_in_chunks(sp_tensor *x, spi_affine linear, sp_tenso
     sp_dtype dtype = spi_product_dtype(SP_TENSORS(x, linear.weight, linear.bias));
     sp_op *op = sp_op_begin("cross_entropy_of_linear", scale_saved_gradients, SP_TENSORS(x, linear.weight));
     if (!op) return NULL;
-    sp_op_optional_input(op, linear.bias);
-    sp_op_optional_input(op, target);
+    sp_op_add_input(op, linear.bias);
+    sp_op_add_input(op, target);
     sp_shape logits = spi_linear_shape(x, linear.weight, linear.bias);
     if (!spi_present(target, "the target")) return sp_op_end(op, NULL);
     if (!spi_same_shape(sp_make_shape(logits.ndim - 1, logits.size), sp_shape_of(target))) {

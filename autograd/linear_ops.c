@@ -119,12 +119,12 @@ static void apply(sp_tensor *x, linear_call call, sp_tensor **outputs) {
     }
     sp_op *op = sp_op_begin("linear", linear_backward, SP_TENSORS(x));
     if (!op) return;
-    sp_op_optional_input(op, call.residual);
+    sp_op_add_input(op, call.residual);
     sp_tensor *weights[SPK_MOST_LINEARS] = {NULL}, *outs[SPK_MOST_LINEARS] = {NULL};
     bool trains_weights = false;
     for (int i = 0; i < call.count; i++) {
-        sp_op_optional_input(op, call.linears[i].weight);
-        sp_op_optional_input(op, call.linears[i].bias);
+        sp_op_add_input(op, call.linears[i].weight);
+        sp_op_add_input(op, call.linears[i].bias);
         trains_weights |= sp_op_wants_grad(op, weight_input(i));
         outs[i] = sp_empty(spi_linear_shape(x, call.linears[i].weight, call.linears[i].bias),
                            call.residual ? spi_promote(dtype, call.residual->view.dtype) : dtype);
@@ -144,7 +144,7 @@ static void apply(sp_tensor *x, linear_call call, sp_tensor **outputs) {
     for (int i = 0; i < call.count; i++)
         spi_save_factor(op, call.linears[i].weight, weights[i], sp_op_wants_grad(op, X));
     if (gelu) sp_keep(*call.gelu_of_output = gelu);
-    for (int i = 0; i < call.count; i++) outputs[i] = (i + 1 < call.count ? sp_op_output : sp_op_end)(op, outs[i]);
+    for (int i = 0; i < call.count; i++) outputs[i] = (i + 1 < call.count ? sp_op_add_output : sp_op_end)(op, outs[i]);
     for (int i = 0; i < call.count && sp_error(); i++) outputs[i] = NULL;
 }
 

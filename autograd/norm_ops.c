@@ -50,8 +50,8 @@ static sp_tensor *normalise(bool centred, sp_tensor *x, sp_tensor *weight, sp_te
     bool mixed = spi_current_settings()->mixed_precision;
     sp_op *op = sp_op_begin(centred ? "layer_norm" : "rms_norm", norm_backward, SP_TENSORS(x));
     if (!op) return NULL;
-    sp_op_optional_input(op, weight);
-    sp_op_optional_input(op, bias);
+    sp_op_add_input(op, weight);
+    sp_op_add_input(op, bias);
     if (!x->view.ndim) return spi_op_fail(op, "the input has no axis");
     if (!(eps >= 0 && isfinite(eps))) return spi_op_fail(op, "eps is %g, but must be finite and at least 0", eps);
     spi_check_float(x, "the input");

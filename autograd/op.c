@@ -67,7 +67,7 @@ static spi_leaf *checked_leaf(const sp_tensor *x) {
 
 bool sp_set_grad(sp_tensor *x, sp_tensor *grad) {
     sp_scope scope = spi_scope_open_named("set_grad");
-    sp_use_gradients(false);
+    sp_use_grad(false);
     spi_leaf *leaf = checked_leaf(x);
     if (leaf && grad && !spi_same_shape(sp_shape_of(grad), sp_shape_of(x))) {
         sp_fail("a gradient of %s for a leaf of %s", SPI_SHAPE_TEXT(grad), SPI_SHAPE_TEXT(x));
@@ -158,14 +158,14 @@ sp_op *sp_op_begin(const char *name, void (*backward)(sp_op *op), sp_tensors inp
     spi_profile_enter();
     for (int i = 0; i < inputs.count && !sp_error(); i++) {
         if (!inputs.items || !inputs.items[i]) sp_fail("input %d is NULL", i);
-        if (!sp_error()) sp_op_optional_input(op, inputs.items[i]);
+        if (!sp_error()) sp_op_add_input(op, inputs.items[i]);
     }
     if (!sp_error()) return op;
     sp_op_end(op, NULL);
     return NULL;
 }
 
-void sp_op_optional_input(sp_op *op, sp_tensor *input) {
+void sp_op_add_input(sp_op *op, sp_tensor *input) {
     if (!spi_present(op, "the op") || !spi_grow(&op->inputs, (size_t)op->input_count, sizeof(spi_edge))) return;
     spi_edge *edge = &op->inputs[op->input_count++];
     *edge = (spi_edge){0};
@@ -219,7 +219,7 @@ static void record(sp_op *op, sp_tensor *output) {
     if (output->is_computed) __atomic_fetch_add(&output->storage->computed_tensors, 1, __ATOMIC_RELAXED);
 }
 
-sp_tensor *sp_op_output(sp_op *op, sp_tensor *output) {
+sp_tensor *sp_op_add_output(sp_op *op, sp_tensor *output) {
     if (!spi_present(op, "the op") || !spi_present(output, "an output")) return NULL;
     if (!spi_grow(&op->outputs, (size_t)op->output_count, sizeof(sp_tensor *))) return NULL;
     // The caller gets a view of its own, as the op may have passed on a tensor that others hold, such as an input.
@@ -247,6 +247,6 @@ bool spi_op_close(sp_op *op) {
 
 sp_tensor *sp_op_end(sp_op *op, sp_tensor *output) {
     if (!op) return sp_fail("op_end: the op is NULL");
-    output = sp_op_output(op, output);
+    output = sp_op_add_output(op, output);
     return spi_op_close(op) ? output : NULL;
 }

@@ -90,7 +90,7 @@ static sp_shape take_operands(sp_op *op, sp_tensors operands) {
         sp_tensor *x = operands.items[i];
         if (!x) sp_fail("input %d is NULL", i);
         if (!x) break;
-        sp_op_optional_input(op, x->is_number ? NULL : x);
+        sp_op_add_input(op, x->is_number ? NULL : x);
         if (!spi_broadcast(shape, sp_shape_of(x), &shape)) {
             sp_fail("%s and %s do not broadcast", spi_shape_text(shape).text, SPI_SHAPE_TEXT(x));
         }

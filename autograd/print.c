@@ -189,7 +189,7 @@ static void print(printer *printer, sp_tensor *x) {
 const char *sp_to_string(sp_tensor *x) {
     printer printer = {.text = spi_text_new()};
     sp_scope scope = spi_composite_begin("to_string", x);
-    sp_use_gradients(false);
+    sp_use_grad(false);
     if (!sp_error()) print(&printer, x);
     sp_scope_close(scope);
     return spi_text_result(printer.text);

@@ -67,9 +67,9 @@ static int slowest_first(const void *a, const void *b) {
     return strcmp(((const sp_profile_entry *)a)->op, ((const sp_profile_entry *)b)->op);
 }
 
-sp_profile_entry sp_profile_at(int rank) {
+sp_profile_entry sp_profile_at(int position) {
     qsort(profile.lines, (size_t)profile.count, sizeof *profile.lines, slowest_first);
-    return rank >= 0 && rank < profile.count ? profile.lines[rank] : (sp_profile_entry){0};
+    return position >= 0 && position < profile.count ? profile.lines[position] : (sp_profile_entry){0};
 }
 
 const char *sp_profile_report(void) {
@@ -78,8 +78,8 @@ const char *sp_profile_report(void) {
                     "fallbacks");
     double total = 0;
     for (int i = 0; i < profile.count; i++) total += total_seconds(&profile.lines[i]);
-    for (int rank = 0; rank < profile.count; rank++) {
-        sp_profile_entry line = sp_profile_at(rank);
+    for (int position = 0; position < profile.count; position++) {
+        sp_profile_entry line = sp_profile_at(position);
         spi_text_append(text, "%-20s %9" PRId64 " %12.3f %12.3f %5.1f%% %9" PRId64 "\n", line.op, line.calls,
                         1e3 * line.seconds, 1e3 * line.backward_seconds,
                         total > 0 ? 100 * total_seconds(&line) / total : 0, line.fallbacks);

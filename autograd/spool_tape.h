@@ -61,7 +61,7 @@ typedef struct sp_op sp_op;
 // graph. With no `backward` the op's outputs want no gradient.
 sp_op *sp_op_begin(const char *name, void (*backward)(sp_op *op), sp_tensors inputs);
 // Adds one more input, before anything is saved. It may be NULL, and takes the next position either way.
-void sp_op_optional_input(sp_op *op, sp_tensor *input);
+void sp_op_add_input(sp_op *op, sp_tensor *input);
 // Whether a gradient is wanted for the input at this position; in the forward pass too.
 bool sp_op_wants_grad(const sp_op *op, int input);
 // Keeps a tensor (or NULL) for the backward function, at the next position. Free if no gradient is wanted.
@@ -69,7 +69,7 @@ void sp_op_save(sp_op *op, sp_tensor *x);
 // Keeps a copy of `size` bytes for the backward function.
 void sp_op_set_attributes(sp_op *op, const void *attributes, size_t size);
 // For an op with several outputs: declares the next one, and returns the tensor to give to the caller.
-sp_tensor *sp_op_output(sp_op *op, sp_tensor *output);
+sp_tensor *sp_op_add_output(sp_op *op, sp_tensor *output);
 // Declares the last output, closes the op's scope, and returns the tensor to give to the caller: NULL on an error.
 sp_tensor *sp_op_end(sp_op *op, sp_tensor *output);
 
@@ -88,8 +88,7 @@ sp_tensor *sp_op_grad_buffer(sp_op *op, int input, bool *accumulate);
 
 // Compares the gradients of `function` with central finite differences, on f64 copies of the float inputs, for every
 // input element. Returns false on a mismatch, with an error that names the input, the element and both values.
-bool sp_check_gradient(sp_tensor *(*function)(sp_tensor *const *inputs, void *context), sp_tensors inputs,
-                       void *context);
+bool sp_check_grad(sp_tensor *(*function)(sp_tensor *const *inputs, void *context), sp_tensors inputs, void *context);
 
 // ---- Activation checkpointing ----
 
@@ -140,8 +139,8 @@ typedef struct {
 // Starts this thread's profile afresh. While it runs, each op waits for the GPU.
 void sp_profile_start(void);
 void sp_profile_stop(void);
-// The line of the given rank, slowest first; `op` is NULL past the last.
-sp_profile_entry sp_profile_at(int rank);
+// The line at this position, slowest first; `op` is NULL past the last.
+sp_profile_entry sp_profile_at(int position);
 // The whole profile as a table.
 const char *sp_profile_report(void);
 

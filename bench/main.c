@@ -35,7 +35,7 @@ int main(int argc, char **argv) {
         {0},
     };
     const flag_command command = {
-        "bench", "[OPTIONS] WORKLOAD...",
+        "bench", "[FLAG]... WORKLOAD...",
         "Workloads: dsa, dsa-variants, scaling, block, dense, rho, gpt2, ceilings. Each JSON line gives the median\n"
         "milliseconds of forward and backward together and, on a GPU, the peak MiB including the inputs.",
         flags, &names};

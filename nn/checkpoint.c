@@ -145,7 +145,7 @@ bool spi_archive_restore(const sp_archive *archive, sp_module *module, sp_restor
         !spi_present(options.prefix, "the prefix") || !spi_check_outside_step("a load"))
         return false;
     sp_scope scope = sp_scope_open();
-    sp_use_gradients(false);
+    sp_use_grad(false);
     restoration work = {.count = spi_module_entry_count(module)};
     work.transfers = spi_calloc(work.count, sizeof *work.transfers);
     work.used = spi_calloc(archive->count, sizeof *work.used);

@@ -48,7 +48,7 @@ static void dense_backward(sp_op *op) {
 static sp_tensor *fused_dense(const spi_heads *heads, sp_attention_options options) {
     sp_op *op = sp_op_begin("dense_attention", dense_backward, SP_TENSORS(heads->q, heads->k, heads->v));
     if (!op) return NULL;
-    sp_op_optional_input(op, options.mask);
+    sp_op_add_input(op, options.mask);
     sp_tensor *tensors[SPI_HEAD_TENSORS] = {heads->q, heads->k, heads->v};
     for (int i = SPI_Q; i <= SPI_V; i++) tensors[i] = spi_rows_for_kernel(tensors[i], heads->dtype);
     tensors[SPI_OUT] = spi_empty_heads_like(tensors[SPI_Q], heads->value_width);

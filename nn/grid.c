@@ -134,7 +134,7 @@ static sp_grid_result by_kernel(const sp_grid_plan *plan, sp_tensor *q, sp_tenso
                                 sp_tensor *decay, sp_dtype dtype) {
     sp_op *op = sp_op_begin("grid_memory", grid_backward, SP_TENSORS(q, v, decay));
     if (!op) return (sp_grid_result){NULL, NULL};
-    sp_op_optional_input(op, state);
+    sp_op_add_input(op, state);
     sp_tensor *inputs[] = {q, v, decay, state, spi_grid_table(plan, sp_current_device())};
     for (int i = Q; i <= STATE; i++) inputs[i] = for_kernel(inputs[i], spi_sum_dtype(dtype));
     if (sp_error()) return (sp_grid_result){sp_op_end(op, NULL), NULL};
@@ -146,7 +146,7 @@ static sp_grid_result by_kernel(const sp_grid_plan *plan, sp_tensor *q, sp_tenso
     if (!sp_op_wants_grad(op, Q) && !sp_op_wants_grad(op, DECAY)) inputs[STATE] = NULL;
     for (int i = Q; i <= TABLE; i++) sp_op_save(op, inputs[i]);
     sp_op_set_attributes(op, &plan->edges, sizeof plan->edges);
-    context = sp_op_output(op, sp_cast(context, dtype));
+    context = sp_op_add_output(op, sp_cast(context, dtype));
     return (sp_grid_result){context, sp_op_end(op, sp_cast(next, dtype))};
 }
 

@@ -154,7 +154,7 @@ static bool copy_lists(sp_grid_plan *plan, const int64_t *starts, const int64_t 
     return true;
 }
 
-sp_grid_plan *sp_grid_plan_from_lists(int64_t cells, const int64_t *starts, const int64_t *neighbours) {
+sp_grid_plan *sp_grid_plan_new_from_lists(int64_t cells, const int64_t *starts, const int64_t *neighbours) {
     sp_scope scope = spi_scope_open_named("grid_plan");
     sp_grid_plan *plan = check_lists(cells, starts, neighbours) ? blank_plan(cells, starts[cells]) : NULL;
     return finish_plan(scope, plan && copy_lists(plan, starts, neighbours) ? plan : NULL);

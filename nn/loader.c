@@ -16,17 +16,17 @@ struct sp_loader {
 static void destroy_loader(void *object) { free(((sp_loader *)object)->order); }
 
 sp_loader_config sp_loader_defaults(int64_t batch) {
-    return (sp_loader_config){.batch = batch, .shuffle = true, .ranks = 1};
+    return (sp_loader_config){.batch = batch, .shuffle = true, .rank_count = 1};
 }
 
 static sp_loader *make_loader(int64_t rows, sp_loader_config config) {
     if (sp_error() || !spi_check_count("rows", rows, 1) || !spi_check_count("batch", config.batch, 1) ||
-        !spi_check_count("ranks", config.ranks, 1))
+        !spi_check_count("rank_count", config.rank_count, 1))
         return NULL;
-    if (config.rank < 0 || config.rank >= config.ranks)
-        return sp_fail("rank is %d, but must be from 0 to %d", config.rank, config.ranks - 1);
+    if (config.rank < 0 || config.rank >= config.rank_count)
+        return sp_fail("rank is %d, but must be from 0 to %d", config.rank, config.rank_count - 1);
     int64_t step_rows;
-    if (__builtin_mul_overflow(config.batch, config.ranks, &step_rows)) step_rows = INT64_MAX;
+    if (__builtin_mul_overflow(config.batch, config.rank_count, &step_rows)) step_rows = INT64_MAX;
     if (config.drop_last && step_rows > rows)
         return sp_fail("drop_last leaves no step: one takes %" PRId64 " rows, but there are %" PRId64, step_rows, rows);
 
@@ -70,7 +70,7 @@ static void lay_out_order(sp_loader *loader, int64_t epoch) {
 static sp_tensor *rows_at(sp_loader *loader, int64_t step) {
     if (step / loader->epoch_steps != loader->epoch) lay_out_order(loader, step / loader->epoch_steps);
     int64_t first = step % loader->epoch_steps * loader->step_rows;
-    int64_t share = spi_ceil_div(spi_min(loader->step_rows, loader->rows - first), loader->config.ranks);
+    int64_t share = spi_ceil_div(spi_min(loader->step_rows, loader->rows - first), loader->config.rank_count);
     first += loader->config.rank * share;
     sp_use_device(SP_CPU);
     sp_tensor *index = sp_empty(SP_SHAPE(share), SP_I64);

@@ -140,7 +140,7 @@ int64_t sp_module_numel(const sp_module *module) {
     return count;
 }
 
-sp_tensor *sp_module_find(const sp_module *module, const char *key) {
+sp_tensor *sp_module_get(const sp_module *module, const char *key) {
     if (!spi_present(module, "the module") || !spi_present(key, "the key")) return NULL;
     const spi_entry *entry = find_entry(module, key);
     return entry ? entry->value : sp_fail("module: \"%s\" has no key \"%s\"", module->name, key);

@@ -99,7 +99,7 @@ const spi_gpu_link *spi_ranks_gpu_link(sp_device device) {
     return job.gpu_link_open ? spi_link_of_gpus : NULL;
 }
 
-const char *sp_ranks_engine(sp_device device) {
+const char *sp_rank_engine(sp_device device) {
     return !job.linked ? "none" : device != SP_CPU && job.gpu_link_open ? "nccl" : "mpi";
 }
 

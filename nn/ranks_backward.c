@@ -178,7 +178,7 @@ static void adopt_means(const exchange *e, const bucket *b) {
 
 static void run(exchange *e, sp_tensor *loss) {
     sp_use_device(e->device);
-    sp_use_gradients(false);
+    sp_use_grad(false);
     e->gpu_link = spi_ranks_gpu_link(e->device);
     if (!e->gpu_link) spi_step_forbid_capture(spi_current_settings()->step);
     backward_with_hooks(e, loss);

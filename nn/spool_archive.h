@@ -48,7 +48,7 @@ bool sp_archive_restore_module(const sp_archive *archive, sp_module *module, sp_
 
 // ---- Runs ----
 // A run's checkpoint has the model under its plain keys, so it loads as the model's weights too. The rest is under
-// "__run__.", which a module's load passes over.
+// "__run__.", which a module's load passes over. Start from `sp_run run = {.model = model}`.
 
 typedef struct {
     sp_module *model;

@@ -35,9 +35,9 @@ typedef struct {
     bool shuffle;    // true; false keeps the rows in their order
     bool drop_last;  // false; true leaves out an epoch's last step if it is short, so that all batches have one shape
     uint64_t seed;   // 0; the same on every rank
-    // 0, 1. The ranks cut up, in order, the rows that a single rank would get with `ranks * batch`. Their shares are
-    // equal: a short last step is filled up to a multiple of `ranks` with the epoch's first rows.
-    int rank, ranks;
+    // 0, 1. The ranks cut up, in order, the rows that a single rank would get with `rank_count * batch`. Their shares
+    // are equal: a short last step is filled up to a multiple of `rank_count` with the epoch's first rows.
+    int rank, rank_count;
 } sp_loader_config;
 
 sp_loader_config sp_loader_defaults(int64_t batch);

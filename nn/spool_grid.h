@@ -29,7 +29,7 @@ sp_grid_plan *sp_grid_plan_new(sp_grid_config config);
 // Any directed graph: cell t reads neighbours[starts[t]] .. neighbours[starts[t + 1] - 1]. `starts` has cells + 1
 // entries, the first of them 0. A neighbour listed twice counts twice, and one that is no cell is an error.
 // The plan copies both arrays.
-sp_grid_plan *sp_grid_plan_from_lists(int64_t cells, const int64_t *starts, const int64_t *neighbours);
+sp_grid_plan *sp_grid_plan_new_from_lists(int64_t cells, const int64_t *starts, const int64_t *neighbours);
 
 // ---- The op ----
 

@@ -32,7 +32,7 @@ sp_tensor *sp_module_parameter(const sp_module *module, int position);
 const char *sp_module_parameter_key(const sp_module *module, int position);
 int64_t sp_module_numel(const sp_module *module);  // the elements of all of them
 // The parameter or buffer with this key; an unknown key is an error.
-sp_tensor *sp_module_find(const sp_module *module, const char *key);
+sp_tensor *sp_module_get(const sp_module *module, const char *key);
 
 // Frozen parameters get no gradient and are never stepped, but are saved. sp_set_requires_grad freezes a single one.
 bool sp_module_freeze(sp_module *module, bool frozen);

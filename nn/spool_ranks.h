@@ -25,6 +25,8 @@ int sp_rank_count(void);  // 1 before the start and after the finish
 uint64_t sp_rank_seed(uint64_t seed);
 // This rank's rows of x [rows, ...], as a view. The shares are equal, so up to count - 1 last rows are in none.
 sp_tensor *sp_rank_share(sp_tensor *x);
+// What sums the gradients on the device: "mpi", "nccl" (from the first broadcast on), or "none" without a launcher.
+const char *sp_rank_engine(sp_device device);
 
 // Gives every rank the parameters and buffers of rank 0. Modules that differ in a key, a shape, a dtype, a device or in
 // what is frozen are an error on every rank, and then nothing changes.
@@ -37,8 +39,6 @@ bool sp_ranks_broadcast(sp_module *module);
 // parameters are on one device, and the same ones are frozen everywhere. Inside a step, NCCL's work is captured, so all
 // ranks reset their steps together; where ranks share a GPU, the step is not captured.
 bool sp_ranks_backward(sp_module *module, sp_tensor *loss);
-// What that call sums with on the device: "mpi", "nccl" (from the first broadcast on), or "none" without a launcher.
-const char *sp_ranks_engine(sp_device device);
 
 // The sum of x over the ranks, for metrics: of its shape, dtype and device, with no gradient. Bools give i64. It goes
 // through the host, so it waits for the GPU if x is there, and is an error inside a step.

@@ -169,7 +169,7 @@ void sp_use_executor(sp_executor executor) {
     }
 }
 
-void sp_use_gradients(bool on) { thread.settings.no_gradients = !on; }
+void sp_use_grad(bool on) { thread.settings.no_gradients = !on; }
 void sp_use_mixed_precision(bool on) { thread.settings.mixed_precision = on; }
 void sp_use_nan_search(bool on) { thread.settings.nan_search = on; }
 void sp_use_tf32(bool on) { thread.settings.tf32 = on; }

@@ -38,9 +38,9 @@ void sp_clear_error(void);
 void *sp_fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 // ---- Ownership ----
-// An object is a tensor, or whatever a _new or _load call returns, but for a module with a parent. Text is no object.
-// These calls work while an error is pending, and do nothing to NULL. What is made outside any scope lasts as long as
-// its thread.
+// An object is a tensor, or whatever a call with _new or _load in its name returns, but for a module with a parent.
+// Text is no object. These calls work while an error is pending, and do nothing to NULL. What is made outside any scope
+// lasts as long as its thread.
 
 typedef struct {
     uint64_t id;
@@ -77,7 +77,7 @@ typedef enum {
 
 void sp_use_device(sp_device device);        // where new tensors go; the CPU at first. An absent device is an error.
 void sp_use_dtype(sp_dtype dtype);           // the float dtype of new tensors and parameters; f32 at first
-void sp_use_gradients(bool on);              // off is the no-grad mode: ops record nothing
+void sp_use_grad(bool on);                   // off is the no-grad mode: ops record nothing
 void sp_use_mixed_precision(bool on);        // matmul and attention cast f32 inputs to bf16
 void sp_use_tf32(bool on);                   // f32 matmuls on a GPU may round their inputs to 10 bits
 void sp_use_deterministic(bool on);          // GPU results repeat bit for bit; the CPU's always do, at one thread count

@@ -93,7 +93,7 @@ static double train_epoch(network net, sp_optimizer *optimizer, sp_loader *loade
 
 static double accuracy(network net, data_set data) {
     sp_scope scope = sp_scope_open();
-    sp_use_gradients(false);  // until the scope closes
+    sp_use_grad(false);  // until the scope closes
     sp_tensor *guesses = sp_argmax(predict(net, sp_to_device(data.features, sp_current_device())), -1);
     const double share = sp_item(sp_mean(sp_eq(sp_to_device(guesses, SP_CPU), data.labels), 0));
     sp_scope_close(scope);

@@ -186,7 +186,7 @@ run run_begin(const run_options *o, run_parts parts) {
              .parts = parts,
              .saved_step = -1};
     sp_ranks_broadcast(parts.model);
-    const char *engine = sp_ranks_engine(sp_current_device());
+    const char *engine = sp_rank_engine(sp_current_device());
     const bool launched = strcmp(engine, "none") != 0;
     if (launched && !sp_error()) printf("%d rank%s, over %s\n", r.ranks, r.ranks > 1 ? "s" : "", engine);
     if (o->resume && !sp_error()) resume(&r);
@@ -248,7 +248,7 @@ static void print_line(run *r, const double *figures) {
 void run_report(run *r, const double *figures) {
     const int count = figure_count(r);
     double row[1 + MOST_FIGURES], *means = row + 1;
-    row[0] = sp_item(sp_module_find(sp_optimizer_state(r->state.optimizer), "learning_rate"));
+    row[0] = sp_item(sp_module_get(sp_optimizer_state(r->state.optimizer), "learning_rate"));
     for (int i = 0; i < count; i++) means[i] = figures[i] / r->ranks;
     sum_over_ranks(means, count);
     if (sp_error()) return;

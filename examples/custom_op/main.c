@@ -45,7 +45,7 @@ int main(int argc, char **argv) {
     sp_tensor *x = sp_set_requires_grad(sp_cast(sp_arange(-2, 3, 1), SP_F32), true), *y = softplus(x);
     sp_backward(sp_sum(y, SP_ALL_AXES));
     const char *value = sp_to_string(y), *gradient = sp_to_string(sp_grad(x));
-    if (sp_check_gradient(checked, SP_TENSORS(sp_randn(SP_SHAPE(3, 4))), NULL)) {
+    if (sp_check_grad(checked, SP_TENSORS(sp_randn(SP_SHAPE(3, 4))), NULL)) {
         printf("softplus %s\ngradient %s\nThe gradient matches finite differences on %s.\n", value, gradient,
                sp_device_name(sp_current_device()));
     }

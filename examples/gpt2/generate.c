@@ -116,7 +116,7 @@ int generate_command(int argc, char **argv) {
     language_model lm = {0};
     bool ok = !sp_error() && language_model_load(&lm, o.model);
     char *piped = ok && strcmp(prompts.items[0], "-") == 0 ? read_text("-").bytes : NULL;
-    sp_use_gradients(false);
+    sp_use_grad(false);
     ok = ok && !sp_error() && generate(&lm, piped ? piped : prompts.items[0], &o);
     free(piped);
     language_model_free(&lm);

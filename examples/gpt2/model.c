@@ -40,7 +40,7 @@ gpt2 gpt2_new(gpt2_config config) {
 void gpt2_randomize(const gpt2 *model) {
     for (int i = 0; !sp_error() && i < sp_module_parameter_count(model->root); i++) {
         sp_scope scope = sp_scope_open();
-        sp_use_gradients(false);
+        sp_use_grad(false);
         sp_tensor *parameter = sp_module_parameter(model->root, i);
         const char *key = sp_module_parameter_key(model->root, i);
         if (parameter == model->token_table) parameter = sp_slice(parameter, 0, 0, model->config.vocabulary);

@@ -10,7 +10,7 @@
 // The summed cross-entropy of all tokens but the first. window: [N + 1]. `logits_path` may be NULL.
 static double cost_of(const gpt2 *model, sp_tensor *window, const char *logits_path) {
     sp_scope scope = sp_scope_open();
-    sp_use_gradients(false);
+    sp_use_grad(false);
     sp_tensor *inputs = sp_unsqueeze(sp_slice(window, 0, 0, -1), 0), *targets = sp_slice(window, 0, 1, SP_END);
     sp_tensor *logits = sp_select(gpt2_logits(model, gpt2_states(model, inputs, NULL)), 0, 0);
     const double cost = sp_item(sp_cross_entropy(logits, targets)) * (double)sp_numel(targets);

@@ -70,7 +70,7 @@ static void take_step(trainer *t, const sp_run *at, const options *o) {
     sp_optimizer_step(t->optimizer);
     sp_zero_grad(t->model->root);
 
-    sp_use_gradients(false);
+    sp_use_grad(false);
     sp_copy_into(t->tally, sp_add(t->tally, sp_stack(SP_TENSORS(loss, sp_cast(norm, SP_F32)), 0)));
     t->tallied_steps++;
     sp_scope_close(scope);
@@ -152,7 +152,7 @@ static const char *complete_options(options *o) {
     if (!o->text) return "--text is needed";
     if (!o->out) return "--out is needed";
     if (o->model && (o->tokenizer || c->layers || c->width || c->heads || c->positions || c->vocabulary)) {
-        return "--tokenizer, --layers, --width, --heads, --positions and --vocabulary describe a new model, so they "
+        return "--tokenizer, --blocks, --hidden, --heads, --positions and --vocabulary describe a new model, so they "
                "do not go with --model";
     }
     if (o->run.seconds == 0 && !o->run.steps) o->run.steps = DEFAULT_STEPS;
@@ -164,7 +164,7 @@ static const char *complete_options(options *o) {
     if (!c->vocabulary && !o->tokenizer) c->vocabulary = GPT2_SMALL.vocabulary;
     c->inner = 4 * c->width;
     c->eps = GPT2_SMALL.eps;
-    return c->width % c->heads ? "--width must be a multiple of --heads" : NULL;
+    return c->width % c->heads ? "--hidden must be a multiple of --heads" : NULL;
 }
 
 int train_command(int argc, char **argv) {
@@ -190,8 +190,8 @@ int train_command(int argc, char **argv) {
         RUN_FLAGS(&o.run),
         {"--precision", "auto|f32|bf16", "auto is mixed bf16 on a GPU, and f32 on the CPU", .choice = &o.precision},
         {"--tokenizer", "DIR", "for a new model; without it, a token for each byte", .text = &o.tokenizer},
-        {"--layers", "N", "of a new model (default 12)", .integer = &c->layers, .min = 1, .max = GPT2_MAX_LAYERS},
-        {"--width", "N", "of a new model (default 768)", .integer = &c->width, .min = 1, .max = 16384},
+        {"--blocks", "N", "of a new model (default 12)", .integer = &c->layers, .min = 1, .max = GPT2_MAX_LAYERS},
+        {"--hidden", "N", "of a new model (default 768)", .integer = &c->width, .min = 1, .max = 16384},
         {"--heads", "N", "of a new model (default width / 64 if that is whole, or 1)", .integer = &c->heads, .min = 1,
          .max = 16384},
         {"--positions", "N", "the most tokens that a new model reads (default 1024)", .integer = &c->positions,

@@ -50,7 +50,7 @@ static stored_tensor stored_at(const gpt2 *model, int index, const char *prefix)
     stored_tensor stored = {0};
     if (index < OUTSIDE_COUNT) {
         snprintf(stored.name, NAME_SIZE, "%s%s", prefix, OUTSIDE[index].name);
-        sp_tensor *x = sp_module_find(model->root, OUTSIDE[index].keys[0]);
+        sp_tensor *x = sp_module_get(model->root, OUTSIDE[index].keys[0]);
         stored.parts[stored.count++] = x == model->token_table ? sp_slice(x, 0, 0, model->config.vocabulary) : x;
         return stored;
     }
@@ -60,7 +60,7 @@ static stored_tensor stored_at(const gpt2 *model, int index, const char *prefix)
     for (; stored.count < MAX_PARTS && c->keys[stored.count]; stored.count++) {
         char key[NAME_SIZE];
         snprintf(key, sizeof key, "%d.%s", block, c->keys[stored.count]);
-        stored.parts[stored.count] = sp_transpose(sp_module_find(model->root, key), 0, -1);
+        stored.parts[stored.count] = sp_transpose(sp_module_get(model->root, key), 0, -1);
     }
     return stored;
 }
@@ -69,7 +69,7 @@ static stored_tensor stored_at(const gpt2 *model, int index, const char *prefix)
 
 bool weights_save(const gpt2 *model, const char *path) {
     sp_scope scope = sp_scope_open();
-    sp_use_gradients(false);
+    sp_use_grad(false);
     sp_archive *archive = sp_archive_new();
     for (int i = 0; i < stored_count(model); i++) {
         const stored_tensor stored = stored_at(model, i, PREFIX);
@@ -170,7 +170,7 @@ bool weights_load(gpt2 *model, gpt2_config config, const char *path) {
     if (check_sizes(&file, config)) *model = gpt2_new(config);
 
     scope = sp_scope_open();
-    sp_use_gradients(false);
+    sp_use_grad(false);
     file.taken = sp_archive_new();
     for (int i = 0; !sp_error() && i < stored_count(model); i++) load_tensor(&file, stored_at(model, i, file.prefix));
     check_leftovers(&file);

@@ -79,7 +79,7 @@ static int first_blank(const board *b) {
 
 bool explain(const model *m, const puzzle *p, const answer *a, solver_options options, int cell) {
     sp_scope scope = sp_scope_open();
-    sp_use_gradients(false);
+    sp_use_grad(false);
     const symmetry disguise = symmetry_of_try(options, a->tries), undo = symmetry_inverse(&disguise);
     const board clues = symmetry_apply(&disguise, &p->clues);
     sp_tensor *x = model_embed(m, boards_to_tensor(&clues, 1));

@@ -24,7 +24,7 @@ static sp_grid_plan *plan_new(int unit) {
         }
         starts[cell + 1] = count;
     }
-    return sp_grid_plan_from_lists(CELLS, starts, neighbours);
+    return sp_grid_plan_new_from_lists(CELLS, starts, neighbours);
 }
 
 static sp_tensor *cell_places_new(void) {
@@ -69,10 +69,10 @@ static mixer mixer_new(sp_module *parent, const char *name, model_config config)
 // the query of the first gets a multiple of the key of the cell's own row vector, and likewise for column and box.
 static void lean_towards_mates(const model *m, const mixer *x) {
     sp_scope scope = sp_scope_open();
-    sp_use_gradients(false);
+    sp_use_grad(false);
     sp_use_mixed_precision(false);
     const sp_module *attention = x->dsa ? sp_module_of(x->dsa) : sp_module_of(x->attention);
-    sp_tensor *queries = sp_module_find(attention, "q_proj.weight"), *keys = sp_module_find(attention, "k_proj.weight");
+    sp_tensor *queries = sp_module_get(attention, "q_proj.weight"), *keys = sp_module_get(attention, "k_proj.weight");
     const int64_t width = sp_size(queries, 0) / HEADS, hidden = m->config.hidden;
     const double scale = LEAN / (sqrt((double)width) * PLACE_SCALE * PLACE_SCALE * (double)hidden);
     for (int unit = 0; unit < UNITS; unit++) {

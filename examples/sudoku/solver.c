@@ -82,7 +82,7 @@ static void try_batch(const model *m, batch *b, const puzzle *puzzles, solver_op
 
 bool solve_puzzles(const model *m, const puzzle *puzzles, int64_t count, solver_options options, answer *answers) {
     sp_scope scope = sp_scope_open();
-    sp_use_gradients(false);
+    sp_use_grad(false);
     const size_t room = (size_t)options.batch;
     batch b = {.slots = calloc(room, sizeof *b.slots),
                .rows = calloc(room, sizeof *b.rows),

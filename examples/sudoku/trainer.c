@@ -79,7 +79,7 @@ static void learn(void *context) {
     sp_check_finite(sp_clip_grad_norm(t->model->root, 1.0), "the gradient");
     sp_optimizer_step(t->optimizer);
 
-    sp_use_gradients(false);
+    sp_use_grad(false);
     sp_tensor *solved = sp_all(sp_eq(sp_argmax(last.logits, -1), solution), 1);
     sp_copy_into(t->tally, sp_add(t->tally, sp_stack(SP_TENSORS(losses, sp_mean(solved, 0)), 0)));
     carry_over(t, &state, solved);

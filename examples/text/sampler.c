@@ -25,7 +25,7 @@ static void make_room(sampler *s) {
 
 int sampler_next(sampler *s, double temperature) {
     sp_scope scope = sp_scope_open();
-    sp_use_gradients(false);
+    sp_use_grad(false);
     sp_tensor *unread = sp_unsqueeze(sp_slice(s->window, 0, sp_cache_length(s->caches[0]), s->length), 0);
     const prediction p = model_predict(s->model, unread, (model_extras){.caches = s->caches});
     sp_tensor *logits = sp_cast(sp_select(p.logits, 1, -1), SP_F32);  // [1, 256]

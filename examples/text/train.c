@@ -84,7 +84,7 @@ static bool read_options(options *o, int argc, char **argv, int *status) {
          .max = MAX_CONTEXT},
         {"--growth-share", "X", "the next share, in which windows grow to the context", .real = &r->growth_share,
          .max = 1},
-        {"--held-out", "N", "last bytes never trained on; at most a tenth", .integer = &s->held_out, .min = 2,
+        {"--held-out-bytes", "N", "last bytes never trained on; at most a tenth", .integer = &s->held_out, .min = 2,
          .max = 1e15},
         {0},
     };

@@ -60,7 +60,7 @@ void trainer_step(trainer *t, double progress) {
     sp_check_finite(sp_clip_grad_norm(m->root, 1.0), "the gradient");
     sp_optimizer_step(t->optimizer);
 
-    sp_use_gradients(false);
+    sp_use_grad(false);
     sp_copy_into(t->tally, sp_add(t->tally, sp_stack(SP_TENSORS(loss, selector_loss), 0)));
     t->steps++;
     t->tallied_steps++;
@@ -88,7 +88,7 @@ static double cost_of_ends(const model *m, sp_tensor *text, sp_tensor *starts, i
 double bits_per_byte(const model *m, sp_tensor *text, int64_t context, int64_t tokens) {
     if (sp_error()) return NAN;
     sp_scope scope = sp_scope_open();
-    sp_use_gradients(false);
+    sp_use_grad(false);
     const int64_t targets = sp_numel(text) - 1, window = smaller(context, targets), stride = (window + 1) / 2;
     const int64_t last_start = targets - window, at_once = windows_in(tokens, window);
 

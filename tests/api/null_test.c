@@ -12,7 +12,7 @@ static const char *const may_be_null[] = {
     "sp_module *parent", "void *context", "sp_tensor *bias", "sp_tensor *state", "sp_set_grad: sp_tensor *grad",
     "sp_set_grad_hook: void", "sp_wrap_array: void (*release)", "sp_op_begin: void", "sp_split: const int64_t",
     "sp_topk: sp_tensor **", "sp_apply_layer_norm: sp_tensor *weight", "sp_apply_rms_norm: sp_tensor *weight",
-    "sp_grid_plan_from_lists: const int64_t *neighbours",
+    "sp_grid_plan_new_from_lists: const int64_t *neighbours",
     // These do nothing, answer no, or pass the NULL on to a call that refuses it.
     "void *object", "sp_scope_return:", "sp_module_of:", "sp_make_shape:", "sp_requires_grad:", "sp_op_wants_grad:",
     "sp_op_add_grad:", "sp_op_grad_buffer:", "sp_step_reset:", "sp_step_is_captured:"};

@@ -63,7 +63,7 @@ START_TEST(a_replayed_step_stops_before_the_weights_are_spoilt) {
     sp_step_run(step);
     assert_fault(_i ? "the gradient is not finite" : "the loss is not finite");
     ck_assert_double_eq(sp_item(t.weight), before);
-    ck_assert_double_eq(sp_item(sp_module_find(sp_optimizer_state(t.optimizer), "weight.step")), 3);
+    ck_assert_double_eq(sp_item(sp_module_get(sp_optimizer_state(t.optimizer), "weight.step")), 3);
 
     sp_copy_into(t.input, sp_number(1));
     ck_assert(sp_step_run(step));

@@ -158,7 +158,7 @@ START_TEST(linears_that_share_an_input) {
     for (int i = 0; i < 2 * count; i++) upstreams[i] = signs(sp_shape_of(outputs[i]));
     sp_backward_from((sp_tensors){2 * count, outputs}, (sp_tensors){2 * count, upstreams});
 
-    sp_use_gradients(false);
+    sp_use_grad(false);
     for (int i = 0; i < count; i++) {
         sp_tensor *both = sp_add(upstreams[i], upstreams[count + i]);
         sp_tensor *bias = linears[i].bias ? sp_to_device(linears[i].bias, SP_CPU) : sp_number(0);
@@ -204,7 +204,7 @@ START_TEST(a_linear_onto_a_residual) {
     sp_tensor *out = spi_apply_linear_onto(residual, x, linear);
     sp_backward_from(SP_TENSORS(out), SP_TENSORS(upstream));
 
-    sp_use_gradients(false);
+    sp_use_grad(false);
     sp_tensor *added = sp_to_device(sp_add(residual, linear.bias), SP_CPU);
     ck_assert_int_eq(sp_dtype_of(out), SP_F32);
     assert_close(out, sp_add(product_of(x, sp_transpose(linear.weight, 0, 1)), added), 0);

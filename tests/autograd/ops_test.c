@@ -209,7 +209,7 @@ START_TEST(matches_pytorch) {
             if (got.grads[i]) numbers = check_digest(&t, GRAD_NAMES[i], got.grads[i], numbers);
         }
         if (t.smooth && sp_requires_grad(got.out) && isfinite(sp_item(sp_sum(got.out, SP_ALL_AXES))))
-            ck_assert_msg(sp_check_gradient(call, (sp_tensors){t.count, t.inputs}, &t), "%s: %s", t.label, sp_error());
+            ck_assert_msg(sp_check_grad(call, (sp_tensors){t.count, t.inputs}, &t), "%s: %s", t.label, sp_error());
     }
 }
 END_TEST

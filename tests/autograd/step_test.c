@@ -65,7 +65,7 @@ static sp_tensor *train(program *p, sp_step *step) {
         sp_copy_into(p->x, sp_randn(sp_shape_of(p->x)));
         sp_optimizer_set_rate(p->optimizer, 0.01 * (i + 1));
         sp_dsa_block_set_topk(p->block, i < STEPS / 2 ? TOKENS : 4);
-        if (i == 4) sp_copy_into(sp_module_find(p->model, "head.weight"), sp_number(0.25));
+        if (i == 4) sp_copy_into(sp_module_get(p->model, "head.weight"), sp_number(0.25));
         if (i == 9) sp_seed(99);
         if (step) sp_step_run(step);
         if (!step) learn(p);
@@ -98,7 +98,7 @@ START_TEST(a_replay_reports_a_bad_index_and_changes_no_weight) {
     program p = program_new(false);
     sp_step *step = sp_step_new(learn, &p);
     for (int i = 0; i < 3; i++) sp_step_run(step);
-    sp_tensor *weight = sp_module_find(p.model, "head.weight"), *before = sp_clone(sp_detach(weight));
+    sp_tensor *weight = sp_module_get(p.model, "head.weight"), *before = sp_clone(sp_detach(weight));
     ck_assert(sp_synchronize());
     sp_copy_into(p.labels, sp_integer(CLASSES));
     sp_step_run(step);
@@ -145,6 +145,28 @@ END_TEST
 
 static void add_a_gradient(void *leaf) { sp_backward(sp_sum(leaf, SP_ALL_AXES)); }
 
+typedef struct {
+    sp_tensor *total;
+    double increment;
+} counter;
+
+static void count_up(void *context) {
+    const counter *c = context;
+    sp_copy_into(c->total, sp_add_scalar(c->total, c->increment));
+}
+
+START_TEST(a_reset_step_sees_a_changed_number) {
+    counter c = {sp_zeros(SP_NO_AXES), 1};
+    sp_step *step = sp_step_new(count_up, &c);
+    for (int i = 0; i < 3; i++) sp_step_run(step);
+    c.increment = 10;
+    sp_step_reset(step);
+    ck_assert(!sp_step_is_captured(step));
+    for (int i = 0; i < 3; i++) sp_step_run(step);
+    ck_assert_double_eq(sp_item(c.total), 33);
+}
+END_TEST
+
 START_TEST(gradients_do_not_enter_a_step) {
     sp_tensor *leaf = leaf_copy(sp_ones(SP_SHAPE(2)));
     add_a_gradient(leaf);
@@ -185,7 +207,7 @@ START_TEST(recomputing_keeps_no_activations) {
     ck_assert(sp_backward_from(SP_TENSORS(out), SP_TENSORS(out)));
     ck_assert_uint_eq(sp_live_bytes(sp_current_device()), before + 8000);  // and the gradient
     c = (chain){c.offset, 2, true};
-    ck_assert_msg(sp_check_gradient(recomputed_sines, SP_TENSORS(sp_randn(SP_SHAPE(3))), &c), "%s", sp_error());
+    ck_assert_msg(sp_check_grad(recomputed_sines, SP_TENSORS(sp_randn(SP_SHAPE(3))), &c), "%s", sp_error());
 }
 END_TEST
 
@@ -203,6 +225,7 @@ void add_tests(void) {
     add_device_test(steps_and_recomputing_train_as_plain_calls_do, 6);
     add_device_test(a_replay_reports_a_bad_index_and_changes_no_weight, 1);
     add_device_test(what_a_replay_would_leave_out_is_refused, 8);
+    add_device_test(a_reset_step_sees_a_changed_number, 1);
     add_device_test(gradients_do_not_enter_a_step, 1);
     add_device_test(recomputing_keeps_no_activations, 1);
     add_device_test(a_function_that_would_recompute_differently_is_refused, 2);

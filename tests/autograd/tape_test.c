@@ -168,11 +168,11 @@ static void pair_backward(sp_op *op) {
 static sp_tensor *pair(sp_tensor *a, sp_tensor *b, sp_tensor *bias, pair_options options, sp_tensor **sum) {
     sp_op *op = sp_op_begin("pair \"&lt;\\N", pair_backward, SP_TENSORS(a, b));
     if (!op) return NULL;
-    sp_op_optional_input(op, bias);
+    sp_op_add_input(op, bias);
     sp_op_save(op, a);
     sp_op_save(op, b);
     sp_op_set_attributes(op, &options, sizeof options);
-    sp_tensor *product = sp_op_output(op, sp_mul_scalar(sp_mul(a, b), options.scale));
+    sp_tensor *product = sp_op_add_output(op, sp_mul_scalar(sp_mul(a, b), options.scale));
     *sum = sp_op_end(op, bias ? sp_add(a, bias) : a);
     return *sum ? product : NULL;
 }
@@ -184,9 +184,9 @@ static sp_tensor *both_of_pair(sp_tensor *const *x, void *options) {
 
 START_TEST(a_users_op_has_several_inputs_and_outputs) {
     sp_tensors inputs = SP_TENSORS(sp_randn(SP_SHAPE(2, 3)), sp_randn(SP_SHAPE(3)), sp_randn(SP_SHAPE(2, 1)));
-    ck_assert_msg(sp_check_gradient(both_of_pair, inputs, &(pair_options){.scale = 3}), "%s", sp_error());
+    ck_assert_msg(sp_check_grad(both_of_pair, inputs, &(pair_options){.scale = 3}), "%s", sp_error());
     pair_options wrong = {.scale = 3, .wrong = true}, failing = {.scale = 3, .fails = true};
-    assert_refused(sp_check_gradient(both_of_pair, inputs, &wrong), "input 0, element 0: the backward pass gives");
+    assert_refused(sp_check_grad(both_of_pair, inputs, &wrong), "input 0, element 0: the backward pass gives");
 
     sp_tensor *a = one_two_three(), *b = one_two_three(), *sum = NULL;
     pair(a, b, NULL, wrong, &sum);
@@ -200,7 +200,7 @@ END_TEST
 
 // x * weight, computed again in the backward pass, which starts one of its own.
 static void recompute_backward(sp_op *op) {
-    sp_use_gradients(true);
+    sp_use_grad(true);
     sp_tensor *x = sp_set_requires_grad(sp_detach(sp_op_saved(op, 0)), true);
     sp_tensor *weight = *(sp_tensor *const *)sp_op_attributes(op);
     sp_backward_from(SP_TENSORS(sp_mul(x, weight)), SP_TENSORS(sp_op_upstream(op, 0)));

@@ -128,7 +128,7 @@ END_TEST
 #define EDIT(file, change) "sed -i '" change "' m/" file " && "
 #define GENERATE "gpt2 generate --device cpu --model m "
 #define TRAIN "gpt2 train --device cpu --text m/sample.txt --steps 2 "
-#define NEW "--layers 1 --width 8 --positions 16 "
+#define NEW "--blocks 1 --hidden 8 --positions 16 "
 
 static const shell_case cases[] = {
     {"gpt2 --help", 0, "tokenize"},
@@ -139,8 +139,8 @@ static const shell_case cases[] = {
     {"gpt2 score --model m", 2, "--text is needed"},
     {TRAIN, 2, "--out is needed"},
     {TRAIN "--out o --seconds 1", 2, "not both"},
-    {TRAIN "--out o --model m --layers 2", 2, "do not go with --model"},
-    {TRAIN "--out o --width 10 --heads 3", 2, "multiple of --heads"},
+    {TRAIN "--out o --model m --blocks 2", 2, "do not go with --model"},
+    {TRAIN "--out o --hidden 10 --heads 3", 2, "multiple of --heads"},
 
     // Texts
     {COPY SAME_IDS("m/sample.txt"), 0, ""},
@@ -220,8 +220,8 @@ static const shell_case cases[] = {
     // The count is that of the same model in transformers: the padding is left out.
     {COPY TRAIN NEW "--out o", 0, "training 403072 parameters"},
     {"for i in 1 2 3 4 5 6; do printf 'naïve 🙂<|endoftext|>'; done | gpt2 train --device cpu --text - --out m "
-     "--layers 1 "
-     "--width 32 --positions 16 --vocabulary 1 --steps 80 --lr 0.01 >log && " GENERATE "--greedy na",
+     "--blocks 1 "
+     "--hidden 32 --positions 16 --vocabulary 1 --steps 80 --lr 0.01 >log && " GENERATE "--greedy na",
      0, "naïve 🙂\n"},
     // A disk that fills up at the last file leaves the folder as it was.
     {COPY "cp -r m before && trap '' XFSZ && ulimit -f 40 && ! " TRAIN "--model m --out m && diff -r before m", 0,

@@ -105,9 +105,9 @@ static model copying_model(int mixer) {
     for (int i = 0; i < sp_module_parameter_count(m.root); i++)
         sp_copy_into(sp_module_parameter(m.root, i), sp_zeros(SP_NO_AXES));
     sp_tensor *one_hot = sp_eq(sp_unsqueeze(sp_arange(0, 9, 1), 1), sp_arange(0, 16, 1));
-    sp_copy_into(sp_module_find(m.root, "digit.weight"), sp_concat(SP_TENSORS(sp_slice(one_hot, 0, 0, 1), one_hot), 0));
-    sp_copy_into(sp_module_find(m.root, "norm.weight"), sp_ones(SP_NO_AXES));
-    sp_copy_into(sp_module_find(m.root, "head.weight"), one_hot);
+    sp_copy_into(sp_module_get(m.root, "digit.weight"), sp_concat(SP_TENSORS(sp_slice(one_hot, 0, 0, 1), one_hot), 0));
+    sp_copy_into(sp_module_get(m.root, "norm.weight"), sp_ones(SP_NO_AXES));
+    sp_copy_into(sp_module_get(m.root, "head.weight"), one_hot);
     return m;
 }
 

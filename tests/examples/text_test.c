@@ -106,7 +106,7 @@ START_TEST(only_a_trained_selector_finds_the_pattern) {
                       .growth_share = 0.2,
                       .rate = 1e-2,
                       .train_selector = _i};
-    sp_tensor *selector = sp_module_find(m.root, "blocks.0.q_score.weight"), *start = sp_clone(sp_detach(selector));
+    sp_tensor *selector = sp_module_get(m.root, "blocks.0.q_score.weight"), *start = sp_clone(sp_detach(selector));
     trainer t = trainer_new(&m, r, echoes(5000));
     for (int step = 0; step < STEPS; step++) trainer_step(&t, (double)step / STEPS);
     ck_assert_int_eq(t.tokens, STEPS * r.step_tokens);
@@ -129,7 +129,7 @@ START_TEST(cached_greedy_sampling_equals_uncached) {
     const int64_t prompt = sampled[_i].prompt, context = sampled[_i].context;
     const model m = small_model(context, sampled[_i].topk);
     // With a faint embedding, the other bytes decide the next one as much as the last does.
-    sp_tensor *embedding = sp_module_find(m.root, "embedding.weight");
+    sp_tensor *embedding = sp_module_get(m.root, "embedding.weight");
     sp_copy_into(embedding, sp_mul_scalar(embedding, 0.01));
 
     sp_tensor *text = sp_randint(SP_SHAPE(prompt), 0, BYTE_VALUES);

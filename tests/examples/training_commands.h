@@ -8,7 +8,7 @@
 #define SUDOKU_TRAIN "sudoku train --device $DEVICE --hidden 8 --batch 2 --loops 1 --generate 2 "
 // These two read the file t.
 #define TEXT_TRAIN "text train --device $DEVICE --hidden 16 --blocks 1 --context 16 --topk 4 --step-tokens 64 t "
-#define GPT2_TRAIN "gpt2 train --device $DEVICE --text t --layers 1 --width 16 --positions 8 --vocabulary 1 "
+#define GPT2_TRAIN "gpt2 train --device $DEVICE --text t --blocks 1 --hidden 16 --positions 8 --vocabulary 1 "
 #define TEXT_FILE "seq 500 >t && "
 // A build may lack it.
 #define IF_GPT2 "command -v gpt2 >/dev/null || exit 0; "

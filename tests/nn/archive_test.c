@@ -82,14 +82,14 @@ static sp_module *tied_model(double value) {
     sp_module *model = sp_module_new(NULL, "model");
     sp_embedding_new(model, "embed", 3, 2);
     sp_layer_norm_new(model, "norm", 2, 1e-5);
-    sp_module_add_parameter(sp_module_new(model, "head"), "weight", sp_module_find(model, "embed.weight"));
+    sp_module_add_parameter(sp_module_new(model, "head"), "weight", sp_module_get(model, "embed.weight"));
     sp_module_add_buffer(model, "seen", sp_full(SP_NO_AXES, value, SP_I64));
     for (int i = 0; i < 3; i++) sp_copy_into(sp_module_parameter(model, i), sp_number(value));
     return model;
 }
 
 static void assert_filled(sp_module *model, const char *key, double value) {
-    sp_tensor *x = sp_module_find(model, key);
+    sp_tensor *x = sp_module_get(model, key);
     assert_close(x, sp_full(sp_shape_of(x), value, SP_F64), 0);
 }
 
@@ -110,9 +110,9 @@ START_TEST(a_module_is_saved_by_key_and_loaded_in_place) {
     ck_assert_int_eq(sp_archive_count(file), 4);
     ck_assert(sp_archive_has(file, "embed.weight") && !sp_archive_has(file, "head.weight"));
 
-    sp_tensor *weight = sp_module_find(model, "head.weight"), *stale = sp_sum(sp_mul(weight, weight), SP_ALL_AXES);
+    sp_tensor *weight = sp_module_get(model, "head.weight"), *stale = sp_sum(sp_mul(weight, weight), SP_ALL_AXES);
     ck_assert(sp_module_load(model, scratch_path("a")));
-    ck_assert(sp_module_find(model, "embed.weight") == weight && sp_requires_grad(weight));
+    ck_assert(sp_module_get(model, "embed.weight") == weight && sp_requires_grad(weight));
     assert_filled(model, "head.weight", 2);
     assert_filled(model, "norm.bias", 2);
     assert_filled(model, "seen", 2);
@@ -128,7 +128,7 @@ START_TEST(a_tied_tensor_loads_from_either_key_or_both) {
     ck_assert_msg(sp_archive_restore_module(archive, model, sp_restore_options_defaults()), "%s", sp_error());
     assert_filled(model, "embed.weight", NAN);
     assert_filled(model, "norm.weight", 2);
-    ck_assert_int_eq(sp_dtype_of(sp_module_find(model, "norm.weight")), SP_F32);
+    ck_assert_int_eq(sp_dtype_of(sp_module_get(model, "norm.weight")), SP_F32);
 }
 END_TEST
 

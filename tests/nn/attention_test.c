@@ -112,10 +112,10 @@ static sp_tensor *loss_of_factors(sp_tensor *const *x, void *context) {
 START_TEST(gradients_match_finite_differences) {
     sp_use_executor(_i ? SP_FUSED : SP_REFERENCE);
     inputs x = draw_inputs(3, 5);
-    ck_assert_msg(sp_check_gradient(masked_attention, SP_TENSORS(x.q, x.k, x.v, draw_normal(SP_SHAPE(H, 1, 5))), NULL),
+    ck_assert_msg(sp_check_grad(masked_attention, SP_TENSORS(x.q, x.k, x.v, draw_normal(SP_SHAPE(H, 1, 5))), NULL),
                   "%s", sp_error());
-    ck_assert_msg(sp_check_gradient(sparse_attention, SP_TENSORS(x.q, x.k, x.v), &x), "%s", sp_error());
-    ck_assert_msg(sp_check_gradient(loss_of_factors, SP_TENSORS(x.sq, x.sk), &x), "%s", sp_error());
+    ck_assert_msg(sp_check_grad(sparse_attention, SP_TENSORS(x.q, x.k, x.v), &x), "%s", sp_error());
+    ck_assert_msg(sp_check_grad(loss_of_factors, SP_TENSORS(x.sq, x.sk), &x), "%s", sp_error());
 }
 END_TEST
 

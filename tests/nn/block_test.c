@@ -24,7 +24,7 @@ START_TEST(counts_follow_from_the_config) {
     ck_assert_int_eq(sp_dsa_config_macs_per_token(sp_dsa_defaults(768), 64), 7995392 - 2 * 768 * 32 - 4096 * 32);
     sp_module *block = sp_module_of(sp_dsa_block_new(NULL, "block", small_config()));
     ck_assert_int_eq(sp_module_numel(block), sp_dsa_config_numel(small_config()));
-    ck_assert_int_eq(sp_size(sp_module_find(block, "ffn.fc1.weight"), 0), 21);
+    ck_assert_int_eq(sp_size(sp_module_get(block, "ffn.fc1.weight"), 0), 21);
 }
 END_TEST
 
@@ -79,7 +79,7 @@ static sp_tensor *apply(sp_module *module, const char *name, sp_tensor *x) {
     char weight[64], bias[64];
     stpcpy(stpcpy(weight, name), ".weight");
     stpcpy(stpcpy(bias, name), ".bias");
-    return sp_add(sp_matmul(x, sp_transpose(sp_module_find(module, weight), 0, 1)), sp_module_find(module, bias));
+    return sp_add(sp_matmul(x, sp_transpose(sp_module_get(module, weight), 0, 1)), sp_module_get(module, bias));
 }
 
 static sp_tensor *heads_of(sp_tensor *x, int64_t heads) {
@@ -129,7 +129,7 @@ START_TEST(mixed_precision_keeps_residuals_and_gradients_in_f32) {
     sp_dsa_block *block = sp_dsa_block_new(NULL, "block", small_config());
     sp_dsa_block_set_topk(block, TOKENS);  // rounding would change a selection
     sp_tensor *x = sp_randn(SP_SHAPE(BATCH, TOKENS, HIDDEN)),
-              *weight = sp_module_find(sp_module_of(block), "q_proj.weight");
+              *weight = sp_module_get(sp_module_of(block), "q_proj.weight");
     sp_tensor *out[2], *grad[2];
     for (int mixed = 0; mixed < 2; mixed++) {
         sp_use_mixed_precision(mixed);

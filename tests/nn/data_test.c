@@ -210,7 +210,7 @@ END_TEST
 
 START_TEST(ranks_share_a_step) {
     sp_loader_config single = sp_loader_defaults(6), shared = sp_loader_defaults(2);
-    shared.ranks = 3;
+    shared.rank_count = 3;
     for (int step = 0; step < 6; step++) {
         sp_tensor *shares[3], *want = rows_at(16, single, step);
         for (shared.rank = 0; shared.rank < 3; shared.rank++) shares[shared.rank] = rows_at(16, shared, step);
@@ -234,7 +234,7 @@ END_TEST
 
 START_TEST(a_loader_refuses_what_does_not_fit) {
     sp_loader_config config = sp_loader_defaults(INT64_MAX);
-    config.ranks = 2;
+    config.rank_count = 2;
     sp_loader *loader = sp_loader_new(4, config);
     ck_assert_int_eq(sp_numel(sp_loader_batch(loader, sp_zeros(SP_SHAPE(4)), INT64_MAX)), 2);
     assert_refused(sp_loader_batch(loader, sp_zeros(SP_SHAPE(5, 2)), 0), "the data is [5, 2], but the loader has 4");

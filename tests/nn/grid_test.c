@@ -57,7 +57,7 @@ static grid_case on_random_graph(int64_t cells) {
             reads[t * cells + neighbours[edge]]++;
         }
     }
-    return (grid_case){.plan = sp_grid_plan_from_lists(cells, starts, neighbours), .cells = cells, .reads = reads};
+    return (grid_case){.plan = sp_grid_plan_new_from_lists(cells, starts, neighbours), .cells = cells, .reads = reads};
 }
 
 static grid_case on_random_plan(int64_t longest_side) {
@@ -259,7 +259,7 @@ END_TEST
 START_TEST(memory_stays_flat_over_many_steps) {
     const sp_grid_plan *plan = sp_grid_plan_new(sp_grid_defaults(2, 2));
     sp_tensor *q = leaf_copy(sp_ones(SP_SHAPE(1, 1, 4, 2))), *decay = sp_full(SP_NO_AXES, 0.75, SP_F32), *state = NULL;
-    sp_use_gradients(false);
+    sp_use_grad(false);
     size_t after_first = 0;
     for (int step = 0; step < 10000; step++) {
         sp_scope scope = sp_scope_open();
@@ -276,7 +276,7 @@ END_TEST
 // ---- The layer ----
 
 static sp_tensor *project(sp_module *layer, const char *weight, const char *bias, sp_tensor *x) {
-    return sp_apply_linear(x, sp_module_find(layer, weight), sp_module_find(layer, bias));
+    return sp_apply_linear(x, sp_module_get(layer, weight), sp_module_get(layer, bias));
 }
 
 START_TEST(the_layer_follows_its_formula) {
@@ -301,7 +301,7 @@ START_TEST(the_layer_follows_its_formula) {
     assert_close(got.out, project(module, "o_proj.weight", "o_proj.bias", heads), tolerance_of(SP_F64));
     assert_close(got.state, want.at[NEXT], tolerance_of(SP_F64));
     sp_backward_from(SP_TENSORS(got.state), SP_TENSORS(p.upstreams[1]));
-    assert_close(sp_grad(sp_module_find(module, "decay_logit")), sp_mul_scalar(want.at[DECAY], 0.75 * 0.25),
+    assert_close(sp_grad(sp_module_get(module, "decay_logit")), sp_mul_scalar(want.at[DECAY], 0.75 * 0.25),
                  tolerance_of(SP_F64));
 }
 END_TEST
@@ -319,13 +319,13 @@ START_TEST(bad_plans_are_refused) {
     assert_refused(sp_grid_plan_new(config), "radius is -1");
 
     const int64_t starts[] = {0, 1, 2}, neighbours[] = {1, 0};
-    assert_refused(sp_grid_plan_from_lists(-1, starts, neighbours), "-1 cells");
-    assert_refused(sp_grid_plan_from_lists(2, NULL, neighbours), "starts");
-    assert_refused(sp_grid_plan_from_lists(2, starts, NULL), "neighbours");
-    assert_refused(sp_grid_plan_from_lists(1, starts + 1, neighbours), "starts[0] is 1");
-    assert_refused(sp_grid_plan_from_lists(2, (int64_t[]){0, 2, 1}, neighbours), "starts[2] is 1");
-    assert_refused(sp_grid_plan_from_lists(2, starts, (int64_t[]){1, 2}), "neighbours[1] is 2");
-    assert_refused(sp_grid_plan_from_lists(2, starts, (int64_t[]){-1, 0}), "neighbours[0] is -1");
+    assert_refused(sp_grid_plan_new_from_lists(-1, starts, neighbours), "-1 cells");
+    assert_refused(sp_grid_plan_new_from_lists(2, NULL, neighbours), "starts");
+    assert_refused(sp_grid_plan_new_from_lists(2, starts, NULL), "neighbours");
+    assert_refused(sp_grid_plan_new_from_lists(1, starts + 1, neighbours), "starts[0] is 1");
+    assert_refused(sp_grid_plan_new_from_lists(2, (int64_t[]){0, 2, 1}, neighbours), "starts[2] is 1");
+    assert_refused(sp_grid_plan_new_from_lists(2, starts, (int64_t[]){1, 2}), "neighbours[1] is 2");
+    assert_refused(sp_grid_plan_new_from_lists(2, starts, (int64_t[]){-1, 0}), "neighbours[0] is -1");
 }
 END_TEST
 

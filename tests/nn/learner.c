@@ -24,7 +24,7 @@ learner learner_new(learner_kind kind, int64_t sequences, double rate) {
     l.head = sp_linear_new(l.model, "head", HIDDEN, CLASSES);
     if (kind == GRID_LEARNER) l.plan = sp_grid_plan_new(sp_grid_defaults(2, TOKENS / 2));
     l.optimizer = sp_adamw_new(l.model, sp_adamw_defaults(rate));
-    if (kind == DENSE_LEARNER) sp_optimizer_use_muon(l.optimizer, sp_module_find(l.model, "layer.o_proj.weight"));
+    if (kind == DENSE_LEARNER) sp_optimizer_use_muon(l.optimizer, sp_module_get(l.model, "layer.o_proj.weight"));
     l.tokens = sp_randint(SP_SHAPE(sequences, TOKENS), 0, CLASSES);
     l.labels = sp_sub(sp_integer(CLASSES - 1), l.tokens);
     l.record = sp_zeros(SP_SHAPE(2));

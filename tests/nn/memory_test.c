@@ -55,7 +55,7 @@ START_TEST(a_step_survives_the_failure_of_any_allocation) {
     t.bytes = live_bytes();
     int failures = fail_each_allocation(train, train_again, &t, trials[_i].for_good);
     ck_assert_int_gt(failures, 30);
-    sp_tensor *steps = sp_module_find(sp_optimizer_state(t.learner.optimizer), "head.weight.step");
+    sp_tensor *steps = sp_module_get(sp_optimizer_state(t.learner.optimizer), "head.weight.step");
     ck_assert_double_eq(sp_item(steps), failures + 2);
 }
 END_TEST

@@ -3,7 +3,7 @@
 
 START_TEST(a_lone_process_is_rank_0_of_1) {
     ck_assert(sp_ranks_start(1) && sp_rank() == 0 && sp_rank_count() == 1 && sp_rank_seed(5) == 5);
-    ck_assert_str_eq(sp_ranks_engine(sp_current_device()), "none");
+    ck_assert_str_eq(sp_rank_engine(sp_current_device()), "none");
     sp_module *model = sp_module_new(NULL, "model");
     sp_tensor *x = sp_module_add_parameter(model, "x", VALUES(SP_SHAPE(2), 1, -2));
     ck_assert(sp_ranks_broadcast(model) && sp_ranks_backward(model, sp_sum(sp_mul(sp_rank_share(x), x), 0)));

@@ -121,10 +121,10 @@ START_TEST(format_version_1_loads) {
     assert_close(weight, VALUES(SP_SHAPE(2), 0.25, 2.75), 1e-6);
     sp_module *state = sp_optimizer_state(run.optimizer);
     const double first = 1 - 0.9 * 0.9 * 0.9, second = 1 - 0.999 * 0.999 * 0.999;
-    assert_close(sp_module_find(state, "layer.weight.exp_avg"), VALUES(SP_SHAPE(2), 2 * first, -4 * first), 1e-6);
-    assert_close(sp_module_find(state, "layer.weight.exp_avg_sq"), VALUES(SP_SHAPE(2), 4 * second, 16 * second), 1e-6);
-    ck_assert(sp_item(sp_module_find(state, "layer.weight.step")) == 3);
-    ck_assert(sp_item(sp_module_find(state, "learning_rate")) == 0.25);
+    assert_close(sp_module_get(state, "layer.weight.exp_avg"), VALUES(SP_SHAPE(2), 2 * first, -4 * first), 1e-6);
+    assert_close(sp_module_get(state, "layer.weight.exp_avg_sq"), VALUES(SP_SHAPE(2), 4 * second, 16 * second), 1e-6);
+    ck_assert(sp_item(sp_module_get(state, "layer.weight.step")) == 3);
+    ck_assert(sp_item(sp_module_get(state, "learning_rate")) == 0.25);
 }
 END_TEST
 

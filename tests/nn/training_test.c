@@ -21,10 +21,10 @@ START_TEST(keys_are_dotted_paths_without_the_root) {
     ck_assert_int_eq(sp_module_parameter_count(model), 5);
     for (int i = 0; i < 5; i++) ck_assert_str_eq(sp_module_parameter_key(model, i), keys[i]);
     ck_assert_int_eq(sp_module_numel(model), 15 + 5 + 15 + 3 + 3);
-    ck_assert_ptr_eq(sp_module_find(sp_module_of(mlp), "fc2.weight"), sp_module_parameter(model, 2));
-    ck_assert(sp_size(sp_module_parameter(model, 0), 0) == 5 && !sp_requires_grad(sp_module_find(model, "body.seen")));
+    ck_assert_ptr_eq(sp_module_get(sp_module_of(mlp), "fc2.weight"), sp_module_parameter(model, 2));
+    ck_assert(sp_size(sp_module_parameter(model, 0), 0) == 5 && !sp_requires_grad(sp_module_get(model, "body.seen")));
 
-    assert_refused(sp_module_find(model, "body.fn"), "no key \"body.fn\"");
+    assert_refused(sp_module_get(model, "body.fn"), "no key \"body.fn\"");
     assert_refused(sp_module_parameter(model, 5), "no parameter 5");
     assert_refused(sp_linear_new(body, "ffn", 1, 1), "already has something named \"ffn\"");
     assert_refused(sp_module_new(body, ""), "empty");
@@ -38,16 +38,25 @@ START_TEST(layers_start_as_pytorchs_do) {
     sp_module *model = sp_module_new(NULL, "model");
     sp_linear_new(model, "linear", 100, 200);
     sp_embedding_new(model, "embedding", 100, 200);
-    sp_tensor *weight = sp_module_find(model, "linear.weight"), *table = sp_module_find(model, "embedding.weight");
+    sp_tensor *weight = sp_module_get(model, "linear.weight"), *table = sp_module_get(model, "embedding.weight");
     ck_assert_double_eq_tol(sp_item(sp_max(weight, SP_ALL_AXES)), 0.1, 1e-4);
     ck_assert_double_eq_tol(sp_item(sp_min(weight, SP_ALL_AXES)), -0.1, 1e-4);
-    ck_assert_double_eq_tol(sp_item(sp_max(sp_abs(sp_module_find(model, "linear.bias")), 0)), 0.0975, 0.0026);
+    ck_assert_double_eq_tol(sp_item(sp_max(sp_abs(sp_module_get(model, "linear.bias")), 0)), 0.0975, 0.0026);
     ck_assert_double_eq_tol(sp_item(sp_mean(sp_mul(table, table), SP_ALL_AXES)), 1, 0.04);
     sp_tensor *x = VALUES(SP_SHAPE(2), 1, 7);
     assert_close(sp_layer_norm_forward(sp_layer_norm_new(model, "layer_norm", 2, 0), x), VALUES(SP_SHAPE(2), -1, 1),
                  1e-12);
     assert_close(sp_rms_norm_forward(sp_rms_norm_new(model, "rms_norm", 2, 0), x), VALUES(SP_SHAPE(2), 0.2, 1.4),
                  1e-12);
+}
+END_TEST
+
+START_TEST(a_linear_without_bias_has_only_its_weight) {
+    sp_linear *layer = sp_linear_new_without_bias(NULL, "linear", 2, 1);
+    ck_assert_int_eq(sp_module_parameter_count(sp_module_of(layer)), 1);
+    sp_copy_into(sp_module_get(sp_module_of(layer), "weight"), VALUES(SP_SHAPE(1, 2), 3, -1));
+    sp_tensor *x = sp_cast(VALUES(SP_SHAPE(2), 2, 5), SP_F32);
+    assert_close(sp_linear_forward(layer, x), VALUES(SP_SHAPE(1), 1), 0);
 }
 END_TEST
 
@@ -62,7 +71,7 @@ START_TEST(parameters_and_moments_outlive_the_scope_that_made_them) {
     sp_backward(total(p));
     sp_optimizer_step(optimizer);
     assert_close(p, VALUES(SP_SHAPE(2), 0.5, -2.5), 1e-7);
-    ck_assert_double_eq(sp_item(sp_module_find(sp_optimizer_state(optimizer), "inner.p.step")), 1);
+    ck_assert_double_eq(sp_item(sp_module_get(sp_optimizer_state(optimizer), "inner.p.step")), 1);
 }
 END_TEST
 
@@ -219,6 +228,7 @@ END_TEST
 void add_tests(void) {
     add_cpu_test(keys_are_dotted_paths_without_the_root, 1);
     add_device_test(layers_start_as_pytorchs_do, 1);
+    add_device_test(a_linear_without_bias_has_only_its_weight, 1);
     add_device_test(parameters_and_moments_outlive_the_scope_that_made_them, 1);
     add_device_test(steps_match_pytorch, 8);
     add_device_test(muon_matches_pytorch, 3);

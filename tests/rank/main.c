@@ -45,7 +45,7 @@ static trainer new_trainer(uint64_t seed) {
     t.unused = sp_module_add_parameter(t.root, "unused", sp_cast(sp_randn(SP_SHAPE(3)), SP_F64));
     t.rare = sp_module_add_parameter(t.root, "rare", sp_randn(SP_SHAPE(WIDTH)));
     for (int i = 0; i < LAYERS; i++) t.layers[i] = sp_linear_new(t.root, (char[]){(char)('a' + i), 0}, WIDTH, WIDTH);
-    sp_set_requires_grad(sp_module_find(t.root, "b.bias"), false);
+    sp_set_requires_grad(sp_module_get(t.root, "b.bias"), false);
     sp_module_add_buffer(t.root, "buffer", sp_randint(SP_SHAPE(2), 0, 1000));
     if (is("other-module") && sp_rank() == 1) sp_module_add_buffer(t.root, "extra", sp_zeros(SP_SHAPE(1)));
     sp_sgd_config sgd = sp_sgd_defaults(2);
@@ -61,7 +61,7 @@ static void second_layer(sp_tensor *const *inputs, sp_tensor **outputs, void *la
 
 // The last layer once more, in an op that finds its gradients with a backward pass of its own.
 static void nested_backward(sp_op *op) {
-    sp_use_gradients(true);
+    sp_use_grad(true);
     sp_tensor *x = sp_set_requires_grad(sp_detach(sp_op_saved(op, 0)), true);
     sp_tensor *y = sp_linear_forward(*(sp_linear *const *)sp_op_attributes(op), x);
     sp_backward_from(SP_TENSORS(y), SP_TENSORS(sp_op_upstream(op, 0)));
@@ -112,14 +112,14 @@ static void go_wrong(void) {
 
 static void train(trainer *own, trainer *twin) {
     sp_step *alone = sp_step_new(learn_alone, twin), *together = sp_step_new(learn_together, own);
-    sp_set_grad_hook(sp_module_find(own->root, "a.weight"), note_sums, NULL);
+    sp_set_grad_hook(sp_module_get(own->root, "a.weight"), note_sums, NULL);
     for (int step = 0; step < STEPS; step++) {
         sp_copy_into(twin->x, sp_randn(SP_SHAPE(ROWS, WIDTH)));
         if (step == 3 && sp_rank() == sp_rank_count() - 1) go_wrong();
         sp_step_run(alone);
         sp_step_run(together);
     }
-    const bool nccl = strcmp(sp_ranks_engine(sp_current_device()), "nccl") == 0;
+    const bool nccl = strcmp(sp_rank_engine(sp_current_device()), "nccl") == 0;
     if (sp_step_is_captured(together) != nccl) sp_fail("a step is captured with NCCL, and only then");
     if (!nccl && !sums_before_first_layer) sp_fail("no sum began before the backward pass reached the first layer");
 }
@@ -137,12 +137,12 @@ static void compare(const trainer *own, const trainer *twin, const trainer *untr
         for (size_t at = 0; bytes && at < sp_numel(got) * sp_dtype_size(sp_dtype_of(got)); at++)
             hash = hash * 1000003 + bytes[at];
     }
-    if (!sp_item(sp_all(sp_eq(sp_module_find(own->root, "buffer"), sp_module_find(twin->root, "buffer")), 0)))
+    if (!sp_item(sp_all(sp_eq(sp_module_get(own->root, "buffer"), sp_module_get(twin->root, "buffer")), 0)))
         sp_fail("the buffer is not rank 0's");
     sp_tensor *sums = sp_ranks_sum(sp_arange(sp_rank() + (1LL << 60), sp_rank() + (1LL << 60) + 1, 1));
     int64_t sum = 0;
     if (sp_to_array(sums, &sum, 1, SP_I64)) {
-        printf("%s, ranks add up to %" PRId64 ", bits %016" PRIx64 "\n", sp_ranks_engine(sp_current_device()),
+        printf("%s, ranks add up to %" PRId64 ", bits %016" PRIx64 "\n", sp_rank_engine(sp_current_device()),
                sum - ((int64_t)sp_rank_count() << 60), hash);
     }
 }

@@ -124,7 +124,7 @@ int main(int argc, char **argv) {
         {0},
     };
     const flag_command command = {
-        "replay", "[OPTIONS] OUTDIR CASE...",
+        "replay", "[FLAG]... OUTDIR CASE...",
         "A case is a safetensors file: its metadata holds \"op\" and the op's attributes, and its tensors are the\n"
         "inputs. OUTDIR gets a file of the same name with out, out1 and, if the case has upstream or upstream1, each\n"
         "grad.NAME. If the library refuses the case, its message goes to a file that ends in .error instead.",

@@ -132,7 +132,7 @@ static sp_tensor *dsa_block(replay_case *c) {
         const char *name = sp_archive_name(c->file, i);
         if (!strchr(name, '.')) continue;
         sp_archive_add(weights, name, c->inputs[i]);
-        c->inputs[i] = sp_module_find(sp_module_of(block), name);
+        c->inputs[i] = sp_module_get(sp_module_of(block), name);
     }
     sp_archive_restore_module(weights, sp_module_of(block), sp_restore_options_defaults());
     sp_dsa_block_options options = sp_dsa_block_options_defaults();

@@ -48,11 +48,11 @@ END_TEST
 START_TEST(settings_last_until_their_scope_closes) {
     sp_tensor *x = leaf_copy(sp_ones(SP_SHAPE(2, 2)));
     sp_scope outer = sp_scope_open();
-    sp_use_gradients(false);
+    sp_use_grad(false);
     sp_use_mixed_precision(true);
     sp_use_dtype(SP_F64);
     sp_scope inner = sp_scope_open();
-    sp_use_gradients(true);
+    sp_use_grad(true);
     sp_use_mixed_precision(false);
     ck_assert(sp_requires_grad(sp_matmul(x, x)) && sp_dtype_of(sp_matmul(x, x)) == SP_F32);
     sp_scope_close(inner);
