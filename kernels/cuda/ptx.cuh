@@ -30,8 +30,8 @@ __device__ __forceinline__ void mma_bf16(float (&d)[4], const uint32_t (&a)[4], 
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-// Loads four (or two) tiles from shared memory. Lane 8i + r gives the address of row r of tile i: 16 bytes, aligned to
-// 16. The x2 forms ignore the addresses of lanes 16-31. The _trans forms deliver each tile transposed.
+// Loads four tiles from shared memory. Lane 8i + r gives the address of row r of tile i: 16 bytes, aligned to 16. The
+// _trans form delivers each tile transposed.
 __device__ __forceinline__ void ldmatrix_x4(uint32_t (&tiles)[4], const void *row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                  : "=r"(tiles[0]), "=r"(tiles[1]), "=r"(tiles[2]), "=r"(tiles[3])
@@ -42,20 +42,6 @@ __device__ __forceinline__ void ldmatrix_x4(uint32_t (&tiles)[4], const void *ro
 __device__ __forceinline__ void ldmatrix_x4_trans(uint32_t (&tiles)[4], const void *row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
                  : "=r"(tiles[0]), "=r"(tiles[1]), "=r"(tiles[2]), "=r"(tiles[3])
-                 : "r"(shared_address(row))
-                 : "memory");
-}
-
-__device__ __forceinline__ void ldmatrix_x2(uint32_t (&tiles)[2], const void *row) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0,%1}, [%2];"
-                 : "=r"(tiles[0]), "=r"(tiles[1])
-                 : "r"(shared_address(row))
-                 : "memory");
-}
-
-__device__ __forceinline__ void ldmatrix_x2_trans(uint32_t (&tiles)[2], const void *row) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0,%1}, [%2];"
-                 : "=r"(tiles[0]), "=r"(tiles[1])
                  : "r"(shared_address(row))
                  : "memory");
 }

@@ -35,9 +35,9 @@ struct LoadLane {
     const void *row;
 };
 
-template <int Tiles, bool Transposed>
+template <bool Transposed>
 void load_tiles(void *const slots[32]) {
-    for (int i = 0; i < Tiles; i++) {
+    for (int i = 0; i < 4; i++) {
         uint16_t tile[8][8];
         for (int r = 0; r < 8; r++) {
             const void *row = static_cast<LoadLane *>(slots[8 * i + r])->row;
@@ -62,10 +62,8 @@ void whole_warp(Lane own, void (*combine)(void *const[32])) {
 void mma_bf16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
     whole_warp(MmaLane{d, a, {b0, b1}}, multiply);
 }
-void ldmatrix_x4(uint32_t (&tiles)[4], const void *row) { whole_warp(LoadLane{tiles, row}, load_tiles<4, false>); }
-void ldmatrix_x4_trans(uint32_t (&tiles)[4], const void *row) { whole_warp(LoadLane{tiles, row}, load_tiles<4, true>); }
-void ldmatrix_x2(uint32_t (&tiles)[2], const void *row) { whole_warp(LoadLane{tiles, row}, load_tiles<2, false>); }
-void ldmatrix_x2_trans(uint32_t (&tiles)[2], const void *row) { whole_warp(LoadLane{tiles, row}, load_tiles<2, true>); }
+void ldmatrix_x4(uint32_t (&tiles)[4], const void *row) { whole_warp(LoadLane{tiles, row}, load_tiles<false>); }
+void ldmatrix_x4_trans(uint32_t (&tiles)[4], const void *row) { whole_warp(LoadLane{tiles, row}, load_tiles<true>); }
 
 uint32_t movmatrix_trans(uint32_t tile) {
     const uint64_t *of = emulator::exchange(~0u, tile).of;

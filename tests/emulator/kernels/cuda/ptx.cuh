@@ -12,8 +12,6 @@ T *dynamic_shared() {
 void mma_bf16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
 void ldmatrix_x4(uint32_t (&tiles)[4], const void *row);
 void ldmatrix_x4_trans(uint32_t (&tiles)[4], const void *row);
-void ldmatrix_x2(uint32_t (&tiles)[2], const void *row);
-void ldmatrix_x2_trans(uint32_t (&tiles)[2], const void *row);
 uint32_t movmatrix_trans(uint32_t tile);
 
 inline void cp_async_16(void *shared, const void *global, bool valid = true) {
