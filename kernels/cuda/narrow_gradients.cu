@@ -192,16 +192,19 @@ bool joins_linear_gradients(const spk_linear_gradients *g) {
 
 void joint_linear_gradients(const spk_linear_gradients *gradients) {
     Problem p(*gradients);
-    dim3 grid(unsigned(ceil_div(p.outs, kSide)), unsigned(ceil_div(p.x.count, kSide)));
-    // Writing a block's sums and reading them again delays the whole GPU by a twentieth of a block's step.
-    int64_t tiles = grid.x * grid.y, steps = ceil_div(p.rows, kStep);
-    int64_t splits = spi_max(spi_min(sm_count() / tiles, int64_t(sqrt(20.0 * double(steps) / double(tiles)))), 1);
-    p.split_rows = ceil_div(steps, splits) * kStep;
-    grid.z = unsigned(ceil_div(p.rows, p.split_rows));
     bool unordered = p.x.count % 2 == 0;  // the blocks add pairs
     for (int i = 0; i < gradients->count; i++)
         unordered &=
             takes_sums_unordered(p.weights[i]) && takes_sums_unordered(p.biases[i]) && is_aligned(p.weights[i].data, 8);
+    dim3 grid(unsigned(ceil_div(p.outs, kSide)), unsigned(ceil_div(p.x.count, kSide)));
+    // Writing a block's sums and reading them again delays the whole GPU by a twentieth of a block's step, and adding
+    // them to the gradients by less.
+    double sums_in_a_step = unordered ? 80 : 20;
+    int64_t tiles = grid.x * grid.y, steps = ceil_div(p.rows, kStep);
+    int64_t splits =
+        spi_max(spi_min(sm_count() / tiles, int64_t(sqrt(sums_in_a_step * double(steps) / double(tiles)))), 1);
+    p.split_rows = ceil_div(steps, splits) * kStep;
+    grid.z = unsigned(ceil_div(p.rows, p.split_rows));
     if (!unordered && !(p.partials = scratch<float>(int64_t(grid.z) * p.outs * p.pitch))) return;
     if (launch(partial_sums_kernel, grid, kThreads, sizeof(Stages), p) && p.partials)
         reduce<4>(Totals{{}, p}, p.partials, 1, grid.z, int64_t(p.outs) * p.pitch);
