@@ -64,13 +64,3 @@ bool sp_cache_truncate(sp_cache *cache, int64_t length) {
     cache->length = length;
     return true;
 }
-
-bool spi_check_tokens(const sp_tensor *x, const sp_tensor *context, int64_t hidden) {
-    if (!spi_present(x, "the input")) return false;
-    if (x->view.ndim != 3 || x->view.size[2] != hidden)
-        return sp_fail("the input is %s, not [B, N, %" PRId64 "]", SPI_SHAPE_TEXT(x), hidden);
-    if (!context ||
-        (context->view.ndim == 3 && context->view.size[0] == x->view.size[0] && context->view.size[2] == hidden))
-        return true;
-    return sp_fail("a context of %s for an input of %s", SPI_SHAPE_TEXT(context), SPI_SHAPE_TEXT(x));
-}

@@ -16,7 +16,4 @@ sp_tensor *spi_cache_extend(sp_cache *cache, int part, sp_tensor *x);
 // Counts the new tokens as held, unless an error is pending: a failed call leaves the cache as it was.
 void spi_cache_advance(sp_cache *cache, int64_t tokens);
 
-// Checks an attention layer's input, and its context or NULL.
-bool spi_check_tokens(const sp_tensor *x, const sp_tensor *context, int64_t hidden);
-
 #endif

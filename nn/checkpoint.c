@@ -18,8 +18,8 @@ bool sp_archive_add_module(sp_archive *archive, const char *prefix, const sp_mod
         !spi_present(module, "the module"))
         return false;
     sp_scope scope = sp_scope_open();
-    for (int i = 0, count = spi_module_entry_count(module); i < count && !sp_error(); i++) {
-        spi_entry entry = spi_module_entry(module, i);
+    for (int i = 0, count = module->entry_count; i < count && !sp_error(); i++) {
+        spi_entry entry = module->entries[i];
         if (!entry.is_repeat) sp_archive_add(archive, spi_prefixed(prefix, entry.key), entry.value);
     }
     sp_scope_close(scope);
@@ -104,7 +104,7 @@ static void take_source(restoration *work, const transfer *entry, sp_tensor *sto
 
 static void match_keys(restoration *work, const sp_archive *archive, const sp_module *module, const char *prefix) {
     for (int i = 0; i < work->count && !sp_error(); i++) {
-        spi_entry entry = spi_module_entry(module, i);
+        spi_entry entry = module->entries[i];
         transfer *next = &work->transfers[i];
         *next = (transfer){.name = spi_prefixed(prefix, entry.key), .destination = entry.value};
         if (!entry.is_repeat) next->first = i;
@@ -146,7 +146,7 @@ bool spi_archive_restore(const sp_archive *archive, sp_module *module, sp_restor
         return false;
     sp_scope scope = sp_scope_open();
     sp_use_grad(false);
-    restoration work = {.count = spi_module_entry_count(module)};
+    restoration work = {.count = module->entry_count};
     work.transfers = spi_calloc(work.count, sizeof *work.transfers);
     work.used = spi_calloc(archive->count, sizeof *work.used);
     if (work.transfers && work.used) {

@@ -27,9 +27,6 @@ struct sp_module {
 // A zeroed layer of `size` bytes, whose first member is its sp_module.
 void *spi_layer_new(sp_module *parent, const char *name, size_t size);
 
-static inline int spi_module_entry_count(const sp_module *module) { return module->entry_count; }
-static inline spi_entry spi_module_entry(const sp_module *module, int position) { return module->entries[position]; }
-
 // These are false, with an error that names the field, for a value that is too small or not finite.
 bool spi_check_count(const char *field, int64_t value, int64_t least);
 bool spi_check_real(const char *field, double value, double least);

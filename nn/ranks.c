@@ -142,8 +142,8 @@ static uint64_t mix(uint64_t hash, int64_t value) { return (hash ^ (uint64_t)val
 
 static uint64_t hash_of_layout(const sp_module *module) {
     uint64_t hash = 1;
-    for (int i = 0; i < spi_module_entry_count(module); i++) {
-        spi_entry entry = spi_module_entry(module, i);
+    for (int i = 0; i < module->entry_count; i++) {
+        spi_entry entry = module->entries[i];
         const spi_view *view = &entry.value->view;
         for (const char *letter = entry.key; *letter; letter++) hash = mix(hash, *letter);
         for (int axis = 0; axis < view->ndim; axis++) hash = mix(hash, view->size[axis]);
@@ -176,8 +176,8 @@ bool sp_ranks_broadcast(sp_module *module) {
     if (spi_present(module, "the module") && spi_check_outside_step("a broadcast") && job.linked &&
         spi_collective_begin()) {
         int64_t others = count_other_layouts(module);
-        for (int i = 0; i < spi_module_entry_count(module) && !others && !sp_error(); i++) {
-            if (!spi_module_entry(module, i).is_repeat) broadcast_tensor(spi_module_entry(module, i).value);
+        for (int i = 0; i < module->entry_count && !others && !sp_error(); i++) {
+            if (!module->entries[i].is_repeat) broadcast_tensor(module->entries[i].value);
         }
         spi_collective_end();
         if (others) sp_fail("%" PRId64 " of %d ranks have another module than rank 0", others, sp_rank_count());

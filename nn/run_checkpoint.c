@@ -47,8 +47,8 @@ bool sp_archive_add_run(sp_archive *archive, const sp_run *run) {
         sp_random_state random = sp_get_random_state();
         add_from_each_rank(archive, RANDOM_KEY,
                            sp_from_array((uint64_t[]){random.seed, random.draws}, SP_SHAPE(2), SP_I64));
-        for (int i = 0; run->rank_state && i < spi_module_entry_count(run->rank_state); i++) {
-            spi_entry entry = spi_module_entry(run->rank_state, i);
+        for (int i = 0; run->rank_state && i < run->rank_state->entry_count; i++) {
+            spi_entry entry = run->rank_state->entries[i];
             if (!entry.is_repeat) add_from_each_rank(archive, spi_prefixed(STATE_PREFIX, entry.key), entry.value);
         }
     }
@@ -67,8 +67,8 @@ bool sp_run_save(const sp_run *run, const char *path) {
 // ---- Restoring: all parts as one module, so that either all of them change or none ----
 
 static void include(sp_module *whole, const char *prefix, const sp_module *part) {
-    for (int i = 0; part && i < spi_module_entry_count(part) && !sp_error(); i++) {
-        spi_entry entry = spi_module_entry(part, i);
+    for (int i = 0; part && i < part->entry_count && !sp_error(); i++) {
+        spi_entry entry = part->entries[i];
         sp_module_add_buffer(whole, spi_prefixed(prefix, entry.key), entry.value);
     }
 }
