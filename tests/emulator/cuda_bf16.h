@@ -14,14 +14,3 @@ struct __nv_bfloat16 {
 struct alignas(4) __nv_bfloat162 {
     __nv_bfloat16 x, y;
 };
-
-inline float __bfloat162float(__nv_bfloat16 x) { return x; }
-inline __nv_bfloat16 __float2bfloat16(float x) { return x; }
-inline __nv_bfloat16 __float2bfloat16_rn(float x) { return x; }
-inline unsigned short __bfloat16_as_ushort(__nv_bfloat16 x) { return x.bits; }
-inline __nv_bfloat16 __ushort_as_bfloat16(unsigned short x) { return emulator::bits_as<__nv_bfloat16>(x); }
-inline __nv_bfloat162 __floats2bfloat162_rn(float low, float high) { return {low, high}; }
-inline __nv_bfloat162 __float22bfloat162_rn(float2 x) { return {x.x, x.y}; }
-inline float2 __bfloat1622float2(__nv_bfloat162 x) { return {x.x, x.y}; }
-inline float __low2float(__nv_bfloat162 x) { return x.x; }
-inline float __high2float(__nv_bfloat162 x) { return x.y; }

@@ -81,13 +81,8 @@ template <typename A, typename B> std::common_type_t<A, B> max(A a, B b) { retur
 
 // Barriers and warp collectives.
 inline void __syncthreads() { emulator::block_barrier(false); }
-inline int __syncthreads_count(int vote) { return emulator::block_barrier(vote); }
 inline int __syncthreads_or(int vote) { return emulator::block_barrier(vote) != 0; }
-inline int __syncthreads_and(int vote) { return emulator::block_barrier(!vote) == 0; }
 inline void __syncwarp(unsigned mask = ~0u) { emulator::rendezvous(mask, nullptr, nullptr); }
-inline void __threadfence() {}
-inline void __threadfence_block() {}
-[[noreturn]] inline void __trap() { emulator::fault("trap"); }
 
 template <typename T> T __shfl_sync(unsigned mask, T value, int source, int width = 32) {
     return emulator::shuffle(mask, value, (emulator::lane() & -width) + (source & (width - 1)));
@@ -100,18 +95,8 @@ template <typename T> T __shfl_up_sync(unsigned mask, T value, unsigned delta, i
     int lane = emulator::lane(), step = delta & 31;
     return emulator::shuffle(mask, value, lane % width < step ? lane : lane - step);
 }
-template <typename T> T __shfl_down_sync(unsigned mask, T value, unsigned delta, int width = 32) {
-    int lane = emulator::lane(), step = delta & 31;
-    return emulator::shuffle(mask, value, lane % width + step >= width ? lane : lane + step);
-}
 inline unsigned __ballot_sync(unsigned mask, int vote) {
     return emulator::fold(mask, vote != 0, 0u, [](unsigned r, int i, bool v) { return r | unsigned(v) << i; });
-}
-inline int __any_sync(unsigned mask, int vote) { return __ballot_sync(mask, vote) != 0; }
-inline int __all_sync(unsigned mask, int vote) { return __ballot_sync(mask, !vote) == 0; }
-template <typename T> unsigned __match_any_sync(unsigned mask, T value) {
-    uint64_t own = emulator::bits_as<uint64_t>(value);
-    return emulator::fold(mask, own, 0u, [=](unsigned r, int i, uint64_t v) { return r | unsigned(v == own) << i; });
 }
 #define EMULATED_REDUCE(name, first, step) \
     template <typename T> T __reduce_##name##_sync(unsigned mask, T value) { \
@@ -119,55 +104,32 @@ template <typename T> unsigned __match_any_sync(unsigned mask, T value) {
         return emulator::fold(mask, value, T(first), [](T r, int, T v) { return step; }); \
     }
 EMULATED_REDUCE(add, 0, r + v)
-EMULATED_REDUCE(min, value, min(r, v))
 EMULATED_REDUCE(max, value, max(r, v))
-EMULATED_REDUCE(and, value, r & v)
 EMULATED_REDUCE(or, value, r | v)
 
 // Atomics. Threads give way only at barriers and collectives, so a plain update is atomic.
 #define EMULATED_ATOMIC(name, update) \
     template <typename T> T atomic##name(T *address, emulator::Same<T> v) { T old = *address; *address = update; return old; }
 EMULATED_ATOMIC(Add, old + v)
-EMULATED_ATOMIC(Sub, old - v)
-EMULATED_ATOMIC(Min, min(old, v))
 EMULATED_ATOMIC(Max, max(old, v))
-EMULATED_ATOMIC(And, old & v)
-EMULATED_ATOMIC(Or, old | v)
 EMULATED_ATOMIC(Exch, v)
-EMULATED_ATOMIC(Inc, old >= v ? 0 : old + 1)
 template <typename T> T atomicCAS(T *address, emulator::Same<T> expected, emulator::Same<T> v) {
     return atomicExch(address, *address == expected ? v : *address);
 }
 
 // Loads and stores with cache hints.
 template <typename T> T __ldg(const T *address) { return *address; }
-template <typename T> T __ldcg(const T *address) { return *address; }
-template <typename T> T __ldcs(const T *address) { return *address; }
-template <typename T> void __stcg(T *address, T value) { *address = value; }
 template <typename T> void __stcs(T *address, T value) { *address = value; }
 template <typename T> void __stwb(T *address, T value) { *address = value; }
 
 // Bits and arithmetic.
 inline unsigned __float_as_uint(float x) { return emulator::bits_as<unsigned>(x); }
-inline int __float_as_int(float x) { return emulator::bits_as<int>(x); }
 inline float __uint_as_float(unsigned x) { return emulator::bits_as<float>(x); }
-inline float __int_as_float(int x) { return emulator::bits_as<float>(x); }
 inline long long __double_as_longlong(double x) { return emulator::bits_as<long long>(x); }
-inline double __longlong_as_double(long long x) { return emulator::bits_as<double>(x); }
-inline int __float2int_rn(float x) { return x != x ? 0 : x >= 0x1p31f ? INT32_MAX : lrintf(fmaxf(x, -0x1p31f)); }
-inline long long __float2ll_rn(float x) { return x >= 0x1p63f ? INT64_MAX : llrintf(x); }
-inline long long __double2ll_rn(double x) { return x >= 0x1p63 ? INT64_MAX : llrint(x); }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
-inline int __popcll(unsigned long long x) { return __builtin_popcountll(x); }
 inline int __ffs(int x) { return __builtin_ffs(x); }
-inline int __ffsll(long long x) { return __builtin_ffsll(x); }
 inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
-inline int __clzll(long long x) { return x ? __builtin_clzll(x) : 64; }
-inline unsigned __brev(unsigned x) { unsigned r = 0; for (int i = 0; i < 32; i++) r |= (x >> i & 1) << (31 - i); return r; }
-inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t(a) * b >> 32; }
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return __uint128_t(a) * b >> 64; }
-inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned by) { return (uint64_t(high) << 32 | low) << (by & 31) >> 32; }
-inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) { return (uint64_t(high) << 32 | low) >> (by & 31); }
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
     unsigned r = 0;
     for (int i = 0; i < 4; i++) r |= ((uint64_t(high) << 32 | low) >> 8 * (picks >> 4 * i & 7) & 0xff) << 8 * i;
@@ -176,13 +138,8 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float rsqrt(float x) { return rsqrtf(x); }
 inline double rsqrt(double x) { return 1 / sqrt(x); }
-inline float __frcp_rn(float x) { return 1 / x; }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __fadd_rn(float a, float b) { return a + b; }
-inline float __fmul_rn(float a, float b) { return a * b; }
-inline float __fmaf_rn(float a, float b, float c) { return fmaf(a, b, c); }
-#define __expf expf  // macros, because glibc declares these names
-#define __logf logf
 #define __log2f log2f
 // clang-format on
 #endif
