@@ -1,8 +1,8 @@
 // The backward pass over gathered keys.
 //
-// Its time goes to the atomics for dK and dV, which are only fast while the sums stay in the L2 cache. So
-// backward_kernel adds only as many of their columns as fit there beside the keys and values. If some are left, it
-// saves P and dS, from which slice_kernel adds the rest a few columns at a time.
+// Its time goes to the atomics for dK and dV, which are only fast while the sums stay in the L2 cache. If they
+// fit there beside the keys and values, backward_kernel adds to them. If not, it saves P and dS, from which
+// slice_kernel adds a few columns at a time.
 #include "kernels/cuda/sparse_gathered.cuh"
 #include "kernels/cuda/sparse_sums.cuh"
 
@@ -37,12 +37,11 @@ __global__ void mark_popular_keys(Sparse<bf16> p, PopularKeys popular) {
         atomicMax(&popular.first_copies[blockIdx.x * p.keys + key], int(p.keys + threadIdx.x * popular.kCopies));
 }
 
-// The columns of dK and then dV are numbered as one row. All counts of columns are multiples of 32.
 struct Plan {
-    int first_columns, slice_columns;  // for backward_kernel, and for each slice after those
+    int slice_columns;  // a multiple of 32
     unsigned first_task;
     int64_t steps;
-    Factors *gradients, *weights;  // [blocks, steps, warps]; NULL if no slice needs them
+    Factors *gradients, *weights;  // [blocks, steps, warps]; NULL without slices
     PopularKeys popular;
 
     __device__ int64_t first_factors(const BlockTask &task) const { return blockIdx.x * steps * task.warps; }
@@ -150,9 +149,9 @@ __global__ void __launch_bounds__(32 * kMostWarps, MostKeyWidth < kWidest ? 3 : 
         keys.advance();
         keys.gather(k, p.k, task, p.key_width);
         keys.gather(v, p.v, task, p.value_width);
-        add_to_keys<P>(dk, task, lane_keys, sums.key_pitch, 0, min(plan.first_columns, p.key_width), q, all_gradients);
-        add_to_keys<P>(dv, task, lane_keys, sums.value_pitch, 0,
-                       min(plan.first_columns - sums.key_pitch, p.value_width), upstream, all_weights);
+        if (P == Pass::kFloat && plan.weights) continue;
+        add_to_keys<P>(dk, task, lane_keys, sums.key_pitch, 0, p.key_width, q, all_gradients);
+        add_to_keys<P>(dv, task, lane_keys, sums.value_pitch, 0, p.value_width, upstream, all_weights);
     }
     cp_async_wait<0>();
     __syncthreads();
@@ -160,14 +159,13 @@ __global__ void __launch_bounds__(32 * kMostWarps, MostKeyWidth < kWidest ? 3 : 
     if (P == Pass::kMeasure) dk.finish(), dv.finish();
 }
 
-// Adds to dK from dS and q, or to dV from P and dO. blockIdx.y is the slice, which counts from column `first`.
+// Adds to dK from dS and q, or to dV from P and dO. blockIdx.y is the slice.
 template <Pass P>
 __global__ void __launch_bounds__(32 * kMostWarps)
     slice_kernel(Sparse<bf16> p, Plan plan, KeySums<float> sums, int64_t sum_rows, int pitch, const Factors *factors,
-                 Rows<bf16> rows, int first, int end) {
+                 Rows<bf16> rows, int end) {
     BlockTask task = BlockTask::numbered(p, plan.first_task + blockIdx.x, false);
-    first += blockIdx.y * plan.slice_columns;
-    int width = min(plan.slice_columns, end - first);
+    int first = blockIdx.y * plan.slice_columns, width = min(plan.slice_columns, end - first);
     Factors *staged = dynamic_shared<Factors>();  // for two steps
     Tile tile = {reinterpret_cast<bf16 *>(staged + 2 * task.warps), Tile::pitch_for(width)};
     rows.data += first;
@@ -220,29 +218,25 @@ auto backward_kernel_for(const Sparse<bf16> &p) {
                                 : backward_kernel<kWidest, P>;
 }
 
-// Chooses the columns. Returns how many tasks run at a time, which bounds the saved factors; 0 on failure.
+// Chooses whether to slice. Returns how many tasks run at a time, which bounds the saved factors; 0 on failure.
 int64_t make_plan(Plan &plan, const Sparse<bf16> &p, const KeyGradients<bf16> &sums, int warps) {
     bool integers = spi_current_settings()->deterministic;
     int all_columns = sums.key_pitch + sums.value_pitch;
     int64_t tasks = QueryTask::count(p, 16 * warps), cache = device_attribute<cudaDevAttrL2CacheSize>();
     int64_t column_bytes = p.keys * (integers ? sizeof(int64_t) : sizeof(float));
-    plan = {all_columns, int(spi_min(spi_max(cache * 3 / 4 / column_bytes / 32 * 32, 32), kWidest)), 0,
-            ceil_div(p.slots, 16)};
+    plan = {int(spi_min(spi_max(cache * 3 / 4 / column_bytes / 32 * 32, 32), kWidest)), 0, ceil_div(p.slots, 16)};
     // Each half of the cache keeps its own copy of what is read.
     int64_t gathered = 2 * p.keys * (p.key_width + p.value_width) * sizeof(bf16);
-    int first_columns = integers ? 0 : gathered + all_columns * column_bytes <= cache ? all_columns : 0;
-    if (first_columns >= all_columns) return tasks;
+    if (!integers && gathered + all_columns * column_bytes <= cache) return tasks;
 
-    int kinds = first_columns < sums.key_pitch ? 2 : 1;
     int64_t per_task = plan.steps * warps,
             most_bytes = (sums.k.count + sums.v.count) * sizeof(float) * (integers ? 4 : 2);
-    int64_t at_once = spi_min(spi_max(spi_max(most_bytes, cache) / (kinds * per_task * sizeof(Factors)), 1), tasks);
+    int64_t at_once = spi_min(spi_max(spi_max(most_bytes, cache) / (2 * per_task * sizeof(Factors)), 1), tasks);
     if (!integers && at_once < spi_min(tasks, 16 * sm_count())) return tasks;  // too few blocks to be worth it
     at_once = ceil_div(tasks, ceil_div(tasks, at_once));
-    plan.weights = scratch<Factors>(kinds * at_once * per_task);
+    plan.weights = scratch<Factors>(2 * at_once * per_task);
     if (!plan.weights) return 0;
-    if (kinds == 2) plan.gradients = plan.weights + at_once * per_task;
-    plan.first_columns = first_columns;
+    plan.gradients = plan.weights + at_once * per_task;
     return at_once;
 }
 
@@ -261,26 +255,22 @@ void gathered_backward(const Sparse<bf16> &p, const Heads<bf16> &d) {
     }
     for (; plan.first_task < tasks; plan.first_task += unsigned(at_once)) {
         unsigned blocks = unsigned(spi_min(at_once, tasks - plan.first_task));
-        auto run_first = [&](auto kernel, Plan plan) {
+        auto run_first = [&](auto kernel) {
             return launch(kernel, blocks, 32 * warps, backward_bytes(p, warps), p, d, sums, plan);
         };
-        auto run_slices = [&](const KeySums<float> &to, int pitch, const Factors *factors, Rows<bf16> rows, int first,
-                              int end) {
+        auto run_slices = [&](const KeySums<float> &to, int pitch, const Factors *factors, Rows<bf16> rows, int end) {
             size_t shared =
                 2 * warps * sizeof(Factors) + Tile::bytes(16 * warps, int(spi_min(plan.slice_columns, pitch)));
-            dim3 grid(blocks, unsigned(ceil_div(spi_max(end - first, 0), plan.slice_columns)));
+            dim3 grid(blocks, unsigned(ceil_div(end, plan.slice_columns)));
             auto kernel = to.pass == Pass::kFloat ? slice_kernel<Pass::kFloat> : slice_kernel<Pass::kInteger>;
-            return launch(kernel, grid, 32 * warps, shared, p, plan, to, sums.rows, pitch, factors, rows, first, end);
+            return launch(kernel, grid, 32 * warps, shared, p, plan, to, sums.rows, pitch, factors, rows, end);
         };
         // With integers, backward_kernel measures all columns and the slices add them.
         bool done = sums.sum([&] {
-            Plan measuring = plan;
-            measuring.first_columns = sums.key_pitch + sums.value_pitch;
-            if (sums.k.pass == Pass::kMeasure) return run_first(backward_kernel_for<Pass::kMeasure>(p), measuring);
-            return (sums.k.pass == Pass::kInteger || run_first(backward_kernel_for<Pass::kFloat>(p), plan)) &&
-                   run_slices(sums.k, sums.key_pitch, plan.gradients, p.q, plan.first_columns, p.key_width) &&
-                   run_slices(sums.v, sums.value_pitch, plan.weights, d.out,
-                              int(spi_max(plan.first_columns - sums.key_pitch, 0)), p.value_width);
+            if (sums.k.pass == Pass::kMeasure) return run_first(backward_kernel_for<Pass::kMeasure>(p));
+            if (sums.k.pass == Pass::kFloat && !run_first(backward_kernel_for<Pass::kFloat>(p))) return false;
+            return !plan.weights || (run_slices(sums.k, sums.key_pitch, plan.gradients, p.q, p.key_width) &&
+                                     run_slices(sums.v, sums.value_pitch, plan.weights, d.out, p.value_width));
         });
         if (!done) return;
     }
