@@ -23,6 +23,26 @@ START_TEST(a_resumed_run_ends_with_the_same_bytes) {
 }
 END_TEST
 
+// Runs of four steps, which the first release saved after the second. These files never change.
+#define FORMAT_1 "\"$ROOT\"/tests/examples/format_1/"
+
+static const shell_case released[] = {
+    {"sudoku train --device $DEVICE --out w --resume " FORMAT_1 "sudoku.safetensors", 0, "w after 4 steps"},
+    {"printf %081d 0 | sudoku solve --device $DEVICE --tries 1 --loops 1 - --weights " FORMAT_1 "sudoku.safetensors", 0,
+     "solved 0 of 1"},
+    {TEXT_FILE "text train --device $DEVICE t --resume " FORMAT_1 "text.safetensors", 0, "after step 2\nstep      4 "},
+    {"text sample --device $DEVICE --tokens 5 --weights " FORMAT_1 "text.safetensors >out && wc -c <out", 0, "5\n"},
+    {IF_GPT2 TEXT_FILE "gpt2 train --device $DEVICE --text t --out o --resume " FORMAT_1
+                       "gpt2.safetensors | grep '^step  *4 '",
+     0, ""},
+};
+
+START_TEST(what_a_release_saved_still_opens) {
+    use_device_in_shell();
+    assert_shell_case(released[_i]);
+}
+END_TEST
+
 #define TRAIN SUDOKU_TRAIN "--out w "
 #define HALF TRAIN "--steps 6 --stop-at 3 >out && "
 // Signals an endless run once its log has a row, and prints its status.
@@ -94,6 +114,7 @@ END_TEST
 
 void add_tests(void) {
     add_device_test(a_resumed_run_ends_with_the_same_bytes, sizeof resumed / sizeof *resumed);
+    add_device_test(what_a_release_saved_still_opens, sizeof released / sizeof *released);
     add_cpu_test(training_command, sizeof cases / sizeof *cases);
     add_device_test(a_nan_stops_the_run_and_leaves_the_file, sizeof spoilt / sizeof *spoilt);
 }
