@@ -14,8 +14,6 @@ sp_scope spi_composite_begin(const char *name, const sp_tensor *x);
 // The backward function of an op that only moves, casts or broadcasts its input, all of which sp_op_add_grad undoes.
 void spi_pass_gradient(sp_op *op);
 
-static inline size_t spi_bytes_of(const sp_tensor *x) { return (size_t)sp_numel(x) * sp_dtype_size(sp_dtype_of(x)); }
-
 bool spi_check_float(const sp_tensor *x, const char *what);
 // As in PyTorch, a tensor without axes can be reduced, sorted, squeezed and transposed along axis 0 or -1.
 static inline bool spi_is_scalar_axis(const sp_tensor *x, int axis) {

@@ -19,7 +19,7 @@ typedef struct {
 typedef struct {
     // The variance is taken about the mean, not from the mean of squares, which fails far from zero.
     void (*forward)(const spk_normalisation *norm, const spi_view *y);
-    // dy is of the dtype of y, and dx of the dtype of x. Results repeat bit for bit.
+    // dy is of the dtype of y, and dx of the dtype of x.
     void (*backward)(const spk_normalisation *norm, const spi_view *dy, spk_gradient dx, spk_gradient dweight,
                      spk_gradient dbias);
 } spk_norm_kernels;

@@ -1,7 +1,7 @@
 // Plans for grid memory: who reads whom, listed from both ends.
 #include "nn/grid.h"
 
-#include <inttypes.h>
+#include "nn/module.h"
 
 // Cells and edges are numbered in 32 bits.
 enum { MOST_ITEMS = INT32_MAX - 1 };
@@ -107,9 +107,9 @@ static int32_t list_neighbours(sp_grid_config c, int64_t cell, int32_t *list) {
 }
 
 static bool check_config(sp_grid_config c) {
-    if (c.height < 0) return sp_fail("height is %" PRId64 ": wanted at least 0", c.height);
-    if (c.width < 0) return sp_fail("width is %" PRId64 ": wanted at least 0", c.width);
-    if (c.radius < 0) return sp_fail("radius is %" PRId64 ": wanted at least 0", c.radius);
+    if (!spi_check_count("height", c.height, 0) || !spi_check_count("width", c.width, 0) ||
+        !spi_check_count("radius", c.radius, 0))
+        return false;
     if (c.width > 0 && c.height > MOST_ITEMS / c.width) {
         return sp_fail("%" PRId64 " x %" PRId64 " cells: wanted at most %d", c.height, c.width, MOST_ITEMS);
     }

@@ -7,8 +7,6 @@
 #include "nn/safetensors.h"
 #include "tensor/tensor.h"
 
-static int64_t bytes_of(const sp_tensor *x) { return sp_numel(x) * (int64_t)sp_dtype_size(sp_dtype_of(x)); }
-
 // The archive's tensors with the widest dtypes first, which aligns each for readers that map the file.
 static spi_named_tensor *file_order(const sp_archive *archive) {
     spi_named_tensor *tensors = spi_calloc(archive->count, sizeof *tensors), *next = tensors;
@@ -39,7 +37,7 @@ static char *header_text(const sp_archive *archive, const spi_named_tensor *tens
     bool ok = header && json_object_update(json_object_get(header, SPI_METADATA_KEY), archive->texts) == 0;
     int64_t begin = 0, end = 0;
     for (int i = 0; ok && i < archive->count; i++, begin = end) {
-        if (__builtin_add_overflow(begin, bytes_of(tensors[i].value), &end)) sp_fail("the file's size overflows");
+        if (__builtin_add_overflow(begin, spi_bytes_of(tensors[i].value), &end)) sp_fail("the file's size overflows");
         ok = !sp_error() && json_object_set_new(header, tensors[i].name, describe(tensors[i].value, begin, end)) == 0;
     }
     char *text = ok ? json_dumps(header, JSON_COMPACT | JSON_PRESERVE_ORDER) : NULL;

@@ -156,7 +156,7 @@ bool spi_write_bytes(FILE *file, const void *bytes, size_t count) {
 bool spi_write_elements(FILE *file, sp_tensor *x) {
     sp_scope scope = sp_scope_open();
     const void *data = sp_data(sp_contiguous(sp_to_device(sp_detach(x), SP_CPU)));
-    bool written = data && spi_write_bytes(file, data, sp_numel(x) * sp_dtype_size(sp_dtype_of(x)));
+    bool written = data && spi_write_bytes(file, data, spi_bytes_of(x));
     sp_scope_close(scope);
     return written;
 }

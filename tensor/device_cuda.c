@@ -1,16 +1,10 @@
 // The CUDA driver: memory, streams, copies and graphs.
-#include <cuda_runtime_api.h>
+#include "tensor/device_cuda.h"
+
 #include <pthread.h>
 #include <string.h>
 
 #include "tensor/device.h"
-
-static bool succeeded(cudaError_t status, const char *what) {
-    if (status == cudaSuccess) return true;
-    cudaGetLastError();  // clears it, so that the program can go on
-    sp_fail("%s: %s", what, cudaGetErrorString(status));
-    return false;
-}
 
 static bool gpu_looked_for, gpu_found;
 static int chosen_gpu = -1;  // CUDA's current device, unless one is chosen
@@ -61,11 +55,10 @@ static _Thread_local struct {
 
 static bool ring_open(void) {
     for (int i = 0; i < SLABS; i++) {
-        if (!ring.drained[i] &&
-            !succeeded(cudaEventCreateWithFlags(&ring.drained[i], cudaEventDisableTiming), "upload"))
+        if (!ring.drained[i] && !cuda_ok(cudaEventCreateWithFlags(&ring.drained[i], cudaEventDisableTiming), "upload"))
             return false;
     }
-    return succeeded(cudaMallocHost((void **)&ring.memory, (size_t)SLABS * SLAB_BYTES), "upload");
+    return cuda_ok(cudaMallocHost((void **)&ring.memory, (size_t)SLABS * SLAB_BYTES), "upload");
 }
 
 static void ring_close(void) {
@@ -81,8 +74,8 @@ static char *ring_take(size_t bytes, cudaStream_t stream) {
     if (!ring.memory && !ring_open()) return NULL;
     if (ring.used + bytes > SLAB_BYTES) {
         size_t next = (ring.slab + 1) % SLABS;
-        if (!succeeded(cudaEventRecord(ring.drained[ring.slab], stream), "upload")) return NULL;
-        if (!succeeded(cudaEventSynchronize(ring.drained[next]), "upload")) return NULL;
+        if (!cuda_ok(cudaEventRecord(ring.drained[ring.slab], stream), "upload")) return NULL;
+        if (!cuda_ok(cudaEventSynchronize(ring.drained[next]), "upload")) return NULL;
         ring.slab = next;
         ring.used = 0;
     }
@@ -97,23 +90,23 @@ static bool cuda_upload(void *device, const void *host, size_t bytes, void *stre
         char *staged = ring_take(piece, stream);
         if (!staged) return false;
         memcpy(staged, (const char *)host + done, piece);
-        if (!succeeded(cudaMemcpyAsync((char *)device + done, staged, piece, cudaMemcpyHostToDevice, stream), "upload"))
+        if (!cuda_ok(cudaMemcpyAsync((char *)device + done, staged, piece, cudaMemcpyHostToDevice, stream), "upload"))
             return false;
     }
     return true;
 }
 
-static bool cuda_synchronize(void *stream) { return succeeded(cudaStreamSynchronize(stream), "the GPU failed"); }
+static bool cuda_synchronize(void *stream) { return cuda_ok(cudaStreamSynchronize(stream), "the GPU failed"); }
 
 static bool cuda_download(void *host, const void *device, size_t bytes, void *stream) {
-    return succeeded(cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, stream), "download") &&
+    return cuda_ok(cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, stream), "download") &&
            cuda_synchronize(stream);
 }
 
 static void *cuda_stream_new(void) {
     cudaStream_t stream = NULL;
     enter_gpu();
-    return succeeded(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "starting the GPU") ? stream : NULL;
+    return cuda_ok(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "starting the GPU") ? stream : NULL;
 }
 
 // A thread has one stream, so its ring goes with it.
@@ -125,20 +118,20 @@ static void cuda_stream_free(void *stream) {
 
 // Relaxed, so that the allocator may call cudaMalloc meanwhile, and other threads whatever they like.
 static bool cuda_capture_begin(void *stream) {
-    return succeeded(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "capturing");
+    return cuda_ok(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "capturing");
 }
 
 static void *cuda_capture_end(void *stream) {
     cudaGraph_t graph = NULL;
     cudaGraphExec_t executable = NULL;
-    if (!succeeded(cudaStreamEndCapture(stream, &graph), "capturing")) return NULL;
-    bool made = !sp_error() && succeeded(cudaGraphInstantiate(&executable, graph, 0), "capturing");
+    if (!cuda_ok(cudaStreamEndCapture(stream, &graph), "capturing")) return NULL;
+    bool made = !sp_error() && cuda_ok(cudaGraphInstantiate(&executable, graph, 0), "capturing");
     cudaGraphDestroy(graph);
     return made ? executable : NULL;
 }
 
 static bool cuda_graph_launch(void *graph, void *stream) {
-    return succeeded(cudaGraphLaunch(graph, stream), "replaying");
+    return cuda_ok(cudaGraphLaunch(graph, stream), "replaying");
 }
 
 static void cuda_graph_free(void *graph) { cudaGraphExecDestroy(graph); }

@@ -1,7 +1,6 @@
 // The GPU link, over NCCL. The sums run on a stream of their own, which forks from the caller's and joins it again.
 //
 // The communicator lasts as long as the process: destroying it would wait for every graph that has captured a sum.
-#include <cuda_runtime_api.h>
 #include <nccl.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -11,6 +10,7 @@
 
 #include "tensor/allocator.h"
 #include "tensor/device.h"
+#include "tensor/device_cuda.h"
 #include "tensor/link.h"
 
 enum { IDLE, SUMMING, SEEN_SUMMING };
@@ -31,11 +31,7 @@ static struct {
     int64_t *activities;  // on the GPU: IDLE and SUMMING, to copy from
 } nccl;
 
-static bool cuda_succeeded(cudaError_t status) {
-    if (status == cudaSuccess) return true;
-    cudaGetLastError();
-    return sp_fail("the GPU failed: %s", cudaGetErrorString(status));
-}
+static bool cuda_succeeded(cudaError_t status) { return cuda_ok(status, "the GPU failed"); }
 
 static bool nccl_succeeded(ncclResult_t status) {
     return status == ncclSuccess || sp_fail("NCCL failed: %s: %s", ncclGetErrorString(status), ncclGetLastError(NULL));

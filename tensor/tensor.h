@@ -39,6 +39,8 @@ sp_tensor *spi_tensor_new(spi_storage *storage, const spi_view *view);
 // False, with an error unless one is pending, if `pointer` is NULL; false too while an error is pending.
 bool spi_present(const void *pointer, const char *what);
 
+static inline size_t spi_bytes_of(const sp_tensor *x) { return (size_t)sp_numel(x) * sp_dtype_size(sp_dtype_of(x)); }
+
 // For kernels' optional arguments.
 static inline const spi_view *spi_view_of(const sp_tensor *x) { return x ? &x->view : NULL; }
 static inline void *spi_data_of(const sp_tensor *x) { return x ? x->view.data : NULL; }

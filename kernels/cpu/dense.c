@@ -15,17 +15,6 @@ static void scale_row(real *x, int64_t count, real factor) {
     for (int64_t i = 0; i < count; i++) x[i] *= factor;
 }
 
-// x = exp(x - shift), up to a whole vector. Returns the sum.
-ALWAYS_INLINE real exponentiate(real *x, int64_t count, real shift) {
-    vector sums = {0};
-    for (int64_t j = 0; j < count; j += LANES) {
-        vector weights = vector_exp(vector_load(x + j) - shift);
-        vector_store(x + j, weights);
-        sums += weights;
-    }
-    return vector_sum(sums);
-}
-
 // Turns a block of dot products into weights, relative to each row's new largest logit, and brings what the rows have
 // summed so far to that scale. Each step is a loop of its own, so that the rows overlap in the processor.
 static void update_softmax(const dense_sizes *s, const dense_block *block, real *logits, int64_t stride, real *largest,
@@ -41,7 +30,8 @@ static void update_softmax(const dense_sizes *s, const dense_block *block, real 
         largest[r] = top;
     }
     for (int64_t r = 0; r < block->rows; r++) {
-        sums[r] = sums[r] * factors[r] + exponentiate(logits + r * stride, block->columns, shifts[r]);
+        sums[r] =
+            sums[r] * factors[r] + exponentiate(logits + r * stride, logits + r * stride, block->columns, shifts[r]);
         if (block->key > 0 && factors[r] != 1)
             scale_row(row_of(s->problem->heads.out, block->b, block->h, block->query + r), s->dv, factors[r]);
     }

@@ -48,13 +48,6 @@ static inline int64_t panel_reals(int64_t tile_keys, int64_t width) {
     return spi_round_up(tile_keys * spi_round_up(width, TILE_COLUMNS), LINE_REALS);
 }
 
-static inline int64_t offset_of(const spi_view *x, int64_t b, int64_t h, int64_t n) {
-    return b * x->stride[0] + h * x->stride[1] + n * x->stride[2];
-}
-static inline real *row_of(const spi_view *x, int64_t b, int64_t h, int64_t n) {
-    return (real *)x->data + offset_of(x, b, h, n);
-}
-
 // For each row of [B, H, Nq] the forward pass saves the two numbers that give its weights, exp(logit - shift) * factor.
 // One log-sum-exp would round the factor away under a mask of -1e9 on every key.
 static inline real *shifts_of(const dense_sizes *s) { return s->problem->log_sums; }

@@ -55,17 +55,6 @@ ALWAYS_INLINE real scale_scores(real *scores, int64_t count, real scale) {
     return vector_largest(most);
 }
 
-// to = exp(scores - largest), over whole vectors. Returns the sum.
-ALWAYS_INLINE real exponentiate(real *to, const real *scores, int64_t count, real largest) {
-    vector sum = {0};
-    for (int64_t i = 0; i < count; i += LANES) {
-        const vector x = vector_exp(vector_load(scores + i) - largest);
-        vector_store(to + i, x);
-        sum += x;
-    }
-    return vector_sum(sum);
-}
-
 // ---- Sums over queries ----
 // Queries come in groups, each with keys of its own: a batch entry, or one key/value head of it. The queries of all
 // groups, end to end, are cut into equal parts. A part that begins inside a group adds what it has for that group to a

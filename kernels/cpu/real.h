@@ -30,6 +30,14 @@ typedef float real;
 
 static inline bool is_nan(real x) { return __builtin_isnan((double)x); }
 
+// Of row n of head h, in a view [B, H, N, ...].
+static inline int64_t offset_of(const spi_view *x, int64_t b, int64_t h, int64_t n) {
+    return b * x->stride[0] + h * x->stride[1] + n * x->stride[2];
+}
+static inline real *row_of(const spi_view *x, int64_t b, int64_t h, int64_t n) {
+    return (real *)x->data + offset_of(x, b, h, n);
+}
+
 // Below this many elements, starting threads costs more than it saves.
 enum { PARALLEL_ELEMENTS = 1 << 14 };
 

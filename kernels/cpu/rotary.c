@@ -2,10 +2,6 @@
 
 #include "kernels/cpu/maths.h"
 
-static inline real *row_of(const spi_view *view, int64_t batch, int64_t head, int64_t n) {
-    return (real *)view->data + batch * view->stride[0] + head * view->stride[1] + n * view->stride[2];
-}
-
 static void turn(const spk_rotation *rotation, const spi_view *x, const spi_view *out) {
     int64_t tokens = x->size[2], half = rotation->width / 2, kept = x->size[3] - rotation->width;
     // A position's cosines and sines serve all its batches and heads.

@@ -150,7 +150,7 @@ static void rank_chunk(const workspace *w, real *scores, int64_t count, int64_t 
 
 // ---- All queries ----
 
-static const real *row_of(const spi_view *x, int64_t batch, int64_t row) {
+static const real *token_of(const spi_view *x, int64_t batch, int64_t row) {
     return (const real *)x->data + batch * x->stride[0] + row * x->stride[1];
 }
 
@@ -167,13 +167,13 @@ static void score_chunk(const spk_selection *s, const workspace *w, int64_t batc
     const int64_t count = visible(s, query + rows - 1, first_key, w->chunk);
     if (s->scores) {
         for (int64_t r = 0; r < rows; r++) {
-            memcpy(w->chunk_scores + r * w->row, row_of(s->scores, batch, query + r) + first_key,
+            memcpy(w->chunk_scores + r * w->row, token_of(s->scores, batch, query + r) + first_key,
                    (size_t)count * sizeof(real));
         }
         return;
     }
     const int64_t width = s->sq->size[2];
-    tile_product(&(tile){rows, count, width, .a = row_of(s->sq, batch, query), .a_row = s->sq->stride[1], .a_step = 1,
+    tile_product(&(tile){rows, count, width, .a = token_of(s->sq, batch, query), .a_row = s->sq->stride[1], .a_step = 1,
                          .b = w->panels, .b_row = TILE_COLUMNS, .b_panel = width * TILE_COLUMNS, .c = w->chunk_scores,
                          .c_row = w->row});
 }
@@ -184,7 +184,7 @@ static void select_block(const spk_selection *s, const workspace *w, int64_t bat
     for (int64_t i = 0; i < queries; i++) best[i] = (ranking){index + i * w->topk, w->kept + i * w->topk, 0, -REAL_MAX};
 
     for (int64_t key = 0, count = 0; (count = visible(s, first + queries - 1, key, w->chunk)) > 0; key += count) {
-        if (!s->scores) tile_pack(w->panels, row_of(s->sk, batch, key), 1, s->sk->stride[1], s->sk->size[2], count);
+        if (!s->scores) tile_pack(w->panels, token_of(s->sk, batch, key), 1, s->sk->stride[1], s->sk->size[2], count);
         for (int64_t i = 0; i < queries; i += TILE_ROWS) {
             const int64_t rows = spi_min(TILE_ROWS, queries - i);
             score_chunk(s, w, batch, first + i, rows, key);

@@ -285,4 +285,15 @@ ALWAYS_INLINE void transpose_square(real *restrict to, int64_t to_row, const rea
 
 #endif
 
+// to = exp(scores - largest), over whole vectors. Returns the sum.
+ALWAYS_INLINE real exponentiate(real *to, const real *scores, int64_t count, real largest) {
+    vector sum = {0};
+    for (int64_t i = 0; i < count; i += LANES) {
+        const vector x = vector_exp(vector_load(scores + i) - largest);
+        vector_store(to + i, x);
+        sum += x;
+    }
+    return vector_sum(sum);
+}
+
 #endif

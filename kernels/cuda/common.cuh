@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include "kernels/backend.h"
+#include "tensor/device_cuda.h"
 
 using bf16 = __nv_bfloat16;
 constexpr unsigned kFullWarp = 0xffffffffu;
@@ -52,14 +53,6 @@ struct Divisor {
 };
 
 // ---- Launching ----
-
-// Turns a CUDA failure into the thread's error.
-inline bool cuda_ok(cudaError_t status, const char *what) {
-    if (status == cudaSuccess) return true;
-    cudaGetLastError();  // clears it, so that the program can go on
-    sp_fail("%s: %s", what, cudaGetErrorString(status));
-    return false;
-}
 
 template <cudaDeviceAttr Attribute>
 int device_attribute() {

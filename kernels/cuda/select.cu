@@ -125,4 +125,4 @@ void select_keys(const spk_selection *selection) {
 
 }  // namespace
 
-extern "C" const spk_select_kernels spk_select_cuda = {select_keys};
+const spk_select_kernels spk_select_cuda = {select_keys};

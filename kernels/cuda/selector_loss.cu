@@ -189,4 +189,4 @@ void run(const spk_selector_problem *problem) {
 
 }  // namespace
 
-extern "C" const spk_selector_loss_kernels spk_selector_loss_cuda = {run, selector_loss_over_all_keys};
+const spk_selector_loss_kernels spk_selector_loss_cuda = {run, selector_loss_over_all_keys};

@@ -52,4 +52,4 @@ void backward(const spk_sparse_problem *problem, const spk_heads *gradients) {
 
 }  // namespace
 
-extern "C" const spk_sparse_kernels spk_sparse_cuda = {path, saved_bytes, forward, backward};
+const spk_sparse_kernels spk_sparse_cuda = {path, saved_bytes, forward, backward};
