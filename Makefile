@@ -36,11 +36,14 @@ CUDA_ARCHS ?= $(or $(GPU_ARCHS),80 90)
 WARNINGS := -Wall -Wextra $(if $(WERROR),-Werror)
 SANITIZERS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer)
 C_FLAGS = -std=c11 -D_GNU_SOURCE -fopenmp -fPIC -fvisibility=hidden $(WARNINGS) $(SANITIZERS) $(CFLAGS) $(DEPS_CFLAGS)
-INCLUDES := -I. -Itensor -Iautograd -Inn
+PUBLIC_HEADERS := $(wildcard $(foreach folder,tensor autograd autograd/* nn nn/*,$(folder)/spool*.h))
+PUBLIC_INCLUDES := $(addprefix -I,$(sort $(dir $(PUBLIC_HEADERS))))
+INCLUDES := -I. $(PUBLIC_INCLUDES)
 LIBS = $(DEPS_LDFLAGS) $(JANSSON_LIBS) -fopenmp -lm $(BACKEND_LIBS)
 
-SOURCES := $(filter-out tensor/device_cuda.c tensor/link_%,$(wildcard tensor/*.c kernels/*.c autograd/*.c nn/*.c))
-CUDA_SOURCES := tensor/device_cuda.c $(wildcard kernels/cuda/*.cu)
+SOURCES := $(wildcard tensor/*.c kernels/*.c autograd/*.c autograd/*/*.c nn/*.c nn/*/*.c) tensor/drivers/cpu.c \
+           kernels/collectives/communicator.c
+CUDA_SOURCES := tensor/drivers/cuda.c $(wildcard kernels/cuda/*.cu kernels/cuda/*/*.cu)
 
 ifeq ($(CUDA),1)
 $(if $(NVCC),,$(error CUDA=1 needs nvcc from the CUDA Toolkit, on the PATH or as NVCC=...))
@@ -81,14 +84,14 @@ MPI_CFLAGS ?= $(patsubst -I%,-isystem %,$(shell mpicc --showme:compile 2>/dev/nu
 MPI_LIBS ?= $(shell mpicc --showme:link 2>/dev/null)
 $(if $(MPI_LIBS),,$(error MPI=1 needs Open MPI, with mpicc on the PATH. Install libopenmpi-dev (Debian, Ubuntu), \
                           openmpi-devel (Fedora; then module load mpi), or openmpi (Arch, conda-forge)))
-SOURCES += tensor/link_mpi.c
+SOURCES += kernels/collectives/mpi.c
 LINK_CFLAGS := -DSPOOL_MPI $(MPI_CFLAGS)
 BACKEND_LIBS += $(MPI_LIBS)
 ifeq ($(CUDA)$(filter 0,$(NCCL)),1)
 NCCL_HOME ?= $(patsubst %/include/nccl.h,%,$(firstword $(wildcard $(CUDA_HOME:=/include/nccl.h) /usr/include/nccl.h)))
 $(if $(NCCL_HOME),,$(error MPI=1 with CUDA needs NCCL. Install libnccl-dev, or name its folder as NCCL_HOME=DIR; \
                            with NCCL=0, GPUs exchange through MPI))
-SOURCES += tensor/link_nccl.c
+SOURCES += kernels/collectives/nccl.c
 LINK_CFLAGS += -DSPOOL_NCCL -idirafter $(NCCL_HOME)/include
 BACKEND_LIBS += -L$(NCCL_HOME)/lib -Wl,-rpath,$(NCCL_HOME)/lib -l:libnccl.so.2
 endif
@@ -102,7 +105,7 @@ $(shell mkdir -p $(BUILD); echo '$(CONFIGURATION)' | cmp -s - $(BUILD)/configura
         echo '$(CONFIGURATION)' >$(BUILD)/configuration)
 $(shell echo '$(LINK_CFLAGS)' | cmp -s - $(BUILD)/links || echo '$(LINK_CFLAGS)' >$(BUILD)/links)
 endif
-$(BUILD)/dependencies.mk: .ci/dependencies
+$(BUILD)/dependencies.mk: packaging/dependencies
 	@mkdir -p $(@D)
 	@CC='$(CC)' sh $< >$@
 
@@ -146,7 +149,7 @@ $(BUILD)/obj/%.cpp.o: %.cpp $(BUILD)/configuration
 	$(COMPILE_CUDA) -O2 $(INCLUDES) -MMD -MP -c $< -o $@
 
 # Switching MPI on or off recompiles only these.
-MPI_OBJECTS := $(call objects,$(wildcard tensor/link*.c) tests/rank/main.c)
+MPI_OBJECTS := $(call objects,$(wildcard kernels/collectives/*.c) tests/rank/main.c)
 $(MPI_OBJECTS): C_FLAGS += $(LINK_CFLAGS)
 $(MPI_OBJECTS): $(BUILD)/links
 
@@ -159,23 +162,22 @@ OWN_JANSSON := $(patsubst %.a,%,$(filter %.a,$(JANSSON_LIBS)))
 ifneq ($(OWN_JANSSON),)
 $(BUILD)/libspool.so: JANSSON_LIBS = $(OWN_JANSSON).so.4 -Wl,-rpath,'$$ORIGIN/spool'
 endif
-$(BUILD)/libspool.so: $(OBJECTS) .ci/package/exports.map
+$(BUILD)/libspool.so: $(OBJECTS) packaging/exports.map
 	@$(if $(OWN_JANSSON),install -D -t $(BUILD)/spool $(OWN_JANSSON).so.4)
 	@$(CC) -shared $(SANITIZERS) $(LDFLAGS) -Wl,-soname,libspool.so.$(SOVERSION),-z,nodelete \
-	    -Wl,--version-script,.ci/package/exports.map $(OBJECTS) $(LIBS) -o $@.$(SOVERSION)
+	    -Wl,--version-script,packaging/exports.map $(OBJECTS) $(LIBS) -o $@.$(SOVERSION)
 	ln -sf libspool.so.$(SOVERSION) $@
 
 # The public headers, side by side as programs see them.
-PUBLIC_HEADERS := $(wildcard tensor/spool*.h autograd/spool*.h nn/spool*.h)
 HEADERS := $(addprefix $(BUILD)/include/,$(notdir $(PUBLIC_HEADERS)))
-$(BUILD)/include/%.h: $$(filter $$(addsuffix /$$*.h,tensor autograd nn),$(PUBLIC_HEADERS))
+$(BUILD)/include/%.h: $$(filter $$(addsuffix $$*.h,$(dir $(PUBLIC_HEADERS))),$(PUBLIC_HEADERS))
 	@mkdir -p $(@D)
 	@cp $< $@
 
 # ---- Programs ----
 
 COMMON := $(call objects,$(wildcard examples/common/*.c))
-SUDOKU := $(call objects,$(wildcard examples/sudoku/*.c))
+SUDOKU := $(call objects,$(wildcard examples/sudoku/*.c examples/sudoku/*/*.c))
 TEXT := $(call objects,$(wildcard examples/text/*.c))
 GPT2 := $(call objects,$(wildcard examples/gpt2/*.c))
 PROGRAMS := first custom_op classify sudoku text replay bench $(if $(PCRE2_LIBS),gpt2) $(if $(LINK_CFLAGS),rank)
@@ -185,15 +187,16 @@ $(BUILD)/custom_op: $(call objects,examples/custom_op/main.c examples/common/fla
 $(BUILD)/classify: $(call objects,examples/classify/main.c) $(COMMON)
 $(BUILD)/sudoku: $(SUDOKU) $(COMMON)
 $(BUILD)/text: $(TEXT) $(COMMON)
-$(BUILD)/replay: $(call objects,$(wildcard tests/replay/*.c) tests/strided_copy.c) $(COMMON)
+$(BUILD)/replay: $(call objects,$(wildcard tests/replay/*.c) tests/support/strided_copy.c) $(COMMON)
 $(BUILD)/rank: $(call objects,tests/rank/main.c)
 $(BUILD)/bench: $(call objects,$(wildcard bench/*.c) examples/gpt2/model.c) $(COMMON)
 $(addprefix $(BUILD)/,$(PROGRAMS)): $(BUILD)/libspool.a
 	$(CC) $(SANITIZERS) $(LDFLAGS) $(filter %.o,$^) $(BUILD)/libspool.a $(LIBS) -o $@
 
 # Programs see the public headers only.
-USER_OBJECTS := $(call objects,$(wildcard examples/*.c examples/*/*.c examples/*/*.cu bench/*.c tests/replay/*.c))
-$(USER_OBJECTS): INCLUDES := $(filter-out -Itensor -Iautograd -Inn,$(INCLUDES)) -I$(BUILD)/include
+USER_OBJECTS := $(call objects,$(wildcard examples/*.c examples/*/*.c examples/*/*/*.c examples/*/*.cu bench/*.c \
+                                         tests/replay/*.c))
+$(USER_OBJECTS): INCLUDES := $(filter-out $(PUBLIC_INCLUDES),$(INCLUDES)) -I$(BUILD)/include
 $(USER_OBJECTS): $(HEADERS)
 
 # GPT-2's tokenizer needs PCRE2. Without it the rest is still built.
@@ -201,7 +204,7 @@ ifneq ($(PCRE2_LIBS),)
 $(BUILD)/gpt2: $(GPT2) $(COMMON)
 $(BUILD)/gpt2: private LIBS += $(PCRE2_LIBS)
 $(GPT2): INCLUDES += $(PCRE2_CFLAGS)
-$(addprefix $(BUILD)/tests/examples/,gpt2_test runs_test jobs_test): | $(BUILD)/gpt2
+$(addprefix $(BUILD)/tests/examples/,gpt2/gpt2_test runs_test jobs_test): | $(BUILD)/gpt2
 else
 all test $(BUILD)/gpt2: no-pcre2
 $(BUILD)/gpt2: ; @false
@@ -219,7 +222,7 @@ run: $(BUILD)/sudoku
 clean:
 	rm -rf $(BUILD)
 
-include tests/tests.mk .ci/package/install.mk
+include tests/tests.mk packaging/install.mk
 
 .PHONY: all run clean no-pcre2
 -include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)

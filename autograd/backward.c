@@ -2,7 +2,7 @@
 // oldest, so that each has its whole upstream gradient when its turn comes.
 #include <stdlib.h>
 
-#include "autograd/common.h"
+#include "autograd/ops/operands.h"
 
 // What one walk knows of one vertex. A walk that starts inside a backward function has visits of its own.
 typedef struct spi_visit {

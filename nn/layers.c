@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#include "autograd/linear_ops.h"
+#include "autograd/ops/linear.h"
 #include "kernels/matmul.h"
 
 // A constructor checks its sizes before it makes anything, so a refused layer leaves no trace in its parent.

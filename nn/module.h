@@ -2,7 +2,7 @@
 #ifndef SPOOL_NN_MODULE_H
 #define SPOOL_NN_MODULE_H
 
-#include "autograd/common.h"
+#include "autograd/ops/operands.h"
 #include "spool_nn.h"
 
 // A parameter or a buffer.

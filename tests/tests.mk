@@ -1,18 +1,20 @@
 # make test, fuzz and coverage.
 
-# One program a suite: tests/nn/dense_test.c becomes build/tests/nn/dense_test, with the other files of its folder.
-SUITES := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/*/*_test.c))
+# One program a suite: tests/tensor/scope_test.c becomes build/tests/tensor/scope_test.
+SUITES := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/*/*_test.c tests/*/*/*_test.c))
 SUITES := $(filter-out $(if $(SANITIZE)$(filter emulated --coverage,$(CUDA) $(CFLAGS)),%/huge_test),$(SUITES))  # it would take minutes there
 SUITES := $(filter-out $(if $(PCRE2_LIBS),,%/gpt2_test),$(SUITES))
 SUITES := $(filter-out $(if $(LINK_CFLAGS),,%/jobs_test),$(SUITES))
 $(BUILD)/tests/examples/jobs_test: | $(BUILD)/rank
-suite_helpers = $(call objects,$(filter-out %_test.c,$(wildcard tests/*.c $(dir $(1))*.c)))
+$(BUILD)/libsupport.a: $(call objects,$(wildcard tests/support/*.c))
+	@rm -f $@
+	@$(AR) rcs $@ $^
 $(filter $(BUILD)/tests/examples/%,$(SUITES)): $(COMMON) | $(addprefix $(BUILD)/,sudoku text first custom_op classify)
-$(filter $(BUILD)/tests/examples/sudoku_%,$(SUITES)): $(filter-out %/main.c.o,$(SUDOKU))
+$(filter $(BUILD)/tests/examples/sudoku/%,$(SUITES)): $(filter-out %/main.c.o,$(SUDOKU))
 $(BUILD)/tests/examples/text_test: $(filter-out %/main.c.o,$(TEXT))
-$(SUITES): $(BUILD)/%: $(BUILD)/obj/%.c.o $$(call suite_helpers,$$*) $(BUILD)/libspool.a
+$(SUITES): $(BUILD)/%: $(BUILD)/obj/%.c.o $(BUILD)/libsupport.a $(BUILD)/libspool.a
 	@mkdir -p $(@D)
-	$(CC) $(SANITIZERS) $(LDFLAGS) $(filter %.o,$^) $(BUILD)/libspool.a $(LIBS) $(CHECK_LIBS) -o $@
+	$(CC) $(SANITIZERS) $(LDFLAGS) $(filter %.o,$^) $(filter %.a,$^) $(LIBS) $(CHECK_LIBS) -o $@
 
 # The NULL test calls whatever spool.h declares.
 $(BUILD)/declarations: $(HEADERS) tests/api/declarations.awk
@@ -30,9 +32,9 @@ test: $(SUITES)
 FUZZ_SECONDS ?= 60
 FUZZ_CORPUS ?= $(BUILD)/fuzz/corpus
 FUZZERS := safetensors npy puzzles $(if $(PCRE2_LIBS),tokenizer)
-$(BUILD)/fuzz/safetensors: nn/safetensors_read.c nn/tensor_file.c nn/archive.c tensor/view.c
-$(BUILD)/fuzz/npy: nn/npy.c nn/tensor_file.c tensor/view.c
-$(BUILD)/fuzz/puzzles: examples/common/input.c $(wildcard $(patsubst %,examples/sudoku/%.c,read* puzzles board classical symmetry))
+$(BUILD)/fuzz/safetensors: nn/formats/safetensors_read.c nn/formats/tensor_file.c nn/formats/archive.c tensor/view.c
+$(BUILD)/fuzz/npy: nn/formats/npy.c nn/formats/tensor_file.c tensor/view.c
+$(BUILD)/fuzz/puzzles: examples/common/input.c $(wildcard $(patsubst %,examples/sudoku/%.c,reader/* puzzles board classical symmetry))
 $(BUILD)/fuzz/tokenizer: examples/common/input.c $(patsubst %,examples/gpt2/%.c,files vocabulary bpe tokenizer config)
 $(FUZZERS:%=$(BUILD)/fuzz/%): $(BUILD)/fuzz/%: tests/fuzz/%.c $(BUILD)/libspool.a
 	@mkdir -p $(@D)

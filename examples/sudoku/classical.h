@@ -3,7 +3,7 @@
 #define SUDOKU_CLASSICAL_H
 
 #include "board.h"
-#include "dice.h"
+#include "rng.h"
 
 // Counts the puzzle's solutions, stopping at `limit`, and gives the first one if there is any.
 int classical_solve(const board *puzzle, int limit, board *solution);

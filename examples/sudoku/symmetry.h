@@ -3,7 +3,7 @@
 #define SUDOKU_SYMMETRY_H
 
 #include "board.h"
-#include "dice.h"
+#include "rng.h"
 
 typedef struct {
     uint8_t source[CELLS];  // the cell that each cell takes its digit from

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "../common/tally.h"
-#include "dice.h"
+#include "rng.h"
 #include "symmetry.h"
 
 #define MOST_REVEALED 0.5    // the largest share of a board's blanks that may be given away

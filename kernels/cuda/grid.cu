@@ -4,8 +4,8 @@
 // that own it, so there are no atomics.
 #include <algorithm>
 
-#include "kernels/cuda/common.cuh"
-#include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/device/launch.cuh"
+#include "kernels/cuda/device/ptx.cuh"
 #include "kernels/grid.h"
 
 namespace {

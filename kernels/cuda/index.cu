@@ -1,5 +1,5 @@
 // Gathering and scattering.
-#include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/device/ptx.cuh"
 #include "kernels/cuda/reduce.cuh"
 #include "kernels/index.h"
 #include "kernels/sort.h"

@@ -1,7 +1,7 @@
 // LayerNorm and RMSNorm.
 #include <initializer_list>
 
-#include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/device/ptx.cuh"
 #include "kernels/cuda/reduce.cuh"
 #include "kernels/cuda/rows.cuh"
 #include "kernels/norm.h"

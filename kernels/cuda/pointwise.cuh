@@ -1,7 +1,7 @@
 // The formulas of pointwise_ops.h on a GPU.
 #pragma once
-#include "kernels/cuda/common.cuh"
-#include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/device/launch.cuh"
+#include "kernels/cuda/device/ptx.cuh"
 #include "kernels/pointwise.h"
 
 #define spk_exp exp

@@ -6,7 +6,7 @@
 //     lift(element, position)       the State of one element; given a State, it returns that
 //     finish(State, outer, inner)   stores a result
 #pragma once
-#include "kernels/cuda/common.cuh"
+#include "kernels/cuda/device/launch.cuh"
 
 constexpr int kReduceThreads = 256, kReduceBatch = 8;
 

@@ -1,5 +1,5 @@
 // Rotary positions.
-#include "kernels/cuda/common.cuh"
+#include "kernels/cuda/device/launch.cuh"
 #include "kernels/rotary.h"
 
 namespace {

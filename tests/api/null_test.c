@@ -3,8 +3,8 @@
 #include <string.h>
 
 #include "tests/api/calls.h"
-#include "tests/scratch.h"
-#include "tests/support.h"
+#include "tests/support/scratch.h"
+#include "tests/support/support.h"
 
 // Where NULL is no error: the start of "function: declaration", or a declaration in any function.
 static const char *const may_be_null[] = {

@@ -1,7 +1,7 @@
 // The tape: what it records, frees and refuses; users' ops; and the tools that look inside it.
 #include <string.h>
 
-#include "tests/support.h"
+#include "tests/support/support.h"
 
 static sp_tensor *total(sp_tensor *x) { return sp_sum(x, SP_ALL_AXES); }
 

@@ -1,4 +1,4 @@
-// Stands in for cuBLASLt, as far as kernels/cuda/matmul.cu uses it. Matrices are column-major.
+// Stands in for cuBLASLt, as far as kernels/cuda/matmul/matmul.cu uses it. Matrices are column-major.
 #pragma once
 #include "cuda_runtime.h"
 

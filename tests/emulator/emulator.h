@@ -1,4 +1,4 @@
-// The core of the CUDA emulator, which runs the project's .cu files on the CPU. See docs/testing.md.
+// The core of the CUDA emulator, which runs the project's .cu files on the CPU. See docs/internals/testing.md.
 #pragma once
 #include <cstddef>
 #include <cstdint>

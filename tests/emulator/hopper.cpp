@@ -1,6 +1,6 @@
 // Hopper's barriers, copy engine and wgmma. Loads land as early as they can, and products and additions happen as late
 // as they can, so that a buffer which is reused too soon shows as a wrong result.
-#include "kernels/cuda/hopper.cuh"
+#include "kernels/cuda/device/hopper.cuh"
 
 #include <deque>
 #include <vector>

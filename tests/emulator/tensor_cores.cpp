@@ -1,6 +1,6 @@
 // mma, ldmatrix and movmatrix, with the PTX ISA's fragment layouts: in an 8x8 tile, lane 4g + t holds row g, columns 2t
 // and 2t + 1.
-#include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/device/ptx.cuh"
 
 namespace {
 

@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "../scratch.h"
-#include "../support.h"
-#include "shell.h"
+#include "tests/support/scratch.h"
+#include "tests/support/shell.h"
+#include "tests/support/support.h"
 
 enum { ROWS = 400 };
 

@@ -1,9 +1,9 @@
-#include "../../examples/common/flags.h"
+#include "examples/common/flags.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-#include "../support.h"
+#include "tests/support/support.h"
 
 static bool verbose;
 static int64_t steps = 7;

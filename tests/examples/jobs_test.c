@@ -1,7 +1,7 @@
 // Jobs of several ranks under mpirun, on this machine. The suite is built with MPI=1.
-#include "../support.h"
-#include "shell.h"
-#include "training_commands.h"
+#include "tests/examples/training_commands.h"
+#include "tests/support/shell.h"
+#include "tests/support/support.h"
 
 // Takes the number of ranks next. A job that hangs ends with the status 124.
 #define MPIRUN_OVER(transport)                                                                                        \

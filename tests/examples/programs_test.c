@@ -2,9 +2,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "../support.h"
-#include "shell.h"
-#include "sudoku_samples.h"
+#include "tests/examples/sudoku/samples.h"
+#include "tests/support/shell.h"
+#include "tests/support/support.h"
 
 #define TRAIN "sudoku train --device cpu --hidden 8 --batch 2 --loops 1 --out w "
 #define TRAINED TRAIN "--generate 2 --steps 1 >log && "

@@ -1,7 +1,7 @@
 // What the training commands share: stopping, resuming, the log, signals and the guard against NaNs.
-#include "../support.h"
-#include "shell.h"
-#include "training_commands.h"
+#include "tests/examples/training_commands.h"
+#include "tests/support/shell.h"
+#include "tests/support/support.h"
 
 // `train` in one go, and then in three parts, of which the later ones are given `resume` alone.
 #define WHOLE_AND_IN_PARTS(train, resume)                                                                     \

@@ -3,12 +3,12 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "../../examples/text/corpus.h"
-#include "../../examples/text/sampler.h"
-#include "../../examples/text/trainer.h"
-#include "../scratch.h"
-#include "../support.h"
-#include "shell.h"
+#include "examples/text/corpus.h"
+#include "examples/text/sampler.h"
+#include "examples/text/trainer.h"
+#include "tests/support/scratch.h"
+#include "tests/support/shell.h"
+#include "tests/support/support.h"
 
 static model small_model(int64_t context, int64_t topk) {
     sp_dsa_config block = sp_dsa_defaults(32);

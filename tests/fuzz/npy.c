@@ -1,5 +1,5 @@
 // Fuzzes the reader of .npy files.
-#include "nn/npy.h"
+#include "nn/formats/npy.h"
 
 #include "tests/fuzz/tensor_files.h"
 

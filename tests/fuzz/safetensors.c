@@ -1,5 +1,5 @@
 // Fuzzes the reader of safetensors files.
-#include "nn/safetensors.h"
+#include "nn/formats/safetensors.h"
 
 #include <stdlib.h>
 #include <string.h>

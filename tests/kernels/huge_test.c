@@ -2,7 +2,7 @@
 // one, which takes 2 GiB of memory on the CPU and 13 on a GPU.
 #include <math.h>
 
-#include "tests/support.h"
+#include "tests/support/support.h"
 
 enum { ROWS = (1 << 21) + 1, WIDTH = 1 << 10 };
 

@@ -6,7 +6,7 @@
 #include "kernels/norm.h"
 #include "kernels/selector_loss.h"
 #include "tensor/tensor.h"
-#include "tests/support.h"
+#include "tests/support/support.h"
 
 #define COUNT(array) ((int)(sizeof(array) / sizeof *(array)))
 

@@ -4,8 +4,8 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include "tests/nn/learner.h"
-#include "tests/support.h"
+#include "tests/support/learner.h"
+#include "tests/support/support.h"
 
 typedef struct {
     int64_t mapped, resident;

@@ -1,10 +1,10 @@
 // Running out of memory at any point, and not leaking any.
 #include <pthread.h>
 
-#include "tests/failing.h"
-#include "tests/nn/learner.h"
-#include "tests/scratch.h"
-#include "tests/support.h"
+#include "tests/support/failing.h"
+#include "tests/support/learner.h"
+#include "tests/support/scratch.h"
+#include "tests/support/support.h"
 
 static size_t live_bytes(void) { return sp_live_bytes(SP_CPU) + sp_live_bytes(SP_CUDA); }
 

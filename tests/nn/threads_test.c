@@ -1,8 +1,8 @@
 // Threads that train at once. ThreadSanitizer watches this suite, with OMP_NUM_THREADS=1 as it cannot see into OpenMP.
 #include <pthread.h>
 
-#include "tests/nn/learner.h"
-#include "tests/support.h"
+#include "tests/support/learner.h"
+#include "tests/support/support.h"
 
 enum { THREADS = 2 };
 

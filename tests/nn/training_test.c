@@ -1,7 +1,7 @@
 // Modules, the common layers, optimisers, clipping and schedules.
 #include <math.h>
 
-#include "tests/support.h"
+#include "tests/support/support.h"
 
 static sp_tensor *total(sp_tensor *x) { return sp_sum(x, SP_ALL_AXES); }
 

@@ -9,7 +9,7 @@
 
 #include "examples/common/flags.h"
 #include "tests/replay/replay.h"
-#include "tests/strided_copy.h"
+#include "tests/support/strided_copy.h"
 
 typedef struct {
     int device, dtype;  // the choices are in the order of sp_device and sp_dtype

@@ -4,8 +4,8 @@
 
 #include "tensor/allocator.h"
 #include "tensor/scope.h"
-#include "tests/failing.h"
-#include "tests/support.h"
+#include "tests/support/failing.h"
+#include "tests/support/support.h"
 
 static size_t live(void) { return sp_live_bytes(sp_current_device()); }
 

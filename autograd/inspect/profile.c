@@ -1,0 +1,88 @@
+// The profiler: a table for each thread, with a line for each op name.
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#include "autograd/ops/operands.h"
+#include "tensor/text.h"
+
+enum { MOST_LINES = 256 };  // the ops past that many share the last line
+
+static _Thread_local struct {
+    bool running, timing;
+    int depth, count;
+    double start;
+    sp_profile_entry lines[MOST_LINES];
+} profile;
+
+// Once the GPU has caught up. This leaves a bad index for the program's own read-back to report.
+static double now(void) {
+    if (sp_stream()) spi_driver_of(SP_CUDA)->synchronize(sp_stream());
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
+}
+
+static sp_profile_entry *line_of(const char *op) {
+    for (int i = 0; i < profile.count; i++) {
+        if (strcmp(profile.lines[i].op, op) == 0 || i == MOST_LINES - 1) return &profile.lines[i];
+    }
+    profile.lines[profile.count] = (sp_profile_entry){.op = profile.count == MOST_LINES - 1 ? "others" : op};
+    return &profile.lines[profile.count++];
+}
+
+void spi_profile_enter(void) {
+    if (profile.depth++ > 0) return;
+    profile.timing = profile.running;
+    if (profile.timing) profile.start = now();
+}
+
+void spi_profile_leave(const char *op, bool backward) {
+    if (--profile.depth > 0 || !profile.timing) return;
+    double seconds = now() - profile.start;
+    sp_profile_entry *line = line_of(op);
+    *(backward ? &line->backward_calls : &line->calls) += 1;
+    *(backward ? &line->backward_seconds : &line->seconds) += seconds;
+}
+
+void spi_profile_fallback(const char *op) {
+    if (profile.running) line_of(op)->fallbacks++;
+}
+
+bool spi_profile_is_running(void) { return profile.running; }
+
+void sp_profile_start(void) {
+    if (!spi_check_outside_step("starting the profiler")) return;
+    profile.running = true;
+    profile.count = 0;
+}
+
+void sp_profile_stop(void) { profile.running = false; }
+
+static double total_seconds(const sp_profile_entry *line) { return line->seconds + line->backward_seconds; }
+
+static int slowest_first(const void *a, const void *b) {
+    double difference = total_seconds(b) - total_seconds(a);
+    if (difference != 0) return difference > 0 ? 1 : -1;
+    return strcmp(((const sp_profile_entry *)a)->op, ((const sp_profile_entry *)b)->op);
+}
+
+sp_profile_entry sp_profile_at(int position) {
+    qsort(profile.lines, (size_t)profile.count, sizeof *profile.lines, slowest_first);
+    return position >= 0 && position < profile.count ? profile.lines[position] : (sp_profile_entry){0};
+}
+
+const char *sp_profile_report(void) {
+    spi_text *text = spi_text_new();
+    spi_text_append(text, "%-20s %9s %12s %12s %6s %9s\n", "op", "calls", "forward ms", "backward ms", "share",
+                    "fallbacks");
+    double total = 0;
+    for (int i = 0; i < profile.count; i++) total += total_seconds(&profile.lines[i]);
+    for (int position = 0; position < profile.count; position++) {
+        sp_profile_entry line = sp_profile_at(position);
+        spi_text_append(text, "%-20s %9" PRId64 " %12.3f %12.3f %5.1f%% %9" PRId64 "\n", line.op, line.calls,
+                        1e3 * line.seconds, 1e3 * line.backward_seconds,
+                        total > 0 ? 100 * total_seconds(&line) / total : 0, line.fallbacks);
+    }
+    return spi_text_result(text);
+}

@@ -1,0 +1,142 @@
+// A program's step as a graph. On a GPU the first run is an ordinary one, which loads kernels and makes whatever lasts;
+// the second is captured, with its memory from a private pool; and the rest replay that.
+#include <stdlib.h>
+#include <string.h>
+
+#include "autograd/ops/operands.h"
+#include "tensor/watch.h"
+
+struct sp_step {
+    spi_object object;
+    void (*function)(void *context);
+    void *context;
+    sp_device device;
+
+    // Of the latest run of the function:
+    spi_watch writes;
+    sp_tensor **leaves;  // retained: those that have got a gradient, while it runs
+    size_t leaf_count;
+    bool has_run, needs_host;
+    spi_settings settings;
+    uint64_t changes, draws;
+
+    spi_pool *pool;
+    void *graph;
+};
+
+static _Thread_local uint64_t changes;
+
+void spi_steps_must_capture_again(const char *cause) {
+    if (spi_check_outside_step(cause)) changes++;
+}
+
+// ---- What the library tells a running step ----
+
+void spi_step_check_input(const sp_step *step, const sp_tensor *input) {
+    if (input->is_number || input->view.device == step->device) return;
+    sp_fail("an input is on %s, inside a step that runs on %s", sp_device_name(input->view.device),
+            sp_device_name(step->device));
+}
+
+void spi_step_note_grad(sp_step *step, sp_tensor *leaf) {
+    if (spi_grow(&step->leaves, step->leaf_count, sizeof(sp_tensor *)))
+        sp_retain(step->leaves[step->leaf_count++] = leaf);
+}
+
+void spi_step_forbid_capture(sp_step *step) {
+    if (step) step->needs_host = true;
+}
+
+// ---- Running ----
+
+static void run_function(sp_step *step) {
+    sp_scope scope = sp_scope_open();
+    if (!scope.id) return;
+    uint64_t first_draw = sp_get_random_state().draws;
+    spi_watch_start(&step->writes);
+    spi_current_settings()->step = step;
+    spi_current_settings()->step_writes = &step->writes;
+    spi_current_settings()->device = step->device;
+    step->function(step->context);
+    // A replay could not give the leaves their gradients, so no run does.
+    while (step->leaf_count) {
+        sp_tensor *leaf = step->leaves[--step->leaf_count];
+        spi_leaf_adopt_grad(leaf, NULL);
+        sp_release(leaf);
+    }
+    step->draws = sp_get_random_state().draws - first_draw;
+    sp_scope_close(scope);
+}
+
+void sp_step_reset(sp_step *step) {
+    if (!step) return;
+    if (step->graph) spi_driver_of(step->device)->graph_free(step->graph);
+    spi_pool_release(step->pool);
+    step->graph = step->pool = NULL;
+    step->has_run = false;
+}
+
+// Runs nothing: the kernels only join the graph.
+static void capture(sp_step *step) {
+    const spi_driver *driver = spi_driver_of(step->device);
+    sp_random_state random_state = sp_get_random_state();
+    sp_release_cached_memory();  // what the first run left, of which the pool is about to want as much again
+    step->pool = spi_pool_new(step->device);
+    spi_count_draws_from_here(step->device);
+    if (sp_error() || !driver->capture_begin(spi_stream_of(step->device))) return;
+    spi_use_pool(step->device, step->pool);
+    run_function(step);
+    spi_use_pool(step->device, NULL);
+    step->graph = driver->capture_end(spi_stream_of(step->device));
+    spi_set_random_state(random_state);
+}
+
+// Does on the host what the function's ops would have done there.
+static void replay(sp_step *step) {
+    spi_count_draws_from_here(step->device);
+    if (sp_error() || !spi_driver_of(step->device)->graph_launch(step->graph, spi_stream_of(step->device))) return;
+    sp_random_state random_state = sp_get_random_state();
+    random_state.draws += step->draws;
+    spi_set_random_state(random_state);
+    for (size_t i = 0; i < step->writes.count; i++) step->writes.noted[i].storage->version++;
+    spi_after_checking_kernel(step->device);
+}
+
+static bool same_settings(const spi_settings *a, const spi_settings *b) {
+    return a->dtype == b->dtype && a->executor == b->executor && a->no_gradients == b->no_gradients &&
+           a->mixed_precision == b->mixed_precision && a->tf32 == b->tf32 && a->deterministic == b->deterministic;
+}
+
+bool sp_step_run(sp_step *step) {
+    sp_scope scope = spi_scope_open_named("step");
+    if (spi_present(step, "the step") && spi_check_outside_step("running another step")) {
+        if (step->changes != changes || !same_settings(&step->settings, spi_current_settings()) ||
+            spi_profile_is_running() || spi_current_settings()->nan_search || step->needs_host) {
+            sp_step_reset(step);
+        }
+        step->changes = changes;
+        step->settings = *spi_current_settings();
+        if (step->has_run && !step->graph && spi_driver_of(step->device)->capture_begin) capture(step);
+        if (!sp_error()) (step->graph ? replay : run_function)(step);
+        step->has_run = true;
+        if (sp_error()) sp_step_reset(step);
+    }
+    sp_scope_close(scope);
+    return !sp_error();
+}
+
+static void destroy_step(void *object) {
+    sp_step *step = object;
+    sp_step_reset(step);
+    spi_watch_clear(&step->writes);
+    free(step->leaves);
+}
+
+sp_step *sp_step_new(void (*function)(void *context), void *context) {
+    if (!function) return sp_fail("step: the function is NULL");
+    sp_step *step = sp_error() ? NULL : spi_own(spi_object_new(sizeof *step, destroy_step));
+    if (step) *step = (sp_step){step->object, function, context, sp_current_device(), .graph = NULL};
+    return step;
+}
+
+bool sp_step_is_captured(const sp_step *step) { return step && step->graph; }

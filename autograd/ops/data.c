@@ -1,0 +1,115 @@
+// Constants, and moving data: in and out of C arrays, between devices and dtypes, and into existing tensors.
+#include <math.h>
+
+#include "autograd/ops/operands.h"
+
+// ---- New tensors ----
+
+static sp_tensor *number(const void *value, sp_dtype dtype) {
+    spi_settings *settings = spi_current_settings();
+    sp_device device = settings->device;
+    settings->device = SP_CPU;
+    sp_tensor *x = sp_empty(SP_NO_AXES, dtype);
+    settings->device = device;
+    if (!x || !spi_upload(SP_CPU, x->view.data, value, spi_bytes_of(x))) return NULL;
+    x->is_number = true;
+    return x;
+}
+
+sp_tensor *sp_number(double value) { return number(&value, SP_F64); }
+sp_tensor *sp_integer(int64_t value) { return number(&value, SP_I64); }
+
+sp_tensor *sp_full(sp_shape shape, double value, sp_dtype dtype) {
+    sp_op *op = sp_op_begin("full", NULL, (sp_tensors){0});
+    if (!op) return NULL;
+    double limit = dtype == SP_I32 ? 0x1p31 : 0x1p63;
+    if ((dtype == SP_I32 || dtype == SP_I64) && !(value >= -limit && value < limit)) {
+        return spi_op_fail(op, "%g does not fit in %s", value, sp_dtype_name(dtype));
+    }
+    sp_tensor *out = sp_empty(shape, dtype);
+    spi_store(out, sp_number(value), false);
+    return sp_op_end(op, out);
+}
+
+sp_tensor *sp_zeros(sp_shape shape) { return sp_full(shape, 0, spi_current_settings()->dtype); }
+sp_tensor *sp_ones(sp_shape shape) { return sp_full(shape, 1, spi_current_settings()->dtype); }
+
+sp_tensor *sp_from_array(const void *array, sp_shape shape, sp_dtype dtype) {
+    sp_op *op = sp_op_begin("from_array", NULL, (sp_tensors){0});
+    if (!op) return NULL;
+    sp_tensor *out = spi_check_outside_step("reading an array") ? sp_empty(shape, dtype) : NULL;
+    if (out && sp_numel(out) && spi_present(array, "the array")) {
+        spi_upload(out->view.device, out->view.data, array, spi_bytes_of(out));
+    }
+    return sp_op_end(op, out);
+}
+
+// ---- Reading back ----
+
+bool sp_to_array(sp_tensor *x, void *array, int64_t count, sp_dtype dtype) {
+    sp_scope scope = spi_composite_begin("to_array", x);
+    if (count != sp_numel(x))
+        sp_fail("the array holds %" PRId64 " elements, but the tensor is %s", count, SPI_SHAPE_TEXT(x));
+    if (count) spi_present(array, "the array");
+    spi_check_outside_step("a read-back");
+    x = spi_contiguous_as(x, dtype);
+    if (x) spi_download(x->view.device, array, x->view.data, spi_bytes_of(x));
+    sp_scope_close(scope);
+    return !sp_error();
+}
+
+double sp_item(sp_tensor *x) {
+    if (spi_present(x, "item: the tensor") && sp_numel(x) != 1) sp_fail("item: %s is not one value", SPI_SHAPE_TEXT(x));
+    double value = NAN;
+    return sp_to_array(x, &value, 1, SP_F64) ? value : NAN;
+}
+
+// ---- Copies ----
+
+static sp_tensor *copy(const char *name, sp_tensor *x, sp_dtype dtype) {
+    sp_op *op = sp_op_begin(name, spi_pass_gradient, SP_TENSORS(x));
+    return op ? sp_op_end(op, spi_copy_as(x, dtype)) : NULL;
+}
+
+sp_tensor *sp_clone(sp_tensor *x) { return copy("clone", x, x ? x->view.dtype : SP_F32); }
+
+sp_tensor *sp_cast(sp_tensor *x, sp_dtype dtype) {
+    return x && x->view.dtype == dtype && !sp_error() ? spi_share(x) : copy("cast", x, dtype);
+}
+
+sp_tensor *sp_contiguous(sp_tensor *x) { return x && sp_is_contiguous(x) && !sp_error() ? spi_share(x) : sp_clone(x); }
+
+sp_tensor *sp_to_device(sp_tensor *x, sp_device device) {
+    if (x && x->view.device == device && !sp_error()) return spi_share(x);
+    sp_op *op = sp_op_begin("to_device", spi_pass_gradient, SP_TENSORS(x));
+    if (!op) return NULL;
+    spi_check_outside_step("a copy between devices");
+    x = spi_contiguous_as(x, x->view.dtype);
+    sp_use_device(device);
+    sp_tensor *out = sp_empty(sp_shape_of(x), sp_dtype_of(x));
+    if (out && device == SP_CPU) spi_download(x->view.device, out->view.data, x->view.data, spi_bytes_of(x));
+    if (out && device != SP_CPU) spi_upload(device, out->view.data, x->view.data, spi_bytes_of(x));
+    return sp_op_end(op, out);
+}
+
+const char *spi_write_obstacle(const sp_tensor *x) {
+    if (x->is_number) return "the destination is a plain number";
+    if (spi_view_overlaps_itself(&x->view)) return "the destination overlaps itself: it was expanded";
+    if ((x->tape && !spi_leaf_of(x)) || __atomic_load_n(&x->storage->computed_tensors, __ATOMIC_RELAXED)) {
+        return "the destination is or views a recorded result; to write to part of a leaf, detach it first";
+    }
+    return NULL;
+}
+
+bool sp_copy_into(sp_tensor *destination, sp_tensor *source) {
+    sp_op *op = sp_op_begin("copy_into", NULL, SP_TENSORS(destination));
+    if (!op) return false;
+    const char *obstacle = spi_write_obstacle(destination);
+    if (obstacle) return spi_op_fail(op, "%s", obstacle);
+    if (spi_present(source, "the source")) {
+        if (!source->is_number) source = sp_to_device(source, destination->view.device);
+        if (source && source->storage == destination->storage) source = sp_clone(source);  // the two may overlap
+        spi_store(destination, source, false);
+    }
+    return spi_op_close(op);
+}

@@ -1,0 +1,20 @@
+// The fused forms of sp_apply_linear, for the layers.
+#ifndef SPOOL_AUTOGRAD_OPS_LINEAR_H
+#define SPOOL_AUTOGRAD_OPS_LINEAR_H
+
+#include "spool_ops.h"
+
+typedef struct {
+    sp_tensor *weight, *bias;
+} spi_affine;
+
+// Up to three Linears of one input, as one op, which may take one pass each way. NULLs on failure.
+void spi_apply_linears(sp_tensor *x, int count, const spi_affine *linears, sp_tensor **outputs);
+// residual + linear(x), where the residual has the result's shape, or is NULL.
+sp_tensor *spi_apply_linear_onto(sp_tensor *residual, sp_tensor *x, spi_affine linear);
+// The same with second(gelu(first(x))).
+sp_tensor *spi_apply_mlp_onto(sp_tensor *residual, sp_tensor *x, spi_affine first, spi_affine second);
+// sp_cross_entropy_of_linear, with room for about this many logits at a time.
+sp_tensor *spi_cross_entropy_in_chunks(sp_tensor *x, spi_affine linear, sp_tensor *target, int64_t most_logits);
+
+#endif

@@ -1,0 +1,68 @@
+// What the built-in ops share. Like ops, these return NULL or do nothing while an error is pending.
+#ifndef SPOOL_AUTOGRAD_OPS_OPERANDS_H
+#define SPOOL_AUTOGRAD_OPS_OPERANDS_H
+
+#include <inttypes.h>
+
+#include "autograd/tape.h"
+#include "kernels/pointwise.h"
+
+// Opens a named scope for a function made of recorded ops, on the device of x. Check sp_error() before using x.
+sp_scope spi_composite_begin(const char *name, const sp_tensor *x);
+// Records an error, and ends the op. Returns NULL.
+#define spi_op_fail(op, ...) sp_op_end(op, sp_fail(__VA_ARGS__))
+// The backward function of an op that only moves, casts or broadcasts its input, all of which sp_op_add_grad undoes.
+void spi_pass_gradient(sp_op *op);
+
+bool spi_check_float(const sp_tensor *x, const char *what);
+// As in PyTorch, a tensor without axes can be reduced, sorted, squeezed and transposed along axis 0 or -1.
+static inline bool spi_is_scalar_axis(const sp_tensor *x, int axis) {
+    return x && !x->view.ndim && (axis == 0 || axis == -1);
+}
+
+// ---- Unrecorded writes ----
+
+// Why sp_copy_into would refuse this destination, or NULL.
+const char *spi_write_obstacle(const sp_tensor *x);
+// out = op(a, b) in the dtype of `out`, to whose shape a and b (which may be NULL) broadcast.
+void spi_map(spk_pointwise_op op, sp_tensor *out, sp_tensor *a, sp_tensor *b);
+// Turns g, the gradient of op(a), into that of a.
+void spi_map_gradient(spk_pointwise_op op, sp_tensor *g, sp_tensor *a);
+// Copies or adds `source` into `out`, on one device, broadcasting and casting.
+void spi_store(sp_tensor *out, sp_tensor *source, bool accumulate);
+// A contiguous copy on the current device, which is that of x.
+sp_tensor *spi_copy_as(sp_tensor *x, sp_dtype dtype);
+
+// ---- Readying tensors for kernels, inside an op ----
+
+// x if it is contiguous and of this dtype, else such a copy.
+sp_tensor *spi_contiguous_as(sp_tensor *x, sp_dtype dtype);
+// The same in the dtype in which kernels take x.
+sp_tensor *spi_for_kernel(sp_tensor *x);
+// A contiguous x as [rows, last axis].
+spi_view spi_as_rows(const sp_tensor *x);
+// A contiguous x as [axes before, this axis, axes after].
+spi_view spi_around_axis(const sp_tensor *x, int axis);
+// An empty [B, H, N, width] of the dtype of x [B, H, N, D]. Heads that lie side by side in a token's row stay so, which
+// spares a copy on the way to a Linear.
+sp_tensor *spi_empty_heads_like(const sp_tensor *x, int64_t width);
+// An i32 or i64 tensor as i64.
+sp_tensor *spi_as_index(sp_tensor *index);
+
+// The dtype in which a matmul or attention runs on these: bf16 under mixed precision. Ask before the op begins.
+sp_dtype spi_product_dtype(sp_tensors inputs);
+// sp_cast, which reuses a parameter's bf16 copy until the parameter is written.
+sp_tensor *spi_cast_cached(sp_tensor *x, sp_dtype dtype);
+// For a kernel that is about to write all of x: room for the same values in bf16, which the next cast of x will take
+// instead of making a pass of its own. NULL if x is no f32 tensor on a GPU that fills its storage.
+void *spi_room_for_cast(sp_tensor *x);
+
+// Sums x over the axes along which `shape` was broadcast to make it. bf16 then gives f32.
+sp_tensor *spi_sum_to_shape(sp_tensor *x, sp_shape shape);
+// Sums the rows of x [rows, width] into the gradient of an op's [width] input.
+void spi_add_row_sum_to_grad(sp_op *op, int input, sp_tensor *x);
+
+// LayerNorm for a result that goes only into matmuls: under mixed precision it is written as bf16 at once.
+sp_tensor *spi_layer_norm_for_matmul(sp_tensor *x, sp_tensor *weight, sp_tensor *bias, double eps);
+
+#endif

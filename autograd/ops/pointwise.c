@@ -1,0 +1,200 @@
+// The pointwise ops. Their formulas are in kernels/pointwise_ops.h; here are their dtypes, shapes and tape.
+#include <ctype.h>
+#include <math.h>
+#include <string.h>
+
+#include "autograd/ops/operands.h"
+
+typedef enum { NUMBER, TEST, REAL, REAL_RESULT } op_kind;
+
+#define DESCRIBE(name, kind, value, grad_a, grad_b) {#name, kind, {#grad_a, #grad_b}},
+static const struct {
+    const char *name;
+    op_kind kind;
+    const char *gradients[2];  // as text, which says what each of them reads
+} ops[] = {SPK_POINTWISE_OPS(DESCRIBE)};
+
+static bool reads(const char *formula, char variable) {
+    for (const char *at = formula; (at = strchr(at, variable)); at++) {
+        if ((at == formula || !isalnum(at[-1])) && !isalnum(at[1])) return true;
+    }
+    return false;
+}
+
+// ---- Running a kernel ----
+
+static sp_dtype compute_dtype(sp_dtype dtype) { return spi_is_float(dtype) ? spi_sum_dtype(dtype) : SP_I64; }
+
+static spk_operand number_operand(const sp_tensor *number) {
+    if (number->view.dtype == SP_I64) {
+        int64_t value = *(const int64_t *)number->view.data;
+        return (spk_operand){.real = (double)value, .integer = value};
+    }
+    double value = *(const double *)number->view.data;
+    return (spk_operand){.real = value, .integer = fabs(value) < 0x1p63 ? (int64_t)value : INT64_MIN};
+}
+
+// The operands are a, b and g, each of which may be NULL or a number, and must broadcast to the shape of `out`.
+static void run(spk_pointwise_op op, spk_pointwise_part part, sp_dtype dtype, sp_tensor *out, sp_tensors operands) {
+    if (!spi_present(out, "the result")) return;
+    spk_map map = {.op = op, .part = part, .compute = compute_dtype(dtype), .out = &out->view};
+    spi_view views[SPK_OPERANDS];
+    for (int i = 0; i < operands.count; i++) {
+        const sp_tensor *x = operands.items[i];
+        if (x && x->is_number) {
+            map.operands[i] = number_operand(x);
+        } else if (x) {
+            views[i] = x->view;
+            map.operands[i].view = &views[i];
+            if (spi_view_expand(&views[i], sp_shape_of(out))) continue;
+            sp_fail("%s does not broadcast to %s", SPI_SHAPE_TEXT(x), SPI_SHAPE_TEXT(out));
+            return;
+        }
+    }
+    spk_pointwise(out->view.device, map.compute)->map(&map);
+}
+
+void spi_map(spk_pointwise_op op, sp_tensor *out, sp_tensor *a, sp_tensor *b) {
+    if (!sp_mutable_data(out) || !spi_present(a, "an operand")) return;
+    // A copy is made in its source's dtype, so that the store alone rounds.
+    run(op, SPK_VALUE, op == SPK_OP_copy ? a->view.dtype : out->view.dtype, out, SP_TENSORS(a, b));
+}
+
+void spi_map_gradient(spk_pointwise_op op, sp_tensor *g, sp_tensor *a) {
+    if (sp_mutable_data(g) && spi_present(a, "an operand"))
+        run(op, SPK_GRAD_A, g->view.dtype, g, SP_TENSORS(a, NULL, g));
+}
+
+// ---- Dtypes and shapes ----
+
+static int category(sp_dtype dtype) { return spi_is_float(dtype) ? 2 : dtype != SP_BOOL; }
+
+// As in PyTorch: a tensor with axes outranks one without, and that a number, unless the other is of a higher category.
+static sp_dtype result_dtype(const sp_tensor *a, const sp_tensor *b) {
+    const sp_tensor *inputs[] = {a, b ? b : a};
+    sp_dtype dtypes[2];
+    int ranks[2];
+    for (int i = 0; i < 2; i++) {
+        dtypes[i] = inputs[i]->view.dtype;
+        if (inputs[i]->is_number && dtypes[i] == SP_F64) dtypes[i] = spi_current_settings()->dtype;
+        ranks[i] = inputs[i]->is_number ? 0 : inputs[i]->view.ndim ? 2 : 1;
+    }
+    if (ranks[0] == ranks[1] || category(dtypes[0]) != category(dtypes[1])) return spi_promote(dtypes[0], dtypes[1]);
+    return dtypes[ranks[1] > ranks[0]];
+}
+
+// Adds the operands as inputs, but for numbers, which suit any device. Returns the shape that they broadcast to.
+static sp_shape take_operands(sp_op *op, sp_tensors operands) {
+    sp_shape shape = SP_NO_AXES;
+    for (int i = 0; i < operands.count; i++) {
+        sp_tensor *x = operands.items[i];
+        if (!x) sp_fail("input %d is NULL", i);
+        if (!x) break;
+        sp_op_add_input(op, x->is_number ? NULL : x);
+        if (!spi_broadcast(shape, sp_shape_of(x), &shape)) {
+            sp_fail("%s and %s do not broadcast", spi_shape_text(shape).text, SPI_SHAPE_TEXT(x));
+        }
+    }
+    return shape;
+}
+
+// ---- The op ----
+
+static void pointwise_backward(sp_op *op) {
+    spk_pointwise_op which = *(const spk_pointwise_op *)sp_op_attributes(op);
+    sp_tensor *g = sp_op_upstream(op, 0);
+    for (int i = 0; i < 2; i++) {
+        if (!sp_op_wants_grad(op, i)) continue;
+        sp_tensor *grad = g;
+        if (strcmp(ops[which].gradients[i], "g") != 0) {
+            grad = sp_empty(sp_shape_of(g), g->view.dtype);
+            run(which, SPK_GRAD_A + i, g->view.dtype, grad, SP_TENSORS(sp_op_saved(op, 0), sp_op_saved(op, 1), g));
+        }
+        sp_op_add_grad(op, i, grad);
+    }
+}
+
+// Kernels widen bf16 to f32, in which 0.3 would not equal a bf16 tensor of 0.3.
+static sp_tensor *rounded_to_bf16(sp_tensor *x) {
+    if (!x) return NULL;
+    return x->is_number ? sp_number(sp_item(sp_cast(x, SP_BF16))) : sp_cast(x, SP_BF16);
+}
+
+static sp_tensor *pointwise(spk_pointwise_op which, sp_tensors operands) {
+    op_kind kind = ops[which].kind;
+    sp_op *op = sp_op_begin(ops[which].name, kind == TEST ? NULL : pointwise_backward, (sp_tensors){0});
+    if (!op) return NULL;
+    sp_shape shape = take_operands(op, operands);
+    if (sp_error()) return sp_op_end(op, NULL);
+    sp_tensor *a = operands.items[0], *b = operands.count > 1 ? operands.items[1] : NULL;
+    sp_dtype dtype = result_dtype(a, b);
+    if (kind >= REAL && !spi_is_float(dtype)) dtype = spi_current_settings()->dtype;
+    if (dtype == SP_BOOL && (which == SPK_OP_sub || which == SPK_OP_neg)) {
+        return spi_op_fail(op, "bools have no negatives; use sp_ne or sp_logical_not");
+    }
+
+    if (kind == TEST && dtype == SP_BF16) {
+        a = rounded_to_bf16(a);
+        b = rounded_to_bf16(b);
+    }
+
+    sp_tensor *out = sp_empty(shape, kind == TEST ? SP_BOOL : dtype);
+    run(which, SPK_VALUE, dtype, out, SP_TENSORS(a, b));
+
+    // Only what the wanted gradients read is kept.
+    sp_tensor *variables[] = {kind == REAL_RESULT ? out : a, b};
+    for (int v = 0; v < 2; v++) {
+        bool needed = false;
+        for (int i = 0; i < 2; i++) needed |= sp_op_wants_grad(op, i) && reads(ops[which].gradients[i], "ab"[v]);
+        sp_op_save(op, needed ? variables[v] : NULL);
+    }
+    sp_op_set_attributes(op, &which, sizeof which);
+    return sp_op_end(op, out);
+}
+
+// clang-format off
+#define UNARY(name) sp_tensor *sp_##name(sp_tensor *x) { return pointwise(SPK_OP_##name, SP_TENSORS(x)); }
+#define BINARY(name) sp_tensor *sp_##name(sp_tensor *a, sp_tensor *b) { return pointwise(SPK_OP_##name, SP_TENSORS(a, b)); }
+
+UNARY(neg) UNARY(abs) UNARY(exp) UNARY(log) UNARY(sqrt) UNARY(sin) UNARY(cos) UNARY(tanh) UNARY(sigmoid)
+UNARY(relu) UNARY(silu) UNARY(gelu) UNARY(gelu_tanh) UNARY(logical_not)
+BINARY(add) BINARY(sub) BINARY(mul) BINARY(div) BINARY(floor_div) BINARY(remainder) BINARY(pow)
+BINARY(minimum) BINARY(maximum)
+BINARY(eq) BINARY(ne) BINARY(lt) BINARY(le) BINARY(gt) BINARY(ge) BINARY(logical_and) BINARY(logical_or)
+
+sp_tensor *sp_add_scalar(sp_tensor *x, double value) { return sp_add(x, sp_number(value)); }
+sp_tensor *sp_mul_scalar(sp_tensor *x, double value) { return sp_mul(x, sp_number(value)); }
+// clang-format on
+
+static sp_tensor *bound(double value) {
+    return value == trunc(value) && fabs(value) < 0x1p63 ? sp_integer((int64_t)value) : sp_number(value);
+}
+
+sp_tensor *sp_clamp(sp_tensor *x, double low, double high) {
+    sp_scope scope = spi_composite_begin("clamp", x);
+    if (isnan(low) || isnan(high)) sp_fail("a bound is NaN");
+    if (low != -INFINITY) x = pointwise(SPK_OP_at_least, SP_TENSORS(x, bound(low)));
+    if (high != INFINITY) x = pointwise(SPK_OP_at_most, SP_TENSORS(x, bound(high)));
+    return sp_scope_return(scope, x);
+}
+
+static void where_backward(sp_op *op) {
+    sp_tensor *condition = sp_op_saved(op, 0), *g = sp_op_upstream(op, 0);
+    if (sp_op_wants_grad(op, 0)) sp_op_add_grad(op, 0, sp_where(condition, g, sp_number(0)));
+    if (sp_op_wants_grad(op, 1)) sp_op_add_grad(op, 1, sp_where(condition, sp_number(0), g));
+}
+
+sp_tensor *sp_where(sp_tensor *condition, sp_tensor *if_true, sp_tensor *if_false) {
+    sp_op *op = sp_op_begin("where", where_backward, (sp_tensors){0});
+    if (!op) return NULL;
+    sp_shape shape = take_operands(op, SP_TENSORS(if_true, if_false, condition));
+    if (sp_error()) return sp_op_end(op, NULL);
+    if (condition->view.dtype != SP_BOOL) {
+        return spi_op_fail(op, "the condition is %s, but must be bool", sp_dtype_name(condition->view.dtype));
+    }
+    sp_dtype dtype = result_dtype(if_true, if_false);
+    sp_tensor *out = sp_empty(shape, dtype);
+    run(SPK_OP_where, SPK_VALUE, dtype, out, SP_TENSORS(if_true, if_false, condition));
+    sp_op_save(op, condition);
+    return sp_op_end(op, out);
+}

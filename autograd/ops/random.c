@@ -1,0 +1,70 @@
+// Random tensors, and arange, which the same kernel fills.
+#include "kernels/random.h"
+#include "autograd/ops/operands.h"
+
+static sp_tensor *fill(const char *name, sp_shape shape, sp_dtype dtype, spk_draw draw) {
+    sp_op *op = sp_op_begin(name, NULL, (sp_tensors){0});
+    if (!op) return NULL;
+    sp_device device = sp_current_device();
+    sp_tensor *out = sp_empty(shape, dtype == SP_BF16 ? SP_F32 : dtype);
+    draw.state = spi_state_on(device);
+    if (out && draw.distribution != SPK_COUNTING) draw.draw = spi_next_draw(device);
+    if (out && !sp_error()) spk_random(device, dtype)->fill(&draw, &out->view);
+    return sp_op_end(op, sp_cast(out, dtype));
+}
+
+sp_tensor *sp_arange(int64_t start, int64_t stop, int64_t step) {
+    if (step == 0) return sp_fail("arange: the step is 0");
+    __int128_t count = ((__int128_t)stop - start + step - (step > 0 ? 1 : -1)) / step;
+    sp_shape shape = SP_SHAPE(count < 0 ? 0 : count > INT64_MAX ? INT64_MAX : (int64_t)count);
+    return fill("arange", shape, SP_I64,
+                (spk_draw){.distribution = SPK_COUNTING, .low = start, .span = (uint64_t)step});
+}
+
+static sp_tensor *uniform(sp_shape shape, sp_dtype dtype) {
+    int bits = dtype == SP_F64 ? 53 : dtype == SP_F32 ? 24 : 8;
+    return fill("rand", shape, dtype, (spk_draw){.distribution = SPK_UNIFORM, .bits = bits});
+}
+
+sp_tensor *sp_rand(sp_shape shape) { return uniform(shape, spi_current_settings()->dtype); }
+
+sp_tensor *sp_randn(sp_shape shape) {
+    return fill("randn", shape, spi_current_settings()->dtype, (spk_draw){.distribution = SPK_NORMAL});
+}
+
+sp_tensor *sp_randint(sp_shape shape, int64_t low, int64_t high) {
+    if (low >= high) return sp_fail("randint: nothing lies in %" PRId64 " .. %" PRId64 " - 1", low, high);
+    spk_draw draw = {.distribution = SPK_INTEGERS, .low = low, .span = (uint64_t)high - (uint64_t)low};
+    return fill("randint", shape, SP_I64, draw);
+}
+
+sp_tensor *sp_randperm(int64_t count) {
+    sp_scope scope = spi_scope_open_named("randperm");
+    return sp_scope_return(scope, sp_argsort(sp_randint(SP_SHAPE(count), 0, INT64_MAX), 0, false));
+}
+
+// The largest of the logits plus Gumbel noise is distributed as their softmax.
+sp_tensor *sp_sample(sp_tensor *logits) {
+    sp_op *op = sp_op_begin("sample", NULL, SP_TENSORS(logits));
+    if (!op) return NULL;
+    if (!logits->view.ndim) return spi_op_fail(op, "the logits have no axis of classes");
+    spi_check_float(logits, "the logits");
+    sp_dtype dtype = spi_sum_dtype(logits->view.dtype);
+    sp_tensor *noise = fill("gumbel", sp_shape_of(logits), dtype, (spk_draw){.distribution = SPK_GUMBEL});
+    sp_tensor *scores = sp_add(logits, noise), *drawn = sp_argmax(scores, -1);
+    // A NaN wins, so a row is sound if its winner is finite. A lookup reports one that is not, and waits for no GPU.
+    sp_tensor *winner = sp_unsqueeze(drawn, -1);
+    sp_tensor *is_sound = sp_lt(sp_abs(sp_gather(scores, -1, winner)), sp_number(INFINITY));
+    sp_gather(scores, -1, sp_where(is_sound, winner, sp_integer(SPI_NO_CLASS)));
+    return sp_op_end(op, drawn);
+}
+
+sp_tensor *sp_dropout(sp_tensor *x, double p, bool training) {
+    sp_scope scope = spi_composite_begin("dropout", x);
+    if (!(p >= 0 && p <= 1)) sp_fail("p is %g, but must be from 0 to 1", p);
+    if (spi_check_float(x, "the input") && training && p > 0) {
+        sp_tensor *kept = sp_ge(uniform(sp_shape_of(x), SP_F32), sp_number(p));
+        x = sp_where(kept, sp_mul_scalar(x, p < 1 ? 1 / (1 - p) : 0), sp_number(0));
+    }
+    return sp_scope_return(scope, x);
+}

@@ -1,0 +1,158 @@
+// Sums, extremes and sorting.
+#include "kernels/reduce.h"
+#include "autograd/ops/operands.h"
+#include "kernels/sort.h"
+
+// A contiguous x about one axis, or as a single run.
+static spk_reduction reduction_of(const sp_tensor *x, int axis) {
+    if (axis == SP_ALL_AXES) return (spk_reduction){x->view.dtype, x->view.data, 1, sp_numel(x), 1};
+    spi_view view = spi_around_axis(x, axis);
+    return (spk_reduction){view.dtype, view.data, view.size[0], view.size[1], view.size[2]};
+}
+
+// Checks the axis, and makes it positive. Returns the shape that is left.
+static sp_shape without_axis(const sp_tensor *x, int *axis) {
+    if (spi_is_scalar_axis(x, *axis)) *axis = SP_ALL_AXES;
+    if (*axis == SP_ALL_AXES) return SP_NO_AXES;
+    sp_shape shape = sp_shape_of(x);
+    *axis = spi_axis(*axis, shape.ndim);
+    if (*axis < 0) return shape;
+    shape.ndim--;
+    for (int i = *axis; i < shape.ndim; i++) shape.size[i] = shape.size[i + 1];
+    return shape;
+}
+
+// ---- Sums ----
+
+// In f32, f64 or i64. x is ready for the kernel.
+static sp_tensor *sum_along(sp_tensor *x, int axis, sp_shape shape, double scale) {
+    sp_dtype dtype = sp_dtype_of(x);
+    sp_tensor *out = sp_empty(shape, dtype == SP_BF16 ? SP_F32 : dtype);
+    if (!out) return NULL;
+    spk_reduction reduction = reduction_of(x, axis);
+    spk_reduce(x->view.device, dtype)->sum(&reduction, scale, false, out->view.data);
+    return out;
+}
+
+sp_tensor *spi_sum_to_shape(sp_tensor *x, sp_shape shape) {
+    if (!spi_present(x, "a gradient")) return NULL;
+    if (spi_same_shape(sp_shape_of(x), shape)) return x;
+    sp_shape sizes = sp_shape_of(x), joint;
+    if (!spi_broadcast(sizes, shape, &joint) || !spi_same_shape(joint, sizes)) {
+        return sp_fail("a gradient of %s for an input of %s", SPI_SHAPE_TEXT(x), spi_shape_text(shape).text);
+    }
+    // Each run of neighbouring axes that has to go takes one pass.
+    for (int axis = 0, added = sizes.ndim - shape.ndim; axis < sizes.ndim; axis++) {
+        int64_t outer = spi_product(sizes.size, axis), length = 1;
+        for (; axis < sizes.ndim && (axis < added || shape.size[axis - added] == 1); axis++) {
+            length *= sizes.size[axis];
+            sizes.size[axis] = 1;
+        }
+        int64_t inner = spi_product(sizes.size + axis, sizes.ndim - axis);
+        if (length != 1) x = sum_along(sp_reshape(spi_for_kernel(x), SP_SHAPE(outer, length, inner)), 1, sizes, 1);
+    }
+    return sp_reshape(x, shape);
+}
+
+void spi_add_row_sum_to_grad(sp_op *op, int input, sp_tensor *x) {
+    if (!sp_op_wants_grad(op, input) || !(x = spi_for_kernel(x))) return;
+    if (op->inputs[input].dtype != spi_sum_dtype(x->view.dtype)) {
+        sp_op_add_grad(op, input, x);
+        return;
+    }
+    bool accumulate = false;
+    sp_tensor *grad = sp_op_grad_buffer(op, input, &accumulate);
+    spk_reduction reduction = reduction_of(x, 0);
+    if (grad) spk_reduce(x->view.device, x->view.dtype)->sum(&reduction, 1, accumulate, grad->view.data);
+}
+
+typedef struct {
+    int axis;
+    double scale;
+} scaled_sum;
+
+static void sum_backward(sp_op *op) {
+    const scaled_sum *sum = sp_op_attributes(op);
+    sp_tensor *g = sp_op_upstream(op, 0);
+    if (sum->scale != 1) g = sp_mul_scalar(g, sum->scale);
+    if (sum->axis != SP_ALL_AXES) g = sp_unsqueeze(g, sum->axis);
+    sp_op_add_grad(op, 0, sp_expand(g, sp_op_input_shape(op, 0)));
+}
+
+static sp_tensor *sum_or_mean(const char *name, sp_tensor *x, int axis, bool mean) {
+    sp_op *op = sp_op_begin(name, sum_backward, SP_TENSORS(x));
+    if (!op) return NULL;
+    sp_shape shape = without_axis(x, &axis);
+    if (mean && !spi_is_float(x->view.dtype)) x = sp_cast(x, spi_current_settings()->dtype);
+    if (sp_error()) return sp_op_end(op, NULL);
+    scaled_sum sum = {axis, mean ? 1 / (double)(axis == SP_ALL_AXES ? sp_numel(x) : x->view.size[axis]) : 1};
+    sp_op_set_attributes(op, &sum, sizeof sum);
+    sp_tensor *out = sum_along(spi_for_kernel(x), axis, shape, sum.scale);
+    return sp_op_end(op, x->view.dtype == SP_BF16 ? sp_cast(out, SP_BF16) : out);
+}
+
+sp_tensor *sp_sum(sp_tensor *x, int axis) { return sum_or_mean("sum", x, axis, false); }
+sp_tensor *sp_mean(sp_tensor *x, int axis) { return sum_or_mean("mean", x, axis, true); }
+
+sp_tensor *sp_any(sp_tensor *x, int axis) {
+    sp_op *op = sp_op_begin("any", NULL, SP_TENSORS(x));
+    return op ? sp_op_end(op, sp_cast(sp_sum(sp_cast(x, SP_BOOL), axis), SP_BOOL)) : NULL;
+}
+
+sp_tensor *sp_all(sp_tensor *x, int axis) {
+    sp_op *op = sp_op_begin("all", NULL, SP_TENSORS(x));
+    return op ? sp_op_end(op, sp_logical_not(sp_sum(sp_logical_not(x), axis))) : NULL;
+}
+
+// ---- Extremes ----
+
+static sp_tensor *arg_extreme(const char *name, sp_tensor *x, int axis, bool smallest) {
+    sp_op *op = sp_op_begin(name, NULL, SP_TENSORS(x));
+    if (!op) return NULL;
+    sp_tensor *out = sp_empty(without_axis(x, &axis), SP_I64);
+    x = spi_for_kernel(x);
+    if (!x) return sp_op_end(op, NULL);
+    spk_reduction reduction = reduction_of(x, axis);
+    if (!reduction.length) return spi_op_fail(op, "%s has nothing to choose from", SPI_SHAPE_TEXT(x));
+    spk_reduce(x->view.device, x->view.dtype)->arg_extreme(&reduction, smallest, out->view.data);
+    return sp_op_end(op, out);
+}
+
+sp_tensor *sp_argmax(sp_tensor *x, int axis) { return arg_extreme("argmax", x, axis, false); }
+sp_tensor *sp_argmin(sp_tensor *x, int axis) { return arg_extreme("argmin", x, axis, true); }
+
+static sp_tensor *extreme(const char *name, sp_tensor *x, int axis, sp_tensor *(*position_of)(sp_tensor *, int)) {
+    sp_scope scope = spi_composite_begin(name, x);
+    if (axis == SP_ALL_AXES || spi_is_scalar_axis(x, axis)) {
+        x = sp_reshape(x, SP_SHAPE(-1));
+        axis = 0;
+    }
+    return sp_scope_return(scope, sp_squeeze(sp_gather(x, axis, sp_unsqueeze(position_of(x, axis), axis)), axis));
+}
+
+sp_tensor *sp_max(sp_tensor *x, int axis) { return extreme("max", x, axis, sp_argmax); }
+sp_tensor *sp_min(sp_tensor *x, int axis) { return extreme("min", x, axis, sp_argmin); }
+
+// ---- Sorting ----
+
+sp_tensor *sp_argsort(sp_tensor *x, int axis, bool descending) {
+    sp_op *op = sp_op_begin("argsort", NULL, SP_TENSORS(x));
+    if (!op) return NULL;
+    x = spi_for_kernel(sp_transpose(x, axis, -1));
+    sp_tensor *order = sp_empty(sp_shape_of(x), SP_I64);
+    if (order) {
+        spi_view rows = spi_as_rows(x);
+        spk_sort(rows.device, rows.dtype)->argsort(&rows, descending, order->view.data);
+    }
+    return sp_op_end(op, sp_transpose(order, axis, -1));
+}
+
+sp_tensor *sp_topk(sp_tensor *x, int64_t k, int axis, sp_tensor **indices) {
+    sp_scope scope = spi_composite_begin("topk", x);
+    if (k < 0 || k > sp_size(x, axis)) sp_fail("k is %" PRId64 ", but the axis has %" PRId64, k, sp_size(x, axis));
+    sp_tensor *best = sp_contiguous(sp_slice(sp_argsort(x, axis, true), axis, 0, k));
+    if (indices) sp_keep(best);
+    sp_tensor *values = sp_scope_return(scope, sp_gather(x, axis, best));
+    if (indices) *indices = values ? best : NULL;
+    return values;
+}

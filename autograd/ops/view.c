@@ -1,0 +1,236 @@
+// Views, and the ops that join tensors.
+#include "autograd/ops/operands.h"
+
+// ---- Reshaping ----
+
+static void reshape_backward(sp_op *op) {
+    sp_op_add_grad(op, 0, sp_reshape(sp_op_upstream(op, 0), sp_op_input_shape(op, 0)));
+}
+
+static sp_tensor *reshaped(sp_tensor *x, sp_shape shape) {
+    int64_t count = sp_numel(x);
+    sp_shape asked = shape;
+    int free_axis = -1;
+    for (int axis = 0; axis < shape.ndim && axis < SP_MAX_AXES; axis++) {
+        if (shape.size[axis] != -1) continue;
+        if (free_axis >= 0) return sp_fail("%s: only one size can be -1", spi_shape_text(asked).text);
+        shape.size[free_axis = axis] = 1;
+    }
+    int64_t known = spi_checked_numel(shape);
+    if (known < 0) return NULL;
+    if (free_axis < 0 ? known != count : known == 0 || count % known != 0) {
+        return sp_fail("%s cannot become %s", SPI_SHAPE_TEXT(x), spi_shape_text(asked).text);
+    }
+    if (free_axis >= 0) shape.size[free_axis] = count / known;
+
+    spi_view view = x->view;
+    if (spi_view_reshape(&view, shape)) return spi_alias(x, &view);
+    sp_tensor *copy = spi_copy_as(x, x->view.dtype);
+    if (copy) spi_view_set_contiguous(&copy->view, shape);
+    return copy;
+}
+
+sp_tensor *sp_reshape(sp_tensor *x, sp_shape shape) {
+    sp_op *op = sp_op_begin("reshape", reshape_backward, SP_TENSORS(x));
+    return op ? sp_op_end(op, reshaped(x, shape)) : NULL;
+}
+
+sp_tensor *sp_squeeze(sp_tensor *x, int axis) {
+    sp_op *op = sp_op_begin("squeeze", reshape_backward, SP_TENSORS(x));
+    if (!op) return NULL;
+    sp_shape shape = sp_shape_of(x);
+    if (!spi_is_scalar_axis(x, axis) && (axis = spi_axis(axis, shape.ndim)) >= 0 && shape.size[axis] == 1) {
+        for (shape.ndim--; axis < shape.ndim; axis++) shape.size[axis] = shape.size[axis + 1];
+    }
+    return sp_op_end(op, reshaped(x, shape));
+}
+
+sp_tensor *sp_unsqueeze(sp_tensor *x, int axis) {
+    sp_op *op = sp_op_begin("unsqueeze", reshape_backward, SP_TENSORS(x));
+    if (!op) return NULL;
+    sp_shape shape = sp_shape_of(x);
+    axis = spi_axis(axis, ++shape.ndim);
+    if (axis >= 0 && shape.ndim <= SP_MAX_AXES) {
+        for (int later = shape.ndim - 1; later > axis; later--) shape.size[later] = shape.size[later - 1];
+        shape.size[axis] = 1;
+    }
+    return sp_op_end(op, reshaped(x, shape));
+}
+
+sp_tensor *sp_expand(sp_tensor *x, sp_shape shape) {
+    sp_op *op = sp_op_begin("expand", spi_pass_gradient, SP_TENSORS(x));
+    if (!op) return NULL;
+    spi_view view = x->view;
+    for (int axis = 0, added = shape.ndim - view.ndim; axis < view.ndim && added >= 0 && shape.ndim <= SP_MAX_AXES;
+         axis++) {
+        if (shape.size[added + axis] == -1) shape.size[added + axis] = view.size[axis];
+    }
+    if (spi_checked_numel(shape) < 0 || !spi_view_expand(&view, shape)) {
+        return spi_op_fail(op, "%s does not broadcast to %s", SPI_SHAPE_TEXT(x), spi_shape_text(shape).text);
+    }
+    return sp_op_end(op, spi_alias(x, &view));
+}
+
+// ---- Moving axes ----
+
+static void permute_backward(sp_op *op) {
+    sp_op_add_grad(op, 0, sp_permute(sp_op_upstream(op, 0), *(const sp_shape *)sp_op_attributes(op)));
+}
+
+static sp_tensor *end_permute(sp_op *op, sp_tensor *x, sp_shape axes) {
+    spi_view view = x->view;
+    if (axes.ndim != view.ndim) return spi_op_fail(op, "%d axes were given for %s", axes.ndim, SPI_SHAPE_TEXT(x));
+    sp_shape inverse = axes;
+    bool taken[SP_MAX_AXES] = {false};
+    for (int to = 0; to < axes.ndim; to++) {
+        int from = spi_axis((int)spi_max(INT32_MIN, spi_min(axes.size[to], INT32_MAX)), view.ndim);
+        if (from < 0 || taken[from]) return spi_op_fail(op, "%s names an axis twice", spi_shape_text(axes).text);
+        taken[from] = true;
+        view.size[to] = x->view.size[from];
+        view.stride[to] = x->view.stride[from];
+        inverse.size[from] = to;
+    }
+    sp_op_set_attributes(op, &inverse, sizeof inverse);
+    return sp_op_end(op, spi_alias(x, &view));
+}
+
+sp_tensor *sp_permute(sp_tensor *x, sp_shape axes) {
+    sp_op *op = sp_op_begin("permute", permute_backward, SP_TENSORS(x));
+    return op ? end_permute(op, x, axes) : NULL;
+}
+
+sp_tensor *sp_transpose(sp_tensor *x, int axis, int other_axis) {
+    sp_op *op = sp_op_begin("transpose", permute_backward, SP_TENSORS(x));
+    if (!op) return NULL;
+    sp_shape axes = {.ndim = x->view.ndim};
+    if (spi_is_scalar_axis(x, axis) && spi_is_scalar_axis(x, other_axis)) return end_permute(op, x, axes);
+    axis = spi_axis(axis, axes.ndim);
+    other_axis = spi_axis(other_axis, axes.ndim);
+    for (int i = 0; i < axes.ndim; i++) axes.size[i] = i == axis ? other_axis : i == other_axis ? axis : i;
+    return end_permute(op, x, axes);
+}
+
+// ---- Slicing ----
+
+typedef struct {
+    int axis;
+    int64_t start, stop, step;
+} slice;
+
+static void slice_backward(sp_op *op) {
+    const slice *part = sp_op_attributes(op);
+    bool accumulate = false;
+    sp_tensor *whole = sp_op_grad_buffer(op, 0, &accumulate);
+    if (!accumulate) spi_store(whole, sp_number(0), false);
+    spi_store(sp_slice_step(whole, part->axis, part->start, part->stop, part->step), sp_op_upstream(op, 0), accumulate);
+}
+
+static int64_t clamped_bound(int64_t bound, int64_t size) {
+    return bound < 0 ? spi_max(bound + size, 0) : spi_min(bound, size);
+}
+
+sp_tensor *sp_slice_step(sp_tensor *x, int axis, int64_t start, int64_t stop, int64_t step) {
+    sp_op *op = sp_op_begin("slice", slice_backward, SP_TENSORS(x));
+    if (!op) return NULL;
+    spi_view view = x->view;
+    axis = spi_axis(axis, view.ndim);
+    if (axis < 0 || step < 1) return spi_op_fail(op, "the step is %" PRId64 ", but must be at least 1", step);
+    start = clamped_bound(start, view.size[axis]);
+    stop = clamped_bound(stop, view.size[axis]);
+    view.size[axis] = stop > start ? (stop - start - 1) / step + 1 : 0;
+    if (spi_view_numel(&view))
+        view.data = (char *)view.data + start * view.stride[axis] * (int64_t)sp_dtype_size(view.dtype);
+    if (view.size[axis] > 1) view.stride[axis] *= step;
+    sp_op_set_attributes(op, &(slice){axis, start, stop, step}, sizeof(slice));
+    return sp_op_end(op, spi_alias(x, &view));
+}
+
+sp_tensor *sp_slice(sp_tensor *x, int axis, int64_t start, int64_t stop) {
+    return sp_slice_step(x, axis, start, stop, 1);
+}
+
+sp_tensor *sp_select(sp_tensor *x, int axis, int64_t position) {
+    sp_scope scope = spi_composite_begin("select", x);
+    int64_t size = sp_size(x, axis);
+    if (position < -size || position >= size) {
+        return sp_scope_return(scope,
+                               sp_fail("position %" PRId64 " is out of range for a size of %" PRId64, position, size));
+    }
+    if (position < 0) position += size;
+    return sp_scope_return(scope, sp_squeeze(sp_slice(x, axis, position, position + 1), axis));
+}
+
+bool sp_split(sp_tensor *x, int axis, int count, const int64_t *sizes, sp_tensor **parts) {
+    sp_scope scope = spi_composite_begin("split", x);
+    int64_t size = sp_size(x, axis), start = 0;
+    if (spi_present(parts, "the array for the parts") && count < 1)
+        sp_fail("%d parts: there must be at least 1", count);
+    for (int i = 0; i < count && parts; i++) {
+        int64_t length = sizes ? sizes[i] : size / count;
+        if (length < 0 || length > size - start || (i == count - 1 && length != size - start)) {
+            sp_fail("an axis of %" PRId64 " does not divide into %d %s", size, count,
+                    sizes ? "parts of these sizes" : "equal parts");
+            length = 0;
+        }
+        parts[i] = sp_slice(x, axis, start, start + length);
+        sp_keep(parts[i]);
+        start += length;
+    }
+    for (int i = 0; i < count && parts && sp_error(); i++) parts[i] = NULL;
+    sp_scope_close(scope);
+    return !sp_error();
+}
+
+// ---- Joining ----
+
+typedef struct {
+    int axis, count;
+    bool stacked;  // each part takes one place along a new axis
+} joint;
+
+// The place of a part in the joined tensor. Moves *start past it.
+static sp_tensor *place_in(sp_tensor *joined, const joint *how, sp_shape part, int64_t *start) {
+    int64_t first = *start;
+    *start += how->stacked ? 1 : part.size[how->axis];
+    return sp_reshape(sp_slice(joined, how->axis, first, *start), part);
+}
+
+static void join_backward(sp_op *op) {
+    const joint *how = sp_op_attributes(op);
+    int64_t start = 0;
+    for (int i = 0; i < how->count; i++) {
+        sp_op_add_grad(op, i, place_in(sp_op_upstream(op, 0), how, sp_op_input_shape(op, i), &start));
+    }
+}
+
+static sp_tensor *join(const char *name, sp_tensors parts, int axis, bool stacked) {
+    sp_op *op = sp_op_begin(name, join_backward, parts);
+    if (!op) return NULL;
+    if (parts.count < 1) return spi_op_fail(op, "there is nothing to join");
+    sp_tensor *first = parts.items[0];
+    joint how = {spi_axis(axis, first->view.ndim + stacked), parts.count, stacked};
+    sp_shape shape = sp_shape_of(stacked ? sp_unsqueeze(first, axis) : first);
+    if (sp_error()) return sp_op_end(op, NULL);
+
+    sp_dtype dtype = first->view.dtype;
+    for (int i = 1; i < parts.count; i++) {
+        sp_shape part = sp_shape_of(parts.items[i]), wanted = sp_shape_of(first);
+        if (!stacked) wanted.size[how.axis] = part.size[how.axis];
+        if (!spi_same_shape(part, wanted) ||
+            __builtin_add_overflow(shape.size[how.axis], stacked ? 1 : part.size[how.axis], &shape.size[how.axis])) {
+            return spi_op_fail(op, "%s and %s do not fit along axis %d", SPI_SHAPE_TEXT(first),
+                               spi_shape_text(part).text, axis);
+        }
+        dtype = spi_promote(dtype, parts.items[i]->view.dtype);
+    }
+    sp_tensor *out = sp_empty(shape, dtype);
+    int64_t start = 0;
+    for (int i = 0; i < parts.count; i++) {
+        spi_store(place_in(out, &how, sp_shape_of(parts.items[i]), &start), parts.items[i], false);
+    }
+    sp_op_set_attributes(op, &how, sizeof how);
+    return sp_op_end(op, out);
+}
+
+sp_tensor *sp_concat(sp_tensors parts, int axis) { return join("concat", parts, axis, false); }
+sp_tensor *sp_stack(sp_tensors parts, int axis) { return join("stack", parts, axis, true); }

@@ -1,0 +1,131 @@
+// Dense attention on the GPU: chooses the kernels for a problem. See docs/internals/dense-kernels-gpu.md.
+#include "kernels/cuda/dense/dense.cuh"
+
+#include <utility>
+
+namespace dense {
+namespace {
+
+// With one query a head, as in decoding, the heads that share their keys become the queries of one head. They then fill
+// a tile together, and the keys are read once.
+bool folds_heads(const spk_dense_problem *problem) { return problem->heads.q->size[2] == 1; }
+
+Strided strided(const spi_view *view) {
+    if (!view) return {};
+    auto stride = [&](int axis) { return view->size[axis] == 1 ? 0 : view->stride[axis]; };
+    return {view->data, stride(0), stride(1), stride(2), stride(3)};
+}
+
+// For the views that have a row for each query.
+Strided by_query(const spk_dense_problem *problem, const spi_view *view) {
+    Strided x = strided(view);
+    if (folds_heads(problem)) {
+        x.row_stride = x.head_stride;
+        x.head_stride *= problem->heads.q->size[1] / problem->heads.k->size[1];
+    }
+    return x;
+}
+
+Problem describe(const spk_dense_problem *problem) {
+    const spi_view *q = problem->heads.q, *k = problem->heads.k, *v = problem->heads.v, *mask = problem->mask;
+    bool folded = folds_heads(problem);
+    Problem p = {};
+    p.dtype = q->dtype;
+    p.batches = q->size[0];
+    p.kv_heads = k->size[1];
+    p.heads = folded ? p.kv_heads : q->size[1];
+    p.group = p.heads / p.kv_heads;
+    p.queries = folded ? q->size[1] / p.kv_heads : q->size[2];
+    p.keys = k->size[2];
+    p.key_width = int(k->size[3]);
+    p.value_width = int(v->size[3]);
+    p.reach = problem->causal && !folded ? p.keys - p.queries : p.keys;
+    p.scale = problem->scale;
+    p.mask_kind = !mask ? Mask::kNone : mask->dtype == SP_BOOL ? Mask::kKeep : Mask::kAdd;
+    p.q = by_query(problem, q);
+    p.k = strided(k);
+    p.v = strided(v);
+    p.mask = by_query(problem, mask);
+    return p;
+}
+
+Problem describe_with_results(const spk_dense_problem *problem) {
+    Problem p = describe(problem);
+    p.out = by_query(problem, problem->heads.out);
+    p.log_sums = problem->log_sums;
+    p.shifts = static_cast<char *>(p.log_sums) + p.batches * p.heads * p.queries * (p.dtype == SP_F64 ? 8 : 4);
+    return p;
+}
+
+bool is_broadcast(const spi_view *view) {
+    for (int axis = 0; axis < view->ndim; axis++)
+        if (view->size[axis] > 1 && view->stride[axis] == 0) return true;
+    return false;
+}
+
+spk_path path(const spk_dense_problem *problem) {
+    Problem p = describe(problem);
+    if (p.key_width > SPK_MAX_HEAD_WIDTH || p.value_width > SPK_MAX_HEAD_WIDTH)
+        return {false, "heads are wider than 1024"};
+    if (hopper_accepts(p)) return {true, "tiles on the tensor cores (wgmma)"};
+    return {true, mma_accepts(p) ? "tiles on the tensor cores (mma)" : "tiles without tensor cores"};
+}
+
+void forward(const spk_dense_problem *problem) {
+    Problem p = describe_with_results(problem);
+    if (hopper_accepts(p)) return hopper_forward(p);
+    mma_accepts(p) ? mma_forward(p) : general_forward(p);
+}
+
+void backward(const spk_dense_problem *problem, const spk_heads *gradients, const spi_view *dmask) {
+    Problem p = describe_with_results(problem);
+    p.dq = by_query(problem, gradients->q);
+    p.dk = strided(gradients->k);
+    p.dv = strided(gradients->v);
+    p.dout = by_query(problem, gradients->out);
+    p.dmask = by_query(problem, dmask);
+    bool deterministic = spi_current_settings()->deterministic;
+    if (dmask && deterministic && is_broadcast(dmask)) {
+        ordered_mask_gradient(p);
+        p.dmask = {};
+    }
+    if (hopper_accepts_backward(p)) return hopper_backward(p, deterministic);
+    mma_accepts(p) ? mma_backward(p) : general_backward(p);
+}
+
+// A thread a word. Bits past the last column repeat it.
+__global__ void pack_mask_kernel(Strided mask, Strided bits, int64_t heads, int64_t rows, int64_t columns,
+                                 int64_t count) {
+    int64_t words = ceil_div(columns, 32);
+    for (int64_t i = grid_thread(); i < count; i += grid_threads()) {
+        int64_t row = i % rows, word = i / rows % words, head = i / rows / words % heads;
+        int64_t batch = i / rows / words / heads;
+        uint32_t packed = 0;
+#pragma unroll 8
+        for (int bit = 0; bit < 32; bit++)
+            packed |= uint32_t(*mask.at<uint8_t>(batch, head, row, min(32 * word + bit, columns - 1)) != 0) << bit;
+        *bits.at<uint32_t>(batch, head, row, word) = packed;
+    }
+}
+
+}  // namespace
+
+bool pack_mask(Problem &p, bool by_key) {
+    if (p.mask_kind != Mask::kKeep) return true;
+    Strided mask = p.mask;
+    int64_t batches = mask.batch_stride ? p.batches : 1, heads = mask.head_stride ? p.heads : 1;
+    int64_t rows = mask.row_stride ? p.queries : 1, columns = mask.column_stride ? p.keys : 1;
+    if (by_key) {
+        std::swap(rows, columns);
+        std::swap(mask.row_stride, mask.column_stride);
+    }
+    int64_t words = ceil_div(columns, 32), count = batches * heads * rows * words;
+    p.mask_bits = {scratch<uint32_t>(count), batches > 1 ? heads * rows * words : 0, heads > 1 ? rows * words : 0,
+                   rows > 1 ? words : 0, words > 1};
+    return p.mask_bits.data &&
+           launch(pack_mask_kernel, grid_for(count, 128), 128, 0, mask, p.mask_bits, heads, rows, columns, count);
+}
+
+}  // namespace dense
+
+const spk_dense_kernels spk_dense_cuda = {dense::path, dense::forward, dense::backward};

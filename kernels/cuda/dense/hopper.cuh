@@ -1,0 +1,171 @@
+// What the Hopper kernels of dense attention share: the products of their tiles, the rings of buffers through
+// which warps hand tiles to each other, and the order in which the blocks, one on each SM, take their jobs.
+#pragma once
+#include "kernels/cuda/dense/fragments.cuh"
+#include "kernels/cuda/device/swizzled_tile.cuh"
+
+namespace dense {
+
+template <int Rows, int Width>
+using Tile = SwizzledTile<Rows, Width>;
+
+// The copy engine takes no expanded axis.
+inline bool can_map(const Problem &p, const Strided &x, int64_t heads, int64_t rows) {
+    return (x.batch_stride || p.batches == 1) && (x.head_stride || heads == 1) && (x.row_stride || rows == 1);
+}
+
+struct Maps {
+    TensorMap q, k, v, dout;
+
+    // For tiles of so many queries and keys.
+    bool make(const Problem &p, int queries, int keys) {
+        auto map = [&](TensorMap *to, const Strided &x, uint64_t heads, uint64_t rows, uint64_t width, int tile_rows) {
+            auto bytes = [](int64_t stride) { return uint64_t(stride ? 2 * stride : 16); };  // 0: an axis of size 1
+            return make_tensor_map(to, x.data, {width, rows, heads, uint64_t(p.batches)},
+                                   {bytes(x.row_stride), bytes(x.head_stride), bytes(x.batch_stride)}, tile_rows) ||
+                   sp_fail("the driver cannot describe a view to the copy engine");
+        };
+        return map(&q, p.q, p.heads, p.queries, p.key_width, queries) &&
+               map(&k, p.k, p.kv_heads, p.keys, p.key_width, keys) &&
+               map(&v, p.v, p.kv_heads, p.keys, p.value_width, keys) &&
+               (!p.dout.data || map(&dout, p.dout, p.heads, p.queries, p.value_width, queries));
+    }
+};
+
+// Calls body(Dk, Dv) with the constant widths of the instance that takes the problem.
+template <typename Body>
+bool with_hopper_widths(const Problem &p, Body body) {
+    int64_t widest = spi_max(p.key_width, p.value_width);
+    if (widest <= 64) return body(std::integral_constant<int, 64>(), std::integral_constant<int, 64>());
+    if (widest <= 128) return body(std::integral_constant<int, 128>(), std::integral_constant<int, 128>());
+    return body(std::integral_constant<int, 192>(), std::integral_constant<int, 128>());
+}
+
+// Starts dots[64, Rows] = own[64 rows from `first`, Width] * others[Rows, Width]^T.
+template <int OwnRows, int Rows, int Width>
+__device__ __forceinline__ void start_dot_rows(Sums<Rows> &dots, const Tile<OwnRows, Width> &own, int first,
+                                               const Tile<Rows, Width> &others) {
+    wgmma_begin();
+#pragma unroll
+    for (int c = 0; c < Width; c += 16) wgmma<false>(dots, own.descriptor(first, c), others.descriptor(0, c), c > 0);
+    wgmma_commit();
+}
+
+// Starts sums[64, Width] += weights[64, Rows] * others[Rows, Width].
+template <int Rows, int Width>
+__device__ __forceinline__ void start_add_weighted_rows(Sums<Width> &sums, Operand<Rows> &weights,
+                                                        const Tile<Rows, Width> &others) {
+    pin(sums);
+    pin(weights);
+    wgmma_begin();
+#pragma unroll
+    for (int r = 0; r < Rows; r += 16) {
+        constexpr int kFirst = Width < 128 ? Width : 128;  // one wgmma's columns
+        wgmma<true>(reinterpret_cast<Sums<kFirst> &>(sums), weights[r / 16], others.descriptor(r, 0), true);
+        if constexpr (Width > kFirst)
+            wgmma<true>(reinterpret_cast<Sums<Width - kFirst> &>(sums[kFirst / 8]), weights[r / 16],
+                        others.descriptor(r, kFirst), true);
+    }
+    wgmma_commit();
+}
+
+// Waits for all but the newest `Pending` products, after which `sums` may be read.
+template <int Pending, int N>
+__device__ __forceinline__ void await_product(float (&sums)[N][4]) {
+    wgmma_wait<Pending>();
+    pin(sums);
+}
+
+// The barriers of a ring of buffers. Writers and readers each count the turns, and turn n uses buffer n % Size.
+template <int Size>
+struct Ring {
+    uint64_t written[Size], read[Size];
+
+    __device__ void init(int writers, int reading_warps) {
+        for (int i = 0; i < Size; i++) {
+            mbarrier_init(written[i], writers);
+            mbarrier_init(read[i], 32 * reading_warps);
+        }
+    }
+    __device__ void await_room(unsigned turn) { mbarrier_wait(read[turn % Size], (turn / Size & 1) ^ 1); }
+    __device__ void await_data(unsigned turn) { mbarrier_wait(written[turn % Size], turn / Size & 1); }
+    // For the thread that drives the copy engine: waits for room, and returns the barrier for its loads.
+    __device__ uint64_t &begin_load(unsigned turn, int bytes) {
+        await_room(turn);
+        mbarrier_arrive_expecting(written[turn % Size], bytes);
+        return written[turn % Size];
+    }
+    // For whole warps.
+    __device__ void publish(unsigned turn) {
+        fence_async_readers();
+        __syncwarp();
+        if (threadIdx.x % 32 == 0) mbarrier_arrive(written[turn % Size]);
+    }
+    // Every lane arrives. It costs no more than one would, and compute-sanitizer can follow it.
+    __device__ void release(unsigned turn) { mbarrier_arrive(read[turn % Size]); }
+};
+
+// A job is one tile of rows of one head. Blocks that run together work on the same few heads, which stay in L2. Under
+// causal the tiles differ in cost, so a block takes them in pairs of equal cost: the last with the first, and so on.
+struct Schedule {
+    unsigned heads, tiles, jobs;
+    unsigned paired;  // 0 or 1
+
+    Schedule(const Problem &p, int64_t heads, int64_t tiles)
+        : heads(unsigned(heads)),
+          tiles(unsigned(tiles)),
+          jobs(unsigned(p.batches * heads * tiles)),
+          paired(p.reach < p.keys && jobs > unsigned(sm_count())) {}
+    unsigned blocks() const { return grid_for(jobs, 1 + paired, 1); }
+
+    // The block's n-th job.
+    __device__ unsigned index(unsigned n) const {
+        return (((n >> paired) * gridDim.x + blockIdx.x) << paired) + (n & paired);
+    }
+    __device__ bool has(unsigned n) const { return index(n) < jobs; }
+    __device__ int batch(unsigned n) const { return index(n) / tiles / heads; }
+    __device__ int head(unsigned n) const { return index(n) / tiles % heads; }
+    __device__ int tile(unsigned n) const {
+        unsigned place = index(n) % tiles;
+        return place % 2 ? place / 2 : tiles - 1 - place / 2;
+    }
+};
+
+// A job of the kernels that own queries. Queries that see no key still take one step, in which all is hidden.
+struct QueryJob {
+    int batch, head, first_query, key_end;
+
+    __device__ QueryJob(const Problem &p, const Schedule &schedule, unsigned n, int queries)
+        : batch(schedule.batch(n)),
+          head(schedule.head(n)),
+          first_query(schedule.tile(n) * queries),
+          key_end(max(int(p.keys_seen(first_query + queries)), 1)) {}
+};
+
+// The keys and values that those kernels walk over.
+template <int Step, int KeyWidth, int ValueWidth, int Buffers>
+struct KeySteps {
+    Tile<Step, KeyWidth> k_tiles[Buffers];
+    Tile<Step, ValueWidth> v_tiles[Buffers];
+    Ring<Buffers> k_ring, v_ring;
+
+    __device__ Tile<Step, KeyWidth> &k(unsigned turn) { return k_tiles[turn % Buffers]; }
+    __device__ Tile<Step, ValueWidth> &v(unsigned turn) { return v_tiles[turn % Buffers]; }
+    __device__ void init(int reading_warps) {
+        k_ring.init(1, reading_warps);
+        v_ring.init(1, reading_warps);
+    }
+    __device__ __forceinline__ void load(const Problem &p, const Maps &maps, const QueryJob &job, unsigned &turn) {
+        int kv_head = job.head / int(p.group);
+#pragma unroll 1
+        for (int key = 0; key < job.key_end; key += Step, turn++) {
+            k(turn).load(maps.k, k_ring.begin_load(turn, sizeof k_tiles[0]), job.batch, kv_head, key);
+            v(turn).load(maps.v, v_ring.begin_load(turn, sizeof v_tiles[0]), job.batch, kv_head, key);
+        }
+    }
+};
+
+// dense_hopper_dq.cu
+bool hopper_query_gradient(Problem p, const RowTerms *terms);
+
+}  // namespace dense

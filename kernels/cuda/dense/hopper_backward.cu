@@ -1,0 +1,280 @@
+// The backward pass of dense attention on Hopper.
+//
+// A block owns 128 keys, and walks over the queries 64 at a time. Its four warpgroups form a pipeline:
+//   0     one thread feeds tiles to the copy engine
+//   2, 3  own 64 of the keys each: they compute P^T and dS^T, add to dV and dK, and leave dS^T in shared memory
+//   1     multiplies dS by K, and adds the result to dQ's f32 sums in global memory
+// Blocks add to those sums in no fixed order, so the last bits of dQ can differ between runs. Where that
+// must not be, and for the widest heads, which need its registers, warpgroup 1 is left out and dQ gets a walk of its
+// own.
+#include "kernels/cuda/dense/hopper.cuh"
+
+namespace dense {
+namespace {
+
+constexpr int kKeys = 2 * kGroupRows, kStep = RowTerms::kRows;
+
+// A warp's 16 x 64 sums as they lie in its registers. dQ's sums are [B, H, ceil(Nq / 64), panels, 4 warps] of these.
+struct WarpSums {
+    float4 of[kPanel / 8][32];
+};
+
+template <int KeyWidth, int ValueWidth, bool AddsDq>
+struct Shared {
+    static constexpr bool kAddsDq = AddsDq;
+    static constexpr int kKeyWidth = KeyWidth, kValueWidth = ValueWidth, kPanels = KeyWidth / kPanel;
+    static constexpr int kGroups = AddsDq ? 4 : 3;
+    static constexpr int kKeyBuffers = KeyWidth == 64 ? 2 : 1, kQueryBuffers = KeyWidth == 64 ? 4 : 3;
+    static constexpr int kScoreBuffers = 2;
+    Tile<kKeys, KeyWidth> k[kKeyBuffers];
+    Tile<kKeys, ValueWidth> v[kKeyBuffers];
+    Tile<kStep, KeyWidth> q[kQueryBuffers];
+    Tile<kStep, ValueWidth> dout[kQueryBuffers];
+    std::conditional_t<AddsDq, Tile<kKeys, kStep>, char> ds[kScoreBuffers];
+    std::conditional_t<AddsDq, WarpSums, char> dq[2][kGroupWarps];
+    RowTerms terms[kQueryBuffers];
+    Ring<kKeyBuffers> key_ring;
+    Ring<kQueryBuffers> query_ring;
+    Ring<kScoreBuffers> score_ring;
+};
+
+struct Buffers : Maps {
+    RowTerms *terms;
+    WarpSums *dq;
+};
+
+// A place in the block's n-th job: the steps go over the queries that see its keys, for each head that shares them.
+struct Walk {
+    int batch, kv_head, first_key, head, query;
+
+    __device__ Walk(const Problem &p, const Schedule &schedule, unsigned n)
+        : batch(schedule.batch(n)),
+          kv_head(schedule.head(n)),
+          first_key(schedule.tile(n) * kKeys),
+          head(kv_head * int(p.group)),
+          query(first_query(p)) {}
+    __device__ int first_query(const Problem &p) const { return max(first_key - int(p.reach), 0) / kStep * kStep; }
+
+    // False at the end of the job.
+    __device__ bool advance(const Problem &p) {
+        if ((query += kStep) < int(p.queries)) return true;
+        query = first_query(p);
+        return ++head < (kv_head + 1) * int(p.group);
+    }
+};
+
+template <typename S>
+__device__ __forceinline__ void load_tiles(S &shared, const Problem &p, const Buffers &buffers,
+                                           const Schedule &schedule) {
+    for (unsigned n = 0, turn = 0; schedule.has(n); n++) {
+        Walk job(p, schedule, n);
+        uint64_t &keys_landed = shared.key_ring.begin_load(n, sizeof shared.k[0] + sizeof shared.v[0]);
+        shared.k[n % S::kKeyBuffers].load(buffers.k, keys_landed, job.batch, job.kv_head, job.first_key);
+        shared.v[n % S::kKeyBuffers].load(buffers.v, keys_landed, job.batch, job.kv_head, job.first_key);
+        do {
+            unsigned now = turn % S::kQueryBuffers;
+            uint64_t &landed =
+                shared.query_ring.begin_load(turn++, sizeof shared.q[0] + sizeof shared.dout[0] + sizeof(RowTerms));
+            shared.q[now].load(buffers.q, landed, job.batch, job.head, job.query);
+            shared.dout[now].load(buffers.dout, landed, job.batch, job.head, job.query);
+            const RowTerms *terms = buffers.terms + query_tile_index(p, job.batch, job.head, job.query);
+            bulk_load(&shared.terms[now], terms, sizeof(RowTerms), landed);
+        } while (job.advance(p));
+    }
+}
+
+template <typename S>
+__device__ __forceinline__ void sum_key_gradients(S &shared, const Problem &p, const Schedule &schedule, int warp) {
+    // Narrow heads have the registers for S and dP at once. Wide heads start dP only when P has been rounded.
+    // K and V stay in shared memory: ptxas 13.0 overwrites the registers of a wgmma operand that outlives a turn.
+    constexpr bool kBothAtOnce = S::kKeyWidth == 64;
+    const int lane = threadIdx.x % 32, group_row = warp / kGroupWarps * kGroupRows;
+    const int matrix_row = 16 * warp + lane % 16, matrix_column = lane / 16 * 8;  // for stmatrix
+    const float factor = float(p.scale * kLog2E);
+    for (unsigned n = 0, turn = 0; schedule.has(n); n++) {
+        Walk job(p, schedule, n);
+        auto &k = shared.k[n % S::kKeyBuffers];
+        auto &v = shared.v[n % S::kKeyBuffers];
+        Sums<S::kKeyWidth> dk = {};
+        Sums<S::kValueWidth> dv = {};
+        shared.key_ring.await_data(n);
+        do {
+            unsigned now = turn % S::kQueryBuffers;
+            const RowTerms &terms = shared.terms[now];
+            Sums<kStep> s, ds;
+            Operand<kStep> weights, rounded_ds;
+            shared.query_ring.await_data(turn);
+            start_dot_rows(s, k, group_row, shared.q[now]);
+            if constexpr (kBothAtOnce) start_dot_rows(ds, v, group_row, shared.dout[now]);
+            await_product<kBothAtOnce>(s);
+            hide_unseen<true>(s, p, job.batch, job.head, job.query, job.first_key + 16 * warp);
+            for_elements(s, [&](int i, int e) {
+                s[i][e] = exp2_approx(fmaf(s[i][e], factor, -terms.log_sum[lane_column(i) + e % 2]));
+            });
+            round_to_operand(weights, s);
+            pin(weights);
+            if constexpr (!kBothAtOnce) start_dot_rows(ds, v, group_row, shared.dout[now]);
+            start_add_weighted_rows(dv, weights, shared.dout[now]);
+            await_product<1>(ds);
+            for_elements(ds, [&](int i, int e) {
+                float weight = kBothAtOnce ? s[i][e] : element_of(weights, i, e);
+                ds[i][e] = weight * (ds[i][e] - terms.delta[lane_column(i) + e % 2]);
+            });
+            round_to_operand(rounded_ds, ds);
+            start_add_weighted_rows(dk, rounded_ds, shared.q[now]);
+            if constexpr (S::kAddsDq) {
+                shared.score_ring.await_room(turn);
+#pragma unroll
+                for (int c = 0; c < kStep; c += 16)
+                    stmatrix_x4(shared.ds[turn % S::kScoreBuffers].at(matrix_row, c + matrix_column),
+                                rounded_ds[c / 16]);
+                shared.score_ring.publish(turn);
+            }
+            await_product<0>(dk);
+            pin(dv);
+            shared.query_ring.release(turn++);
+        } while (job.advance(p));
+        shared.key_ring.release(n);
+        scale_rows(dk, {float(p.scale), float(p.scale)});
+        store_rows(dk, p.dk, job.batch, job.kv_head, job.first_key + 16 * warp, p.keys, p.key_width);
+        store_rows(dv, p.dv, job.batch, job.kv_head, job.first_key + 16 * warp, p.keys, p.value_width);
+    }
+}
+
+// Adds a warp's sums to global memory, by way of a buffer that its last addition but one has used.
+__device__ __forceinline__ void add_through(WarpSums &buffer, WarpSums &total, const Sums<kPanel> &sums) {
+    int lane = threadIdx.x % 32;
+    if (lane == 0) bulk_wait_read<1>();
+    __syncwarp();
+#pragma unroll
+    for (int n = 0; n < kPanel / 8; n++)
+        buffer.of[n][lane] = make_float4(sums[n][0], sums[n][1], sums[n][2], sums[n][3]);
+    fence_async_readers();
+    __syncwarp();
+    if (lane == 0) bulk_add_f32(&total, &buffer, sizeof buffer);
+}
+
+template <typename S>
+__device__ __forceinline__ void sum_query_gradients(S &shared, const Problem &p, const Buffers &buffers,
+                                                    const Schedule &schedule, int warp) {
+    for (unsigned n = 0, turn = 0; schedule.has(n); n++) {
+        Walk job(p, schedule, n);
+        const auto &k = shared.k[n % S::kKeyBuffers];
+        shared.key_ring.await_data(n);
+        do {
+            const auto &ds = shared.ds[turn % S::kScoreBuffers];
+            WarpSums *totals =
+                buffers.dq + query_tile_index(p, job.batch, job.head, job.query) * S::kPanels * kGroupWarps;
+            shared.score_ring.await_data(turn);
+#pragma unroll
+            for (int panel = 0; panel < S::kPanels; panel++) {
+                Sums<kPanel> dq;
+                wgmma_begin();
+#pragma unroll
+                for (int key = 0; key < kKeys; key += 16)
+                    wgmma<true>(dq, ds.descriptor(key, 0), k.descriptor(key, panel * kPanel), key > 0);
+                wgmma_commit();
+                await_product<0>(dq);
+                if (panel == S::kPanels - 1) shared.score_ring.release(turn);
+                add_through(shared.dq[(turn * S::kPanels + panel) % 2][warp], totals[panel * kGroupWarps + warp], dq);
+            }
+            turn++;
+        } while (job.advance(p));
+        shared.key_ring.release(n);
+    }
+    bulk_wait_read<0>();  // shared memory goes when the block ends
+}
+
+template <typename S>
+__global__ __launch_bounds__(S::kGroups *kGroupThreads,
+                             1) void backward_kernel(const __grid_constant__ Problem p,
+                                                     const __grid_constant__ Buffers buffers,
+                                                     const __grid_constant__ Schedule schedule) {
+    if (kHopperCode) {
+        S &shared = swizzle_aligned_shared<S>();
+        if (threadIdx.x == 0) {
+            shared.key_ring.init(1, (S::kGroups - 1) * kGroupWarps);
+            shared.query_ring.init(1, 2 * kGroupWarps);
+            shared.score_ring.init(2 * kGroupWarps, kGroupWarps);
+            fence_async_readers();
+        }
+        __syncthreads();
+        int warp = warp_index(), first_owner = (S::kGroups - 2) * kGroupWarps;
+        if (warp < kGroupWarps) {
+            shrink_registers<24>();
+            if (threadIdx.x == 0) load_tiles(shared, p, buffers, schedule);
+        } else if (warp >= first_owner) {
+            grow_registers<S::kAddsDq ? 208 : 240>();
+            sum_key_gradients(shared, p, schedule, warp - first_owner);
+        } else if constexpr (S::kAddsDq) {
+            shrink_registers<72>();
+            sum_query_gradients(shared, p, buffers, schedule, warp - kGroupWarps);
+        }
+    }
+}
+
+// The two kernels around it have a block for each step of queries.
+struct QueryTile {
+    int batch, head, first;
+
+    __device__ explicit QueryTile(const Problem &p) {
+        unsigned tiles = unsigned(ceil_div(p.queries, kStep));
+        batch = blockIdx.x / tiles / unsigned(p.heads);
+        head = blockIdx.x / tiles % unsigned(p.heads);
+        first = blockIdx.x % tiles * kStep;
+    }
+};
+
+// Computes the row terms, and clears dQ's sums.
+__global__ void prepare_kernel(const __grid_constant__ Problem p, RowTerms *terms, WarpSums *all_dq, int panels) {
+    QueryTile tile(p);
+    int query = tile.first + threadIdx.x / 4;
+    float2 own = row_terms(p, tile.batch, tile.head, query);
+    if (threadIdx.x % 4 == 0) save_row_terms(terms[blockIdx.x], query, own);
+    WarpSums *sums = all_dq + int64_t(blockIdx.x) * panels * kGroupWarps;
+    for (int i = 0; i < panels * kGroupWarps; i++) sums[i].of[threadIdx.x / 32][threadIdx.x % 32] = {};
+}
+
+// Scales and rounds dQ's sums, with a warp for each WarpSums.
+__global__ void finish_kernel(const __grid_constant__ Problem p, const WarpSums *all_dq) {
+    QueryTile tile(p);
+    int warp = threadIdx.x / 32, first_column = warp / kGroupWarps * kPanel;
+    const WarpSums &sums = all_dq[int64_t(blockIdx.x) * (blockDim.x / 32) + warp];
+    Sums<kPanel> dq;
+#pragma unroll
+    for (int n = 0; n < kPanel / 8; n++) load_vector(dq[n], &sums.of[n][threadIdx.x % 32].x);
+    scale_rows(dq, {float(p.scale), float(p.scale)});
+    Strided panel = p.dq;
+    panel.data = p.dq.at<bf16>(0, 0) + first_column;
+    store_rows(dq, panel, tile.batch, tile.head, tile.first + warp % kGroupWarps * 16, p.queries,
+               p.key_width - first_column);
+}
+
+template <typename S>
+bool run(Problem &p) {
+    unsigned tiles = unsigned(query_tile_index(p, p.batches, 0, 0));
+    int dq_panels = S::kAddsDq ? S::kPanels : 0;
+    Schedule schedule(p, p.kv_heads, ceil_div(p.keys, kKeys));
+    Buffers buffers;
+    buffers.terms = scratch<RowTerms>(tiles);
+    buffers.dq = S::kAddsDq ? scratch<WarpSums>(int64_t(tiles) * dq_panels * kGroupWarps) : nullptr;
+    if (sp_error() || !launch(prepare_kernel, tiles, 4 * kStep, 0, p, buffers.terms, buffers.dq, dq_panels) ||
+        !buffers.make(p, kStep, kKeys) || !pack_mask(p, true) ||
+        !launch(backward_kernel<S>, schedule.blocks(), S::kGroups * kGroupThreads, sizeof(S), p, buffers, schedule))
+        return false;
+    if (!S::kAddsDq) return hopper_query_gradient(p, buffers.terms);
+    return launch(finish_kernel, tiles, dq_panels * kGroupThreads, 0, p, buffers.dq);
+}
+
+}  // namespace
+
+bool hopper_accepts_backward(const Problem &p) { return hopper_accepts(p) && can_map(p, p.dout, p.heads, p.queries); }
+
+void hopper_backward(Problem p, bool deterministic) {
+    with_hopper_widths(p, [&](auto key_width, auto value_width) {
+        if (deterministic) return run<Shared<key_width, value_width, false>>(p);
+        return run<Shared<key_width, value_width, key_width <= 128>>(p);
+    });
+}
+
+}  // namespace dense

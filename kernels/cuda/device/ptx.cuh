@@ -1,0 +1,121 @@
+// The only file with inline PTX: thin wrappers for sm_80 and later. tests/emulator/ has a CPU twin of each, so include
+// this file as "kernels/cuda/device/ptx.cuh", by its full path.
+//
+// Tensor-core operands are made of 8x8 tiles of bf16. A tile is one register across the warp: with g = lane / 4 and
+// t = lane % 4, a lane holds row g, columns 2t (low half) and 2t + 1 (high half).
+#pragma once
+#include <cuda_bf16.h>
+#include <cuda_runtime.h>
+#include <stdint.h>
+
+// The block's dynamic shared memory, aligned to 16 bytes.
+template <typename T>
+__device__ __forceinline__ T *dynamic_shared() {
+    extern __shared__ __align__(16) unsigned char dynamic_shared_bytes[];
+    return reinterpret_cast<T *>(dynamic_shared_bytes);
+}
+
+__device__ __forceinline__ uint32_t shared_address(const void *pointer) {
+    return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// D[16, 8] += A[16, 16] * B[16, 8], by all 32 lanes together.
+//   a[0]: rows 0-7, k 0-7    a[2]: rows 0-7, k 8-15     b0: B[2t][g], B[2t + 1][g], a tile of B transposed ([n, k])
+//   a[1]: rows 8-15, k 0-7   a[3]: rows 8-15, k 8-15    b1: the same for k 8-15
+//   d[0], d[1]: D[g][2t], D[g][2t + 1]                  d[2], d[3]: the same in row g + 8
+__device__ __forceinline__ void mma_bf16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// Loads four tiles from shared memory. Lane 8i + r gives the address of row r of tile i: 16 bytes, aligned to 16. The
+// _trans form delivers each tile transposed.
+__device__ __forceinline__ void ldmatrix_x4(uint32_t (&tiles)[4], const void *row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(tiles[0]), "=r"(tiles[1]), "=r"(tiles[2]), "=r"(tiles[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+}
+
+__device__ __forceinline__ void ldmatrix_x4_trans(uint32_t (&tiles)[4], const void *row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(tiles[0]), "=r"(tiles[1]), "=r"(tiles[2]), "=r"(tiles[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+}
+
+// Transposes a tile in registers.
+__device__ __forceinline__ uint32_t movmatrix_trans(uint32_t tile) {
+    uint32_t transposed;
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(transposed) : "r"(tile));
+    return transposed;
+}
+
+// Starts a copy of 16 aligned bytes from global to shared memory. Where `valid` is false it reads nothing and writes
+// zeros.
+__device__ __forceinline__ void cp_async_16(void *shared, const void *global, bool valid = true) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
+                 "r"(valid ? 16 : 0)
+                 : "memory");
+}
+
+// The same only where `wanted`, without the branch that the compiler would put round it.
+__device__ __forceinline__ void cp_async_16_if(bool wanted, void *shared, const void *global, bool valid) {
+    asm volatile(
+        "{ .reg .pred wanted, zeros; setp.ne.b32 wanted, %2, 0; setp.eq.b32 zeros, %3, 0;\n"
+        "@wanted cp.async.cg.shared.global [%0], [%1], 16, zeros; }" ::"r"(shared_address(shared)),
+        "l"(global), "r"(int(wanted)), "r"(int(valid))
+        : "memory");
+}
+
+// Closes a group: this thread's copies since the last commit, which may be none.
+__device__ __forceinline__ void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but this thread's newest `Pending` groups. Other threads see the data only after a barrier.
+template <int Pending>
+__device__ __forceinline__ void cp_async_wait() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+// 2^x within 2 ulp. Subnormal results become zero.
+__device__ __forceinline__ float exp2_approx(float x) {
+    float y;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
+// 1 / x within 1 ulp. Subnormals count as zero.
+__device__ __forceinline__ float reciprocal_approx(float x) {
+    float y;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
+// Rounds two floats to nearest even and packs them as they would lie in memory.
+__device__ __forceinline__ uint32_t pack_bf16x2(float low, float high) {
+    uint32_t pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+// Adds to two floats in global memory, aligned to 8 bytes. Each addition is atomic.
+__device__ __forceinline__ void red_add_f32x2(float *global, float x, float y) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("red.global.add.v2.f32 [%0], {%1,%2};" ::"l"(global), "f"(x), "f"(y) : "memory");
+#else
+    atomicAdd(global, x);
+    atomicAdd(global + 1, y);
+#endif
+}
+
+// The same for four floats, aligned to 16 bytes.
+__device__ __forceinline__ void red_add_f32x4(float *global, float x, float y, float z, float w) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("red.global.add.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(global), "f"(x), "f"(y), "f"(z), "f"(w) : "memory");
+#else
+    red_add_f32x2(global, x, y);
+    red_add_f32x2(global + 2, z, w);
+#endif
+}

@@ -1,0 +1,32 @@
+// Warpgroups, and the tiles in shared memory that their wgmma and the copy engine take.
+#pragma once
+#include "kernels/cuda/device/hopper.cuh"
+#include "kernels/cuda/device/launch.cuh"
+
+constexpr int kGroupThreads = 128, kGroupWarps = 4, kGroupRows = 64;  // of a warpgroup
+constexpr int kPanel = 64;                                            // the columns in a swizzled row
+
+// The shuffle shows the compiler that a warp agrees on the value, so that descriptors stay in uniform registers.
+__device__ __forceinline__ int warp_index() { return __shfl_sync(kFullWarp, threadIdx.x / 32, 0); }
+
+// bf16 [Rows, Width] in shared memory, as panels of 64 columns.
+template <int Rows, int Width>
+struct alignas(1024) SwizzledTile {
+    static constexpr int kPanels = (Width + kPanel - 1) / kPanel;
+    bf16 panels[kPanels][Rows][kPanel];
+
+    // The eight elements from `column` on.
+    __device__ bf16 *at(int row, int column) { return &panels[column / kPanel][row][(column ^ row * 8) & 56]; }
+
+    __device__ void load(const TensorMap &map, uint64_t &barrier, int batch, int head, int first_row) {
+#pragma unroll
+        for (int i = 0; i < kPanels; i++) tensor_load(panels[i], map, barrier, i * kPanel, first_row, head, batch);
+    }
+
+    // For the operand whose corner is at this row, a multiple of 8, and column.
+    __device__ uint32_t descriptor(int row, int column) const {
+        constexpr uint32_t kPanelStep = sizeof panels[0] / 16;
+        return shared_address(this) / 16 + (kPanelStep << 16) + column / kPanel * kPanelStep + row * (kPanel / 8) +
+               column % kPanel / 8;
+    }
+};

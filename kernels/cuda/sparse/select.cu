@@ -1,0 +1,128 @@
+// Selection from scores, and from factors that the tensor cores cannot take, by way of their scores for a bounded
+// number of rows at a time.
+#include "kernels/cuda/sparse/select.cuh"
+
+namespace {
+
+// A warp takes a row, lists the keys that beat the best k so far, and cuts the list back when it fills. `scores` starts
+// at the slab's first row. Lists are in shared memory unless `global_lists` is given.
+template <typename T, typename R = Rank<Acc<T>>>
+__global__ void __launch_bounds__(32 * kMostListWarps)
+    select_kernel(Selection s, Slab slab, Rows<T> scores, char *global_lists) {
+    constexpr int kLoads = 16;
+    for (int64_t i = grid_thread() / 32; i < slab.rows(); i += grid_threads() / 32) {
+        int64_t batch = i / slab.queries, query = i % slab.queries, visible = s.visible(slab.first_query + query);
+        const T *row = scores.row(batch, 0, query);
+        KeyList<R> list(s, global_lists ? global_lists + grid_thread() / 32 * s.list_bytes<R>()
+                                        : dynamic_shared<char>() + warp_id() * s.list_bytes<R>());
+        R floor = 0;
+        // Scores that rise with the index would fill the list again and again, so the last keys first give a bound.
+        if (visible > 4 * s.capacity) {
+            for (int n = lane_id(); n < s.capacity; n += 32)
+                list.ranks[n] = rank_of(Acc<T>(row[visible - s.capacity + n]));
+            __syncwarp();
+            floor = max(find_cut(list.ranks, int(s.capacity), s.topk).rank, R(1)) - 1;
+            __syncwarp();
+        }
+        for (int64_t first = 0; first < visible; first += 32 * kLoads) {
+            int left = int(min(visible - first, int64_t(32) * kLoads)) - lane_id();
+            unsigned wanted = 0;  // a bit for each load
+#pragma unroll
+            for (int n = 0; n < kLoads; n++)
+                wanted |= unsigned(rank_of(32 * n < left ? Acc<T>(row[first + lane_id() + 32 * n]) : -INFINITY) > floor)
+                          << n;
+            for (unsigned loads = __reduce_or_sync(kFullWarp, wanted); loads; loads &= loads - 1) {
+                int n = __ffs(loads) - 1, key = int(first + lane_id() + 32 * n);
+                unsigned takers = __ballot_sync(kFullWarp, wanted >> n & 1);
+                int at = list.count + __popc(takers & lanes_below());
+                if (wanted >> n & 1) list.keys[at] = key, list.ranks[at] = rank_of(Acc<T>(row[key]));
+                list.count += __popc(takers);
+                if (list.count + 32 > s.capacity) floor = max(floor, list.keep_best(s.topk));
+            }
+        }
+        list.write_best(s.topk, s.result(slab.first_batch + batch, slab.first_query + query));
+    }
+}
+
+constexpr int kTile = 64, kDepth = 16, kScoreThreads = 128;
+
+// A block takes 64 queries by 64 keys, and a thread 8 by 4 of them.
+template <typename T, typename A = Acc<T>>
+__global__ void __launch_bounds__(kScoreThreads)
+    score_kernel(Selection s, Slab slab, Rows<T> sq, Rows<T> sk, int64_t width, Rows<A> scores) {
+    __shared__ __align__(16) A queries[kDepth][kTile + 4], keys[kDepth][kTile + 4];
+    int64_t batch = slab.first_batch + blockIdx.z, first_query = blockIdx.y * kTile,
+            first_key = int64_t(blockIdx.x) * kTile;
+    if (first_key >= s.visible(slab.first_query + first_query + kTile - 1)) return;
+    int own_query = threadIdx.x / 16 * 8, own_key = threadIdx.x % 16 * 4;
+    const T *query_rows = sq.row(batch, 0, slab.first_query + first_query), *key_rows = sk.row(batch, 0, first_key);
+    A sums[8][4] = {};
+    for (int64_t first = 0; first < width; first += kDepth) {
+        __syncthreads();
+#pragma unroll
+        for (int i = 0; i < kTile * kDepth; i += kScoreThreads) {
+            int row = (i + threadIdx.x) / kDepth, depth = threadIdx.x % kDepth;
+            int64_t at = first + depth;
+            queries[depth][row] =
+                at < width && first_query + row < slab.queries ? A(query_rows[row * sq.row_stride + at]) : A(0);
+            keys[depth][row] = at < width && first_key + row < s.keys ? A(key_rows[row * sk.row_stride + at]) : A(0);
+        }
+        __syncthreads();
+#pragma unroll
+        for (int depth = 0; depth < kDepth; depth++) {
+            A of_queries[8], of_keys[4];
+            load_vector(of_queries, &queries[depth][own_query]);
+            load_vector(of_keys, &keys[depth][own_key]);
+#pragma unroll
+            for (int i = 0; i < 32; i++) sums[i / 4][i % 4] += of_queries[i / 4] * of_keys[i % 4];
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        if (first_query + own_query + i < slab.queries)
+            store_vector(scores.row(blockIdx.z, 0, first_query + own_query + i) + first_key + own_key, sums[i]);
+}
+
+template <typename T, typename A = Acc<T>>
+void select_as(const spk_selection &selection) {
+    constexpr int64_t kScratchBytes = 256 << 20;
+    Selection s(selection);
+    int warps = s.list_warps<Rank<A>>();
+    size_t list_bytes = s.list_bytes<Rank<A>>();
+    bool in_shared = list_bytes <= shared_limit();
+    int blocks_per_sm = in_shared ? 256 : 2;
+    char *lists = in_shared ? nullptr : scratch<char>(grid_for(s.batches * s.queries, 1, blocks_per_sm) * list_bytes);
+    if (!in_shared && !lists) return;
+    auto select_rows = [&](auto kernel, Slab slab, auto scores) {
+        return launch(kernel, grid_for(slab.rows(), warps, blocks_per_sm), 32 * warps,
+                      in_shared ? warps * list_bytes : 0, s, slab, scores, lists);
+    };
+    if (selection.scores) {
+        select_rows(select_kernel<T>, {0, s.batches, 0, s.queries}, Rows<T>(selection.scores));
+        return;
+    }
+    Rows<A> scores;
+    scores.row_stride = round_up(s.keys, kTile);
+    Slab largest = s.largest_slab(kScratchBytes / (scores.row_stride * sizeof(A)));
+    scores.batch_stride = largest.queries * scores.row_stride;
+    scores.data = scratch<A>(largest.batches * scores.batch_stride);
+    if (!scores.data) return;
+    s.each_slab(largest, [&](Slab slab) {
+        dim3 grid(unsigned(scores.row_stride / kTile), unsigned(ceil_div(slab.queries, kTile)), unsigned(slab.batches));
+        return launch(score_kernel<T>, grid, kScoreThreads, 0, s, slab, Rows<T>(selection.sq), Rows<T>(selection.sk),
+                      selection.sq->size[2], scores) &&
+               select_rows(select_kernel<A>, slab, scores);
+    });
+}
+
+void select_keys(const spk_selection *selection) {
+    if (spi_view_numel(selection->index) == 0) return;
+    if (short_selection_accepts(*selection)) return select_in_short_context(*selection);
+    if (factor_selection_accepts(*selection)) return select_from_factors(*selection);
+    with_float_type((selection->scores ? selection->scores : selection->sq)->dtype,
+                    [&](auto x) { select_as<decltype(x)>(*selection); });
+}
+
+}  // namespace
+
+const spk_select_kernels spk_select_cuda = {select_keys};

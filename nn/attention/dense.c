@@ -1,0 +1,136 @@
+// Dense attention as one node. It saves each row's log-sum-exp, from which the backward kernel recomputes the weights.
+#include "kernels/dense.h"
+
+#include <math.h>
+
+#include "nn/attention/reference.h"
+#include "nn/module.h"
+
+enum { MASK_INPUT = SPI_V + 1 };
+enum { SAVED_MASK = SPI_HEAD_TENSORS, SAVED_LOG_SUMS };
+
+// A mask, or its gradient, as [B, H, Nq, Nk].
+static const spi_view *expanded(const sp_tensor *mask, const spk_heads *heads, spi_view *view) {
+    if (!mask) return NULL;
+    *view = mask->view;
+    spi_view_expand(view, SP_SHAPE(heads->q->size[0], heads->q->size[1], heads->q->size[2], heads->k->size[2]));
+    return view;
+}
+
+static sp_dtype kernel_mask_dtype(const sp_tensor *mask, sp_dtype dtype) {
+    return mask->view.dtype == SP_BOOL ? SP_BOOL : spi_sum_dtype(dtype);
+}
+
+// sp_cast, without writing out the axes along which x was expanded.
+static sp_tensor *cast_compactly(sp_tensor *x, sp_dtype dtype) {
+    for (int axis = 0; axis < sp_ndim(x); axis++) {
+        if (sp_stride(x, axis) == 0) x = sp_slice(x, axis, 0, 1);
+    }
+    return sp_cast(x, dtype);
+}
+
+static void dense_backward(sp_op *op) {
+    sp_tensor *saved[SPI_HEAD_TENSORS], *gradients[SPI_HEAD_TENSORS], *mask = sp_op_saved(op, SAVED_MASK);
+    sp_tensor *dmask =
+        sp_op_wants_grad(op, MASK_INPUT) ? sp_full(sp_op_input_shape(op, MASK_INPUT), 0, mask->view.dtype) : NULL;
+    if (!spi_begin_head_gradients(op, saved, gradients)) return;
+    spi_view mask_view, dmask_view;
+    spk_dense_problem problem = *(const spk_dense_problem *)sp_op_attributes(op);
+    problem.heads = spi_head_views(saved);
+    problem.mask = expanded(mask, &problem.heads, &mask_view);
+    spk_heads gradient_views = spi_head_views(gradients);
+    spk_dense(op->device, problem.heads.q->dtype)
+        ->backward(&problem, &gradient_views, expanded(dmask, &problem.heads, &dmask_view));
+    for (int i = SPI_Q; i <= SPI_V; i++) sp_op_add_grad(op, i, gradients[i]);
+    if (dmask) sp_op_add_grad(op, MASK_INPUT, dmask);
+}
+
+static sp_tensor *fused_dense(const spi_heads *heads, sp_attention_options options) {
+    sp_op *op = sp_op_begin("dense_attention", dense_backward, SP_TENSORS(heads->q, heads->k, heads->v));
+    if (!op) return NULL;
+    sp_op_add_input(op, options.mask);
+    sp_tensor *tensors[SPI_HEAD_TENSORS] = {heads->q, heads->k, heads->v};
+    for (int i = SPI_Q; i <= SPI_V; i++) tensors[i] = spi_rows_for_kernel(tensors[i], heads->dtype);
+    tensors[SPI_OUT] = spi_empty_heads_like(tensors[SPI_Q], heads->value_width);
+    sp_tensor *mask = options.mask ? cast_compactly(options.mask, kernel_mask_dtype(options.mask, heads->dtype)) : NULL;
+    sp_tensor *log_sums =
+        sp_empty(SP_SHAPE(2, heads->batch, heads->heads, heads->queries), spi_sum_dtype(heads->dtype));
+    if (sp_error()) return sp_op_end(op, NULL);
+
+    spi_view mask_view;
+    spk_dense_problem problem = {spi_head_views(tensors), heads->scale,       options.causal, NULL,
+                                 options.cpu_tile,        log_sums->view.data};
+    problem.mask = expanded(mask, &problem.heads, &mask_view);
+    spk_dense(op->device, problem.heads.q->dtype)->forward(&problem);
+    for (int i = SPI_Q; i <= SPI_OUT; i++) sp_op_save(op, tensors[i]);
+    sp_op_save(op, mask);
+    sp_op_save(op, log_sums);
+    sp_op_set_attributes(op, &problem, sizeof problem);  // the backward function renews its views
+    return sp_op_end(op, sp_cast(tensors[SPI_OUT], heads->dtype));
+}
+
+spk_path spi_dense_path(const spi_heads *heads, sp_attention_options options) {
+    spi_view views[3], mask_view;
+    spk_dense_problem problem = {
+        spi_heads_outline(heads, views), heads->scale, options.causal, NULL, options.cpu_tile, NULL};
+    problem.mask = expanded(options.mask, &problem.heads, &mask_view);
+    if (options.mask) mask_view.dtype = kernel_mask_dtype(options.mask, heads->dtype);
+    return spk_dense(views->device, views->dtype)->path(&problem);
+}
+
+sp_tensor *spi_dense_attention(const spi_heads *heads, sp_attention_options options) {
+    if (!spi_heads_are_empty(heads) && spi_runs_fused("dense_attention", spi_dense_path(heads, options))) {
+        return fused_dense(heads, options);
+    }
+    return spi_reference_attention(heads, options.mask, options.causal);
+}
+
+// ---- The public calls ----
+
+static bool check_call(sp_tensor *q, sp_tensor *k, sp_tensor *v, sp_attention_options *options, spi_heads *heads) {
+    if (!spi_present(v, "v") || !spi_check_heads(q, k, v, options->scale, heads) ||
+        !spi_check_count("cpu_tile", options->cpu_tile, 1)) {
+        return false;
+    }
+    sp_tensor *mask = options->mask;
+    if (!mask) return true;
+    if (mask->view.dtype != SP_BOOL && !spi_is_float(mask->view.dtype)) {
+        return sp_fail("the mask is %s, but must be bool or of a float dtype", sp_dtype_name(mask->view.dtype));
+    }
+    bool one_head = q->view.ndim == 3;
+    sp_shape logits = one_head ? SP_SHAPE(heads->batch, heads->queries, heads->keys)
+                               : SP_SHAPE(heads->batch, heads->heads, heads->queries, heads->keys);
+    spi_view view = mask->view;
+    if (!spi_view_expand(&view, logits)) {
+        return sp_fail("a mask of %s does not broadcast to %s", SPI_SHAPE_TEXT(mask), spi_shape_text(logits).text);
+    }
+    if (one_head && mask->view.ndim == 3) options->mask = sp_unsqueeze(mask, 1);
+    return !sp_error();
+}
+
+sp_attention_options sp_attention_options_defaults(void) {
+    return (sp_attention_options){.scale = NAN, .cpu_tile = 256};
+}
+
+sp_tensor *sp_attention(sp_tensor *q, sp_tensor *k, sp_tensor *v) {
+    return sp_attention_with(q, k, v, sp_attention_options_defaults());
+}
+
+sp_tensor *sp_attention_with(sp_tensor *q, sp_tensor *k, sp_tensor *v, sp_attention_options options) {
+    sp_scope scope = spi_scope_open_named("attention");
+    spi_heads heads;
+    if (!check_call(q, k, v, &options, &heads)) return sp_scope_return(scope, NULL);
+    sp_tensor *out = spi_dense_attention(&heads, options);
+    return sp_scope_return(scope, q->view.ndim == 3 ? sp_squeeze(out, 1) : out);
+}
+
+sp_executor_choice sp_attention_executor(sp_tensor *q, sp_tensor *k, sp_tensor *v, sp_attention_options options) {
+    sp_scope scope = spi_scope_open_named("attention");
+    spi_heads heads;
+    sp_executor_choice choice = {SP_REFERENCE, NULL};
+    if (check_call(q, k, v, &options, &heads)) {
+        choice = spi_heads_are_empty(&heads) ? SPI_EMPTY_PROBLEM : spi_choose_executor(spi_dense_path(&heads, options));
+    }
+    sp_scope_close(scope);
+    return choice;
+}

@@ -1,0 +1,95 @@
+#include "nn/attention/heads.h"
+
+#include <math.h>
+
+static const char *fault_in(const int64_t *q, const int64_t *k, const int64_t *v) {
+    if (q[0] != k[0] || k[0] != v[0]) return "their batch sizes differ";
+    if (q[3] != k[3]) return "the widths of q and k differ";
+    if (k[1] != v[1] || k[2] != v[2]) return "k and v differ in their heads or tokens";
+    if (k[1] ? q[1] % k[1] : q[1]) return "the query heads are no multiple of the key/value heads";
+    return k[2] > INT32_MAX ? "there are more than 2^31 - 1 keys" : NULL;
+}
+
+bool spi_check_heads(sp_tensor *q, sp_tensor *k, sp_tensor *v, double scale, spi_heads *heads) {
+    if (!spi_check_float(q, "q") || !spi_check_float(k, "k") || (v && !spi_check_float(v, "v"))) return false;
+    if (isinf(scale)) return sp_fail("the scale is %g", scale);
+    const sp_tensor *values = v ? v : k;
+    int ndim = q->view.ndim;
+    *heads = (spi_heads){.q = q, .k = k, .v = v, .dtype = spi_product_dtype(SP_TENSORS(q, k, v))};
+    const char *fault = NULL;
+    if ((ndim != 3 && ndim != 4) || k->view.ndim != ndim || values->view.ndim != ndim) {
+        fault = "wanted [B, H, N, D] or [B, N, D] for all";
+    } else if (k->view.device != q->view.device || values->view.device != q->view.device) {
+        fault = "they are on different devices";
+    } else {
+        if (ndim == 3)
+            *heads = (spi_heads){sp_unsqueeze(q, 1), sp_unsqueeze(k, 1), v ? sp_unsqueeze(v, 1) : NULL,
+                                 .dtype = heads->dtype};
+        if (sp_error()) return false;
+        fault = fault_in(heads->q->view.size, heads->k->view.size, (v ? heads->v : heads->k)->view.size);
+    }
+    if (fault)
+        return sp_fail("q %s, k %s%s%s: %s", SPI_SHAPE_TEXT(q), SPI_SHAPE_TEXT(k), v ? ", v " : "",
+                       v ? SPI_SHAPE_TEXT(v) : "", fault);
+
+    heads->batch = sp_size(q, 0);
+    heads->heads = sp_size(heads->q, 1);
+    heads->queries = sp_size(q, -2);
+    heads->keys = sp_size(k, -2);
+    heads->key_width = sp_size(k, -1);
+    heads->value_width = sp_size(values, -1);
+    heads->scale = isnan(scale) ? 1 / sqrt((double)spi_max(heads->key_width, 1)) : scale;
+    sp_use_device(q->view.device);
+    return true;
+}
+
+bool spi_heads_are_empty(const spi_heads *heads) { return !sp_numel(heads->q) || !heads->keys || !heads->value_width; }
+
+spk_heads spi_heads_outline(const spi_heads *heads, spi_view views[3]) {
+    const sp_tensor *tensors[] = {heads->q, heads->k, heads->v};
+    for (int i = 0; i < 3 && tensors[i]; i++) {
+        views[i] = (spi_view){.device = tensors[i]->view.device};
+        views[i].dtype = spk_kernel_dtype(views[i].device, heads->dtype);
+        spi_view_set_contiguous(&views[i], sp_shape_of(tensors[i]));
+    }
+    return (spk_heads){&views[SPI_Q], &views[SPI_K], heads->v ? &views[SPI_V] : NULL, NULL};
+}
+
+sp_tensor *spi_rows_for_kernel(sp_tensor *x, sp_dtype dtype) {
+    x = sp_cast(sp_cast(x, dtype), spk_kernel_dtype(sp_device_of(x), dtype));
+    if (!x) return NULL;
+    const spi_view *view = &x->view;
+    int last = view->ndim - 1;
+    bool fits = view->stride[last] == 1;
+    if (view->dtype == SP_BF16 && view->size[last] % 8 == 0) {
+        fits &= (uintptr_t)view->data % 16 == 0;
+        for (int axis = 0; axis < last; axis++) fits &= view->size[axis] == 1 || view->stride[axis] % 8 == 0;
+    }
+    return fits ? x : sp_clone(x);
+}
+
+bool spi_begin_head_gradients(const sp_op *op, sp_tensor *saved[SPI_HEAD_TENSORS],
+                              sp_tensor *gradients[SPI_HEAD_TENSORS]) {
+    for (int i = SPI_Q; i <= SPI_OUT; i++) saved[i] = sp_op_saved(op, i);
+    for (int i = SPI_Q; i <= SPI_V; i++) gradients[i] = spi_empty_heads_like(saved[i], sp_size(saved[i], -1));
+    gradients[SPI_OUT] = spi_rows_for_kernel(sp_op_upstream(op, 0), sp_dtype_of(saved[SPI_Q]));
+    return !sp_error();
+}
+
+bool spi_check_tokens(const sp_tensor *x, const sp_tensor *context, int64_t hidden) {
+    if (!spi_present(x, "the input")) return false;
+    if (x->view.ndim != 3 || x->view.size[2] != hidden)
+        return sp_fail("the input is %s, not [B, N, %" PRId64 "]", SPI_SHAPE_TEXT(x), hidden);
+    if (!context ||
+        (context->view.ndim == 3 && context->view.size[0] == x->view.size[0] && context->view.size[2] == hidden))
+        return true;
+    return sp_fail("a context of %s for an input of %s", SPI_SHAPE_TEXT(context), SPI_SHAPE_TEXT(x));
+}
+
+sp_tensor *spi_split_heads(sp_tensor *x, int64_t heads) {
+    return sp_transpose(sp_reshape(x, SP_SHAPE(sp_size(x, 0), sp_size(x, 1), heads, sp_size(x, 2) / heads)), 1, 2);
+}
+
+sp_tensor *spi_merge_heads(sp_tensor *x) {
+    return sp_reshape(sp_transpose(x, 1, 2), SP_SHAPE(sp_size(x, 0), sp_size(x, 2), sp_size(x, 1) * sp_size(x, 3)));
+}

@@ -1,0 +1,48 @@
+// What the dense and sparse attention nodes share: checking q, k and v, and readying them for a kernel.
+#ifndef SPOOL_NN_ATTENTION_HEADS_H
+#define SPOOL_NN_ATTENTION_HEADS_H
+
+#include "kernels/heads.h"
+#include "nn/attention/executor.h"
+
+// Checked inputs, with four axes each.
+typedef struct {
+    sp_tensor *q, *k, *v;  // v is NULL if only the weights are wanted
+    int64_t batch, heads, queries, keys, key_width, value_width;
+    sp_dtype dtype;  // that attention runs in: bf16 under mixed precision
+    double scale;
+} spi_heads;
+
+// Gives [B, N, D] inputs a head axis, and makes their device the current one. A scale of NaN is 1 / sqrt(Dk).
+bool spi_check_heads(sp_tensor *q, sp_tensor *k, sp_tensor *v, double scale, spi_heads *heads);
+bool spi_heads_are_empty(const spi_heads *heads);
+// Views of the sizes and dtype that a kernel would get, with no data, for asking about its path.
+spk_heads spi_heads_outline(const spi_heads *heads, spi_view views[3]);
+
+// x rounded to `dtype`, and laid out as kernels/heads.h promises. Copies only if it must.
+sp_tensor *spi_rows_for_kernel(sp_tensor *x, sp_dtype dtype);
+
+// A node's inputs are q, k and v, which it saves in that order, followed by its output.
+enum { SPI_Q, SPI_K, SPI_V, SPI_OUT, SPI_HEAD_TENSORS };
+
+static inline spk_heads spi_head_views(sp_tensor *const tensors[SPI_HEAD_TENSORS]) {
+    return (spk_heads){spi_view_of(tensors[SPI_Q]), spi_view_of(tensors[SPI_K]), spi_view_of(tensors[SPI_V]),
+                       spi_view_of(tensors[SPI_OUT])};
+}
+
+// In a backward function: fetches what was saved, and makes room for dq, dk and dv beside the upstream gradient.
+bool spi_begin_head_gradients(const sp_op *op, sp_tensor *saved[SPI_HEAD_TENSORS],
+                              sp_tensor *gradients[SPI_HEAD_TENSORS]);
+
+// The fused dense node, or its reference executor, on checked inputs -> [B, H, Nq, Dv].
+sp_tensor *spi_dense_attention(const spi_heads *heads, sp_attention_options options);
+spk_path spi_dense_path(const spi_heads *heads, sp_attention_options options);
+
+// Checks an attention layer's input, and its context or NULL.
+bool spi_check_tokens(const sp_tensor *x, const sp_tensor *context, int64_t hidden);
+
+// [B, N, H * D] <-> [B, H, N, D], as views where strides allow.
+sp_tensor *spi_split_heads(sp_tensor *x, int64_t heads);
+sp_tensor *spi_merge_heads(sp_tensor *x);
+
+#endif

@@ -1,0 +1,70 @@
+// The layer around grid memory.
+#include <math.h>
+
+#include "nn/attention/heads.h"
+#include "nn/grid/grid.h"
+#include "nn/module.h"
+
+struct sp_grid_layer {
+    sp_module module;
+    sp_grid_layer_config config;
+    sp_linear *q_proj, *v_proj, *o_proj;
+    sp_tensor *decay_logit;
+};
+
+sp_grid_layer_config sp_grid_layer_defaults(int64_t hidden) {
+    return (sp_grid_layer_config){
+        .hidden = hidden, .n_heads = 1, .latent_dim = 4, .value_dim = 32, .initial_decay = 0.125};
+}
+
+static bool check_config(sp_grid_layer_config c) {
+    if (!spi_check_count("hidden", c.hidden, 1) || !spi_check_count("n_heads", c.n_heads, 1) ||
+        !spi_check_count("latent_dim", c.latent_dim, 1) || !spi_check_count("value_dim", c.value_dim, 1)) {
+        return false;
+    }
+    if (c.n_heads > INT64_MAX / spi_max(c.latent_dim, c.value_dim))
+        return sp_fail("n_heads times a head's width overflows");
+    if (c.initial_decay > 0 && c.initial_decay < 1) return true;
+    return sp_fail("initial_decay is %g, but must be above 0 and below 1", c.initial_decay);
+}
+
+static int64_t value_heads(sp_grid_layer_config c) { return c.shared_value ? 1 : c.n_heads; }
+
+sp_grid_layer *sp_grid_layer_new(sp_module *parent, const char *name, sp_grid_layer_config config) {
+    sp_scope scope = spi_scope_open_named("grid_layer");
+    sp_grid_layer *layer = check_config(config) ? spi_layer_new(parent, name, sizeof *layer) : NULL;
+    if (layer) {
+        sp_module *module = &layer->module;
+        layer->config = config;
+        layer->q_proj = sp_linear_new(module, "q_proj", config.hidden, config.n_heads * config.latent_dim);
+        layer->v_proj = sp_linear_new(module, "v_proj", config.hidden, value_heads(config) * config.value_dim);
+        layer->o_proj = sp_linear_new(module, "o_proj", config.n_heads * config.value_dim, config.hidden);
+        const double logit = log(config.initial_decay / (1 - config.initial_decay));
+        layer->decay_logit = sp_module_add_parameter(
+            module, "decay_logit", sp_full(SP_SHAPE(config.n_heads), logit, spi_current_settings()->dtype));
+        if (!parent) sp_keep(layer);
+    }
+    sp_scope_close(scope);
+    return sp_error() ? NULL : layer;
+}
+
+static bool check_input(const sp_grid_layer *layer, const sp_grid_plan *plan, const sp_tensor *x) {
+    if (!spi_present(layer, "the layer") || !spi_present(plan, "the plan")) return false;
+    if (sp_ndim(x) == 3 && sp_size(x, 1) == plan->cells && sp_size(x, 2) == layer->config.hidden) return true;
+    return sp_fail("x is %s: wanted [B, %" PRId64 ", %" PRId64 "], for the cells of the plan and hidden",
+                   SPI_SHAPE_TEXT(x), plan->cells, layer->config.hidden);
+}
+
+sp_grid_result sp_grid_layer_forward(const sp_grid_layer *layer, const sp_grid_plan *plan, sp_tensor *x,
+                                     sp_tensor *state) {
+    sp_scope scope = spi_composite_begin("grid_layer", x);
+    sp_grid_result result = {NULL, NULL};
+    if (check_input(layer, plan, x)) {
+        const sp_grid_layer_config c = layer->config;
+        sp_tensor *q = sp_softmax(spi_split_heads(sp_linear_forward(layer->q_proj, x), c.n_heads), -1);
+        sp_tensor *v = spi_split_heads(sp_linear_forward(layer->v_proj, x), value_heads(c));
+        result = sp_grid_memory(plan, q, v, state, sp_sigmoid(layer->decay_logit));
+        result.out = sp_linear_forward(layer->o_proj, spi_merge_heads(result.out));
+    }
+    return spi_return_grid_result(scope, result);
+}

@@ -1,0 +1,268 @@
+// AdamW, Muon and SGD, gradient clipping, and the schedules.
+#include <math.h>
+#include <stdlib.h>
+
+#include "kernels/optimizer.h"
+#include "nn/module.h"
+#include "nn/optim/muon.h"
+
+// One parameter and its state, which the state module holds.
+typedef struct {
+    const char *key;
+    sp_tensor *value, *step, *first_moment, *second_moment;
+    double rate_scale, weight_decay;
+    bool muon;
+} member;
+
+struct sp_optimizer {
+    spi_object object;
+    sp_module *module, *state;
+    sp_tensor *rate;  // on the parameters' device, where a replayed graph sees it change
+    spk_update_rule rule;
+    int count;
+    member members[];
+};
+
+// Kernels take all parameters in one call for each of these.
+static const sp_dtype parameter_dtypes[] = {SP_F32, SP_F64};
+
+// Makes their device the current one.
+static bool check_parameters(const sp_module *module) {
+    if (!spi_present(module, "the module")) return false;
+    for (int i = 0; i < sp_module_parameter_count(module); i++) {
+        const spi_view *view = &sp_module_parameter(module, i)->view;
+        const char *key = sp_module_parameter_key(module, i);
+        if (i == 0) sp_use_device(view->device);
+        if (view->device != sp_current_device()) return sp_fail("%s is not on the device of the other parameters", key);
+        if (view->dtype == SP_BF16) return sp_fail("%s is bf16: keep parameters in f32, and use mixed precision", key);
+    }
+    return true;
+}
+
+// The gradient of a parameter that is to be stepped.
+static sp_tensor *live_grad(const sp_tensor *parameter) {
+    return sp_requires_grad(parameter) ? spi_current_grad(parameter) : NULL;
+}
+
+// ---- Making one ----
+
+static void destroy_optimizer(void *object) {
+    sp_optimizer *optimizer = object;
+    sp_release(optimizer->module);
+    sp_release(optimizer->state);
+}
+
+// All state is made here and none in a step, which may be captured.
+static member member_new(const sp_optimizer *optimizer, int position, double weight_decay) {
+    member new = {sp_module_parameter_key(optimizer->module, position),
+                  sp_module_parameter(optimizer->module, position), .rate_scale = 1, .weight_decay = weight_decay};
+    sp_module *state = sp_module_new(optimizer->state, new.key);
+    sp_use_dtype(new.value->view.dtype);
+    sp_shape shape = sp_shape_of(new.value);
+    new.step = sp_module_add_buffer(state, "step", sp_full(SP_NO_AXES, 0, SP_I64));
+    if (optimizer->rule.adamw) {
+        new.first_moment = sp_module_add_buffer(state, "exp_avg", sp_zeros(shape));
+        new.second_moment = sp_module_add_buffer(state, "exp_avg_sq", sp_zeros(shape));
+    } else if (optimizer->rule.beta1 != 0) {
+        new.first_moment = sp_module_add_buffer(state, "momentum_buffer", sp_zeros(shape));
+    }
+    return new;
+}
+
+// Runs inside the scope of the public constructor, and closes it.
+static sp_optimizer *finish_optimizer(sp_scope scope, sp_module *module, spk_update_rule rule, double rate,
+                                      double weight_decay) {
+    sp_optimizer *optimizer = NULL;
+    if (spi_check_real("rate", rate, 0) && spi_check_real("weight_decay", weight_decay, 0) &&
+        check_parameters(module)) {
+        optimizer =
+            spi_object_new(sizeof *optimizer + (size_t)module->parameter_count * sizeof(member), destroy_optimizer);
+    }
+    if (optimizer) {
+        optimizer->rule = rule;
+        sp_retain(optimizer->module = module);
+        sp_retain(optimizer->state = sp_module_new(NULL, "optimizer"));
+        optimizer->rate = sp_module_add_buffer(optimizer->state, "learning_rate", sp_full(SP_NO_AXES, rate, SP_F64));
+        for (int i = 0; i < module->parameter_count; i++)
+            optimizer->members[optimizer->count++] = member_new(optimizer, i, weight_decay);
+    }
+    sp_scope_close(scope);
+    optimizer = spi_own(optimizer);
+    return sp_error() ? NULL : optimizer;
+}
+
+static void check_fraction(const char *field, double value) {
+    if (!(value >= 0 && value < 1)) sp_fail("%s is %g, but must be at least 0 and below 1", field, value);
+}
+
+sp_adamw_config sp_adamw_defaults(double rate) {
+    return (sp_adamw_config){.rate = rate, .beta1 = 0.9, .beta2 = 0.999, .eps = 1e-8, .weight_decay = 0.01};
+}
+
+sp_optimizer *sp_adamw_new(sp_module *module, sp_adamw_config config) {
+    sp_scope scope = spi_scope_open_named("adamw");
+    check_fraction("beta1", config.beta1);
+    check_fraction("beta2", config.beta2);
+    spi_check_real("eps", config.eps, 0);
+    spk_update_rule rule = {.adamw = true, .beta1 = config.beta1, .beta2 = config.beta2, .eps = config.eps};
+    return finish_optimizer(scope, module, rule, config.rate, config.weight_decay);
+}
+
+sp_sgd_config sp_sgd_defaults(double rate) { return (sp_sgd_config){.rate = rate}; }
+
+sp_optimizer *sp_sgd_new(sp_module *module, sp_sgd_config config) {
+    sp_scope scope = spi_scope_open_named("sgd");
+    spi_check_real("momentum", config.momentum, 0);
+    if (config.nesterov && config.momentum == 0) sp_fail("nesterov needs a momentum above 0");
+    spk_update_rule rule = {.nesterov = config.nesterov, .beta1 = config.momentum};
+    return finish_optimizer(scope, module, rule, config.rate, config.weight_decay);
+}
+
+// ---- Using it ----
+
+// Lists, for the kernel, the members of one dtype that have a gradient. Returns how many.
+static int list_for_step(const sp_optimizer *optimizer, sp_dtype dtype, sp_tensor *const *updates,
+                         spk_parameter *list) {
+    int count = 0;
+    for (int i = 0; i < optimizer->count; i++) {
+        const member *m = &optimizer->members[i];
+        if (m->value->view.dtype != dtype || !live_grad(m->value)) continue;
+        list[count++] = (spk_parameter){sp_mutable_data(m->value),
+                                        live_grad(m->value)->view.data,
+                                        spi_data_of(m->first_moment),
+                                        spi_data_of(m->second_moment),
+                                        m->step->view.data,
+                                        sp_numel(m->value),
+                                        m->rate_scale,
+                                        m->weight_decay,
+                                        spi_data_of(updates[i])};
+    }
+    return count;
+}
+
+// For each member, its update if it is Muon's and has a gradient, else NULL. Those of one shape are found together.
+static sp_tensor **muon_updates(const sp_optimizer *optimizer, bool mixed) {
+    int *positions = spk_scratch(SP_CPU, (size_t)optimizer->count * sizeof *positions);
+    sp_tensor **updates = spk_scratch(SP_CPU, 3 * (size_t)optimizer->count * sizeof(sp_tensor *));
+    if (!updates) return NULL;
+    sp_tensor **gradients = updates + optimizer->count, **momenta = gradients + optimizer->count;
+    for (int i = 0; i < optimizer->count; i++) updates[i] = NULL;
+    for (int first = 0; first < optimizer->count && !sp_error(); first++) {
+        const sp_tensor *like = optimizer->members[first].value;
+        if (!optimizer->members[first].muon || updates[first]) continue;
+        int count = 0;
+        for (int i = first; i < optimizer->count; i++) {
+            const member *m = &optimizer->members[i];
+            if (!m->muon || !live_grad(m->value) || m->value->view.dtype != like->view.dtype ||
+                !spi_same_shape(sp_shape_of(m->value), sp_shape_of(like)))
+                continue;
+            gradients[count] = live_grad(m->value), momenta[count] = m->first_moment, positions[count++] = i;
+        }
+        if (!count) continue;
+        sp_tensor *found =
+            spi_muon_updates((sp_tensors){count, gradients}, (sp_tensors){count, momenta}, optimizer->rule.beta1,
+                             mixed && like->view.dtype == SP_F32 ? SP_BF16 : like->view.dtype);
+        for (int i = 0; i < count; i++) updates[positions[i]] = sp_select(found, 0, i);
+    }
+    return updates;
+}
+
+bool sp_optimizer_step(sp_optimizer *optimizer) {
+    if (!spi_present(optimizer, "optimizer_step: the optimiser")) return false;
+    bool mixed = spi_current_settings()->mixed_precision;
+    sp_op *op = sp_op_begin("optimizer_step", NULL, SP_TENSORS(optimizer->rate));
+    if (!op) return false;
+    for (int i = 0; i < optimizer->count; i++) {
+        const member *m = &optimizer->members[i];
+        if (live_grad(m->value) && spi_grad_is_spoilt(spi_leaf_of(m->value))) {
+            sp_fail("the gradient of %s dates from before an error; call sp_zero_grad, and run the step again", m->key);
+        }
+    }
+    spk_update_rule rule = optimizer->rule;
+    rule.rate = optimizer->rate->view.data;
+    rule.state = spi_state_on(sp_current_device());
+    spk_parameter *list = spk_scratch(SP_CPU, (size_t)optimizer->count * sizeof *list);
+    sp_tensor **updates = muon_updates(optimizer, mixed);
+    for (int i = 0; i < 2 && !sp_error(); i++) {
+        int count = list_for_step(optimizer, parameter_dtypes[i], updates, list);
+        if (count && !sp_error())
+            spk_optimizer(sp_current_device(), parameter_dtypes[i])->step(parameter_dtypes[i], list, count, &rule);
+    }
+    return spi_op_close(op);
+}
+
+bool sp_optimizer_set_rate(sp_optimizer *optimizer, double rate) {
+    sp_scope scope = spi_scope_open_named("optimizer_set_rate");
+    spi_check_outside_step("setting the rate");
+    if (spi_present(optimizer, "the optimiser") && spi_check_real("the rate", rate, 0))
+        sp_copy_into(optimizer->rate, sp_number(rate));
+    sp_scope_close(scope);
+    return !sp_error();
+}
+
+// The parameter's member, to change; NULL on failure.
+static member *member_to_tune(sp_optimizer *optimizer, const sp_tensor *parameter) {
+    for (int i = 0; spi_present(optimizer, "the optimiser") && i < optimizer->count; i++) {
+        if (optimizer->members[i].value != parameter) continue;
+        spi_steps_must_capture_again("tuning an optimiser");
+        return sp_error() ? NULL : &optimizer->members[i];
+    }
+    return sp_fail("the tensor is none of this optimiser's parameters");
+}
+
+bool sp_optimizer_tune(sp_optimizer *optimizer, const sp_tensor *parameter, double rate_scale, double weight_decay) {
+    sp_scope scope = spi_scope_open_named("optimizer_tune");
+    spi_check_real("rate_scale", rate_scale, 0);
+    spi_check_real("weight_decay", weight_decay, 0);
+    member *m = member_to_tune(optimizer, parameter);
+    if (m) m->rate_scale = rate_scale, m->weight_decay = weight_decay;
+    sp_scope_close(scope);
+    return m;
+}
+
+bool sp_optimizer_use_muon(sp_optimizer *optimizer, const sp_tensor *matrix) {
+    sp_scope scope = spi_scope_open_named("optimizer_use_muon");
+    member *m = member_to_tune(optimizer, matrix);
+    if (m && !optimizer->rule.adamw) sp_fail("the optimiser is not AdamW");
+    if (m && sp_ndim(matrix) != 2) sp_fail("%s is %s, and no matrix", m->key, SPI_SHAPE_TEXT(matrix));
+    if (m && !sp_error()) m->muon = true;
+    sp_scope_close(scope);
+    return !sp_error();
+}
+
+sp_module *sp_optimizer_state(sp_optimizer *optimizer) {
+    return spi_present(optimizer, "optimizer_state: the optimiser") ? optimizer->state : NULL;
+}
+
+// ---- Clipping ----
+
+sp_tensor *sp_clip_grad_norm(sp_module *module, double max_norm) {
+    sp_op *op = sp_op_begin("clip_grad_norm", NULL, (sp_tensors){0});
+    if (!op) return NULL;
+    if (!(max_norm >= 0)) return spi_op_fail(op, "max_norm is %g, but must be at least 0", max_norm);
+    spk_parameter *list =
+        check_parameters(module) ? spk_scratch(SP_CPU, (size_t)module->parameter_count * sizeof *list) : NULL;
+    if (!list) return sp_op_end(op, NULL);
+    sp_dtype dtype = SP_F32;
+    int count = 0;
+    for (int i = 0; i < module->parameter_count; i++) {
+        sp_tensor *grad = live_grad(sp_module_parameter(module, i));
+        if (!grad) continue;
+        if (count && grad->view.dtype != dtype) return spi_op_fail(op, "some gradients are f32 and others f64");
+        dtype = grad->view.dtype;
+        list[count++] = (spk_parameter){.grad = sp_mutable_data(grad), .count = sp_numel(grad)};
+    }
+    sp_tensor *norm = count ? sp_empty(SP_NO_AXES, dtype) : sp_full(SP_NO_AXES, 0, dtype);
+    if (norm && count) spk_optimizer(norm->view.device, dtype)->clip(dtype, list, count, max_norm, norm->view.data);
+    return sp_op_end(op, norm);
+}
+
+// ---- Schedules ----
+
+double sp_warmup_schedule(int64_t step, int64_t warmup_steps) {
+    return step >= warmup_steps ? 1 : fmax((double)step + 1, 0) / (double)spi_max(warmup_steps, 1);
+}
+
+double sp_cosine_schedule(double progress, double final_factor) {
+    return final_factor + (1 - final_factor) * (1 + cos(M_PI * fmin(fmax(progress, 0), 1))) / 2;
+}

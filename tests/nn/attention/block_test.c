@@ -1,0 +1,213 @@
+// The DSA block with its config, the multi-head layer, and their decoding caches.
+#include <math.h>
+#include <string.h>
+
+#include "tests/support/support.h"
+
+enum { HIDDEN = 16, BATCH = 2, TOKENS = 12 };
+
+static sp_dsa_config small_config(void) {
+    sp_dsa_config config = sp_dsa_defaults(HIDDEN);
+    config.n_heads = 4;
+    config.n_kv_heads = 2;
+    config.dsa_dim = config.dsa_tail_dim = config.score_dim = 8;
+    config.topk = 5;
+    config.mlp_ratio = 1.3;
+    return config;
+}
+
+// ---- The config ----
+
+START_TEST(counts_follow_from_the_config) {
+    ck_assert_int_eq(sp_dsa_config_numel(sp_dsa_defaults(768)), 7653088);
+    ck_assert_int_eq(sp_dsa_config_macs_per_token(sp_dsa_defaults(768), 4096), 7995392);
+    ck_assert_int_eq(sp_dsa_config_macs_per_token(sp_dsa_defaults(768), 64), 7995392 - 2 * 768 * 32 - 4096 * 32);
+    sp_module *block = sp_module_of(sp_dsa_block_new(NULL, "block", small_config()));
+    ck_assert_int_eq(sp_module_numel(block), sp_dsa_config_numel(small_config()));
+    ck_assert_int_eq(sp_size(sp_module_get(block, "ffn.fc1.weight"), 0), 21);
+}
+END_TEST
+
+static const char *const bad_configs[][2] = {
+    {"{\"hidden\": 0}", "hidden is 0"},
+    {"{\"hidden\": 8, \"n_heads\": 0}", "n_heads is 0"},
+    {"{\"hidden\": 8, \"n_kv_heads\": 0}", "n_kv_heads is 0"},
+    {"{\"hidden\": 8, \"n_kv_heads\": 5}", "multiple of n_kv_heads"},
+    {"{\"hidden\": 8, \"dsa_dim\": 0}", "dsa_dim is 0"},
+    {"{\"hidden\": 8, \"dsa_tail_dim\": -1}", "dsa_tail_dim is -1"},
+    {"{\"hidden\": 8, \"score_dim\": 0}", "score_dim is 0"},
+    {"{\"hidden\": 8, \"topk\": 0}", "topk is 0"},
+    {"{\"hidden\": 8, \"mlp_ratio\": 0.5}", "mlp_ratio is 0.5"},
+    {"{\"hidden\": 8, \"mlp_ratio\": 1e300}", "overflow"},
+    {"{\"hidden\": 8, \"layer_norm_eps\": 0}", "layer_norm_eps is 0"},
+    {"{\"hidden\": 8, \"rope_base\": -1}", "rope_base is -1"},
+    {"{\"hidden\": 8, \"rope_base\": 100, \"dsa_tail_dim\": 3}", "dsa_tail_dim is 3"},
+    {"{\"hidden\": 8, \"rope_base\": 100, \"score_dim\": 6}", "score_dim is 6"},
+    {"{\"hidden\": 8.5}", "hidden must be a whole number"},
+    {"{\"hidden\": 8, \"causal\": \"no\"}", "causal must be true or false"},
+    {"{\"hidden\": 8, \"top_k\": 3}", "no field \"top_k\""},
+    {"{\"topk\": 3}", "hidden"},
+    {"{\"hidden\": 8,\n", "line 2"},
+};
+
+START_TEST(a_bad_config_is_refused_by_field) {
+    sp_dsa_config config = sp_dsa_defaults(77);
+    assert_refused(sp_dsa_config_from_json(bad_configs[_i][0], &config), bad_configs[_i][1]);
+    ck_assert_int_eq(config.hidden, 77);
+}
+END_TEST
+
+START_TEST(a_config_goes_to_json_and_back) {
+    sp_dsa_config config = {0};
+    ck_assert(sp_dsa_config_from_json("{\"hidden\": 64.0, \"causal\": true, \"rope_base\": 10000, \"dsa_tail_dim\": 0}",
+                                      &config));
+    ck_assert_str_eq(
+        sp_dsa_config_to_json(config),
+        "{\"hidden\": 64, \"n_heads\": 12, \"n_kv_heads\": 1, \"dsa_dim\": 128, \"dsa_tail_dim\": 0, \"score_dim\": "
+        "32, "
+        "\"topk\": 64, \"mlp_ratio\": 4, \"layer_norm_eps\": 1e-06, \"causal\": true, \"rope_base\": 10000}");
+    config.mlp_ratio = 8.0 / 3;
+    ck_assert(sp_dsa_config_from_json(sp_dsa_config_to_json(config), &config) && config.mlp_ratio == 8.0 / 3);
+    config.layer_norm_eps = INFINITY;
+    assert_refused(sp_dsa_block_new(NULL, "block", config), "layer_norm_eps is inf");
+}
+END_TEST
+
+// ---- The block ----
+
+static sp_tensor *apply(sp_module *module, const char *name, sp_tensor *x) {
+    char weight[64], bias[64];
+    stpcpy(stpcpy(weight, name), ".weight");
+    stpcpy(stpcpy(bias, name), ".bias");
+    return sp_add(sp_matmul(x, sp_transpose(sp_module_get(module, weight), 0, 1)), sp_module_get(module, bias));
+}
+
+static sp_tensor *heads_of(sp_tensor *x, int64_t heads) {
+    return sp_transpose(sp_reshape(x, SP_SHAPE(BATCH, sp_size(x, 1), heads, -1)), 1, 2);
+}
+
+START_TEST(the_block_follows_its_formula) {
+    sp_use_dtype(SP_F64);
+    sp_dsa_block *block = sp_dsa_block_new(NULL, "block", small_config());
+    sp_module *m = sp_module_of(block);
+    sp_dsa_block_options options = sp_dsa_block_options_defaults();
+    sp_tensor *x = sp_randn(SP_SHAPE(BATCH, 3, HIDDEN));
+    options.context = sp_randn(SP_SHAPE(BATCH, TOKENS, HIDDEN));
+    sp_tensor *got = sp_dsa_block_forward_with(block, x, options).out;
+
+    sp_use_executor(SP_REFERENCE);
+    sp_tensor *n = sp_apply_layer_norm(x, NULL, NULL, 1e-6),
+              *c = sp_apply_layer_norm(options.context, NULL, NULL, 1e-6);
+    sp_tensor *attended =
+        sp_dsa_attention(heads_of(apply(m, "q_proj", n), 4), heads_of(apply(m, "k_proj", c), 2),
+                         heads_of(apply(m, "v_proj", c), 2), apply(m, "q_score", n), apply(m, "k_score", c), 5);
+    x = sp_add(x, apply(m, "o_proj", attended));
+    assert_close(got,
+                 sp_add(x, apply(m, "ffn.fc2", sp_gelu(apply(m, "ffn.fc1", sp_apply_layer_norm(x, NULL, NULL, 1e-6))))),
+                 1e-12);
+}
+END_TEST
+
+START_TEST(the_selector_loss_trains_only_the_selector) {
+    sp_dsa_block *block = sp_dsa_block_new(NULL, "block", small_config());
+    sp_dsa_block_set_topk(block, _i ? TOKENS : 5);
+    sp_tensor *x = leaf_copy(sp_randn(SP_SHAPE(BATCH, TOKENS, HIDDEN)));
+    sp_dsa_result result =
+        sp_dsa_block_forward_with(block, x, (sp_dsa_block_options){.return_loss = true, .return_indices = true});
+    ck_assert_int_eq(sp_size(result.indices, -1), sp_dsa_block_config(block).topk);
+    sp_backward(result.selector_loss);
+    sp_module *module = sp_module_of(block);
+    for (int i = 0; i < sp_module_parameter_count(module); i++) {
+        ck_assert((sp_grad(sp_module_parameter(module, i)) != NULL) ==
+                  (strstr(sp_module_parameter_key(module, i), "_score") != NULL));
+    }
+    ck_assert_ptr_null(sp_grad(x));
+}
+END_TEST
+
+START_TEST(mixed_precision_keeps_residuals_and_gradients_in_f32) {
+    sp_dsa_block *block = sp_dsa_block_new(NULL, "block", small_config());
+    sp_dsa_block_set_topk(block, TOKENS);  // rounding would change a selection
+    sp_tensor *x = sp_randn(SP_SHAPE(BATCH, TOKENS, HIDDEN)),
+              *weight = sp_module_get(sp_module_of(block), "q_proj.weight");
+    sp_tensor *out[2], *grad[2];
+    for (int mixed = 0; mixed < 2; mixed++) {
+        sp_use_mixed_precision(mixed);
+        sp_zero_grad(sp_module_of(block));
+        sp_backward_from(SP_TENSORS(out[mixed] = sp_dsa_block_forward(block, x)), SP_TENSORS(x));
+        grad[mixed] = sp_grad(weight);
+    }
+    ck_assert(sp_dtype_of(out[1]) == SP_F32 && sp_dtype_of(grad[1]) == SP_F32 && relative_error(out[1], out[0]) > 1e-5);
+    assert_close(out[1], out[0], tolerance_of(SP_BF16));
+    assert_close(grad[1], grad[0], tolerance_of(SP_BF16));
+}
+END_TEST
+
+// ---- The multi-head layer ----
+
+static sp_multihead *small_multihead(bool causal, double rope_base) {
+    sp_multihead_config config = sp_multihead_defaults(HIDDEN, 4);
+    config.n_kv_heads = 2;
+    config.causal = causal;
+    config.rope_base = rope_base;
+    return sp_multihead_new(NULL, "attention", config);
+}
+
+START_TEST(the_multihead_layer_follows_its_formula) {
+    sp_use_dtype(SP_F64);
+    sp_multihead *layer = small_multihead(false, 100);
+    sp_module *m = sp_module_of(layer);
+    sp_tensor *x = sp_randn(SP_SHAPE(BATCH, 3, HIDDEN)), *c = sp_randn(SP_SHAPE(BATCH, TOKENS, HIDDEN));
+    sp_attention_options options = sp_attention_options_defaults();
+    options.mask = sp_randn(SP_SHAPE(BATCH, 1, 1, TOKENS));
+    sp_tensor *got = sp_multihead_forward_with(layer, x, (sp_multihead_options){.context = c, .mask = options.mask});
+
+    sp_use_executor(SP_REFERENCE);
+    sp_tensor *q = sp_rotary(heads_of(apply(m, "q_proj", x), 4), 4, TOKENS - 3, 100);
+    sp_tensor *k = sp_rotary(heads_of(apply(m, "k_proj", c), 2), 4, 0, 100);
+    sp_tensor *attended = sp_attention_with(q, k, heads_of(apply(m, "v_proj", c), 2), options);
+    assert_close(got, apply(m, "o_proj", sp_reshape(sp_transpose(attended, 1, 2), SP_SHAPE(BATCH, 3, HIDDEN))), 1e-12);
+    assert_refused(sp_multihead_new(NULL, "a", sp_multihead_defaults(3, 4)), "head_dim is 0");
+    assert_refused(sp_multihead_forward(layer, sp_slice(x, 2, 0, 5)), "not [B, N, 16]");
+}
+END_TEST
+
+// ---- Decoding ----
+
+static sp_tensor *decode(const sp_dsa_block *block, const sp_multihead *layer, sp_tensor *x, sp_cache *cache) {
+    if (block) return sp_dsa_block_forward_with(block, x, (sp_dsa_block_options){.cache = cache}).out;
+    return sp_multihead_forward_with(layer, x, (sp_multihead_options){.cache = cache});
+}
+
+START_TEST(decoding_with_a_cache_equals_the_whole_sequence) {
+    sp_dsa_config config = small_config();
+    config.causal = true;
+    config.rope_base = _i % 2 ? 100 : 0;
+    sp_dsa_block *block = _i < 2 ? sp_dsa_block_new(NULL, "block", config) : NULL;
+    sp_multihead *layer = small_multihead(true, config.rope_base);
+    sp_cache *cache =
+        block ? sp_dsa_block_cache_new(block, BATCH, TOKENS) : sp_multihead_cache_new(layer, BATCH, TOKENS);
+    sp_tensor *x = sp_randn(SP_SHAPE(BATCH, TOKENS, HIDDEN)), *whole = decode(block, layer, x, NULL);
+    // A prompt of three, and then single tokens, which pass the block's topk of five.
+    for (int64_t first = 0, end = 3; end <= TOKENS; first = end++) {
+        assert_close(decode(block, layer, sp_slice(x, 1, first, end), cache), sp_slice(whole, 1, first, end), 1e-5);
+    }
+    assert_refused(decode(block, layer, sp_slice(x, 1, 0, 1), cache), "holds 12 of 12 tokens");
+    ck_assert(sp_cache_length(cache) == TOKENS && sp_cache_truncate(cache, 4));
+    assert_refused(decode(block, layer, sp_slice(x, 0, 0, 1), cache), "a batch of 2");
+    assert_refused(decode(NULL, small_multihead(true, 0), x, cache), "another layer");
+    assert_refused(sp_cache_truncate(cache, 5), "holds 4 tokens");
+    assert_close(decode(block, layer, sp_slice(x, 1, 4, SP_END), cache), sp_slice(whole, 1, 4, SP_END), 1e-5);
+}
+END_TEST
+
+void add_tests(void) {
+    add_cpu_test(counts_follow_from_the_config, 1);
+    add_cpu_test(a_bad_config_is_refused_by_field, sizeof bad_configs / sizeof *bad_configs);
+    add_cpu_test(a_config_goes_to_json_and_back, 1);
+    add_device_test(the_block_follows_its_formula, 1);
+    add_device_test(the_selector_loss_trains_only_the_selector, 2);
+    add_device_test(mixed_precision_keeps_residuals_and_gradients_in_f32, 1);
+    add_device_test(the_multihead_layer_follows_its_formula, 1);
+    add_device_test(decoding_with_a_cache_equals_the_whole_sequence, 4);
+}

@@ -1,0 +1,108 @@
+#include "tests/support/support.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+static TCase *cases[2];  // by device
+static sp_scope test_scope;
+static bool has_gpu;
+static int skipped;
+
+void add_cpu_test(const TTest *test, int count) { tcase_add_loop_test(cases[SP_CPU], test, 0, count); }
+
+void add_device_test(const TTest *test, int count) {
+    add_cpu_test(test, count);
+    add_gpu_test(test, count);
+}
+
+void add_gpu_test(const TTest *test, int count) {
+    if (has_gpu) {
+        tcase_add_loop_test(cases[SP_CUDA], test, 0, count);
+    } else {
+        skipped += count;
+    }
+}
+
+const double *values_of(sp_tensor *x) {
+    const double *values = sp_data(sp_clone(sp_to_device(sp_cast(sp_detach(x), SP_F64), SP_CPU)));
+    ck_assert_msg(values != NULL, "%s", sp_error());
+    return values;
+}
+
+sp_tensor *leaf_copy(sp_tensor *x) { return sp_set_requires_grad(sp_clone(sp_detach(x)), true); }
+
+double relative_error(sp_tensor *got, sp_tensor *want) {
+    if (!got || !want || sp_error() || sp_ndim(got) != sp_ndim(want)) return INFINITY;
+    for (int axis = 0; axis < sp_ndim(got); axis++) {
+        if (sp_size(got, axis) != sp_size(want, axis)) return INFINITY;
+    }
+    sp_scope scope = sp_scope_open();
+    const double *a = values_of(got), *b = values_of(want);
+    double worst = 0, largest = 0;
+    for (int64_t i = 0, count = sp_numel(got); i < count; i++) {
+        if (isfinite(a[i]) && isfinite(b[i])) {
+            worst = fmax(worst, fabs(a[i] - b[i]));
+            largest = fmax(largest, fabs(b[i]));
+        } else if (a[i] != b[i] && !(isnan(a[i]) && isnan(b[i]))) {
+            worst = INFINITY;
+        }
+    }
+    sp_scope_close(scope);
+    return worst / (largest < 1e-9 ? 1 : largest);
+}
+
+double tolerance_of(sp_dtype dtype) { return dtype == SP_BF16 ? 2e-2 : dtype == SP_F32 ? 2e-5 : 1e-11; }
+
+bool error_holds(const char *text) { return sp_error() && strstr(sp_error(), text); }
+
+static void begin_on_cpu(void) {
+    sp_clear_error();
+    test_scope = sp_scope_open();
+    sp_use_device(SP_CPU);
+    sp_seed(1);
+}
+
+static void begin_on_gpu(void) {
+    begin_on_cpu();
+    sp_use_device(SP_CUDA);
+}
+
+static void end_test(void) {
+    ck_assert_msg(sp_synchronize(), "the test left an error: %s", sp_error());
+    sp_scope_close(test_scope);
+    ck_assert_uint_eq(sp_live_bytes(SP_CPU) + sp_live_bytes(SP_CUDA), 0);
+}
+
+// Asks in a child, which keeps CUDA out of the process that Check forks.
+static bool find_gpu(void) {
+    pid_t child = fork();
+    if (child == 0) _exit(sp_has_device(SP_CUDA) ? 0 : 1);
+    int status = 1;
+    return child > 0 && waitpid(child, &status, 0) == child && status == 0;
+}
+
+int main(int argc, char **argv) {
+    (void)argc;
+    has_gpu = find_gpu();
+    Suite *suite = suite_create(argv[0]);
+    for (int device = SP_CPU; device <= SP_CUDA; device++) {
+        cases[device] = tcase_create(sp_device_name(device));
+        tcase_add_checked_fixture(cases[device], device == SP_CPU ? begin_on_cpu : begin_on_gpu, end_test);
+        tcase_set_timeout(cases[device], 300);
+        suite_add_tcase(suite, cases[device]);
+    }
+    add_tests();
+
+    SRunner *runner = srunner_create(suite);
+    // Starting CUDA takes far longer than a test, so with a GPU all tests share this process, unless CK_FORK says no.
+    if (has_gpu && !getenv("CK_FORK")) srunner_set_fork_status(runner, CK_NOFORK);
+    srunner_run_all(runner, CK_ENV);
+    int run = srunner_ntests_run(runner), failed = srunner_ntests_failed(runner);
+    srunner_free(runner);
+    printf("%d passed, %d failed, %d skipped\n", run - failed, failed, skipped);
+    return failed ? EXIT_FAILURE : EXIT_SUCCESS;
+}
