@@ -176,20 +176,21 @@ $(BUILD)/include/%.h: $$(filter $$(addsuffix $$*.h,$(dir $(PUBLIC_HEADERS))),$(P
 
 # ---- Programs ----
 
-COMMON := $(call objects,$(wildcard examples/common/*.c))
-SUDOKU := $(call objects,$(wildcard examples/sudoku/*.c examples/sudoku/*/*.c))
-TEXT := $(call objects,$(wildcard examples/text/*.c))
-GPT2 := $(call objects,$(wildcard examples/gpt2/*.c))
+CLI := $(call objects,$(wildcard examples/cli/*.c))
+TRAINING := $(call objects,$(wildcard examples/training/*.c))
+SUDOKU := $(call objects,$(wildcard examples/sudoku/*.c examples/sudoku/*/*.c)) $(TRAINING)
+TEXT := $(call objects,$(wildcard examples/text/*.c)) $(TRAINING)
+GPT2 := $(call objects,$(wildcard examples/gpt2/*.c examples/huggingface/*.c))
 PROGRAMS := first custom_op classify sudoku text replay bench $(if $(PCRE2_LIBS),gpt2) $(if $(LINK_CFLAGS),rank)
 
 $(BUILD)/first: $(call objects,examples/first.c)
-$(BUILD)/custom_op: $(call objects,examples/custom_op/main.c examples/common/flags.c $(if $(COMPILE_CUDA),examples/custom_op/softplus.cu))
-$(BUILD)/classify: $(call objects,examples/classify/main.c) $(COMMON)
-$(BUILD)/sudoku: $(SUDOKU) $(COMMON)
-$(BUILD)/text: $(TEXT) $(COMMON)
-$(BUILD)/replay: $(call objects,$(wildcard tests/replay/*.c) tests/support/strided_copy.c) $(COMMON)
+$(BUILD)/custom_op: $(call objects,examples/custom_op/main.c examples/cli/flags.c $(if $(COMPILE_CUDA),examples/custom_op/softplus.cu))
+$(BUILD)/classify: $(call objects,examples/classify/main.c) $(CLI)
+$(BUILD)/sudoku: $(SUDOKU) $(CLI)
+$(BUILD)/text: $(TEXT) $(CLI)
+$(BUILD)/replay: $(call objects,$(wildcard tests/replay/*.c) tests/support/strided_copy.c) $(CLI)
 $(BUILD)/rank: $(call objects,tests/rank/main.c)
-$(BUILD)/bench: $(call objects,$(wildcard bench/*.c) examples/gpt2/model.c) $(COMMON)
+$(BUILD)/bench: $(call objects,$(wildcard bench/*.c) examples/gpt2/model.c) $(CLI)
 $(addprefix $(BUILD)/,$(PROGRAMS)): $(BUILD)/libspool.a
 	$(CC) $(SANITIZERS) $(LDFLAGS) $(filter %.o,$^) $(BUILD)/libspool.a $(LIBS) -o $@
 
@@ -201,7 +202,7 @@ $(USER_OBJECTS): $(HEADERS)
 
 # GPT-2's tokenizer needs PCRE2. Without it the rest is still built.
 ifneq ($(PCRE2_LIBS),)
-$(BUILD)/gpt2: $(GPT2) $(COMMON)
+$(BUILD)/gpt2: $(GPT2) $(TRAINING) $(CLI)
 $(BUILD)/gpt2: private LIBS += $(PCRE2_LIBS)
 $(GPT2): INCLUDES += $(PCRE2_CFLAGS)
 $(addprefix $(BUILD)/tests/examples/,gpt2/gpt2_test runs_test jobs_test): | $(BUILD)/gpt2

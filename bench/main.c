@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "bench/bench.h"
-#include "examples/common/flags.h"
+#include "examples/cli/flags.h"
 
 typedef void workload(const bench_options *options);
 

@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "bench/bench.h"
-#include "examples/common/clock.h"
+#include "examples/cli/clock.h"
 
 enum { WARMUP_STEPS = 3, MAX_RUNS = 10 };
 

@@ -9,7 +9,7 @@ $(BUILD)/tests/examples/jobs_test: | $(BUILD)/rank
 $(BUILD)/libsupport.a: $(call objects,$(wildcard tests/support/*.c))
 	@rm -f $@
 	@$(AR) rcs $@ $^
-$(filter $(BUILD)/tests/examples/%,$(SUITES)): $(COMMON) | $(addprefix $(BUILD)/,sudoku text first custom_op classify)
+$(filter $(BUILD)/tests/examples/%,$(SUITES)): $(CLI) | $(addprefix $(BUILD)/,sudoku text first custom_op classify)
 $(filter $(BUILD)/tests/examples/sudoku/%,$(SUITES)): $(filter-out %/main.c.o,$(SUDOKU))
 $(BUILD)/tests/examples/text_test: $(filter-out %/main.c.o,$(TEXT))
 $(SUITES): $(BUILD)/%: $(BUILD)/obj/%.c.o $(BUILD)/libsupport.a $(BUILD)/libspool.a
@@ -34,8 +34,8 @@ FUZZ_CORPUS ?= $(BUILD)/fuzz/corpus
 FUZZERS := safetensors npy puzzles $(if $(PCRE2_LIBS),tokenizer)
 $(BUILD)/fuzz/safetensors: nn/formats/safetensors_read.c nn/formats/tensor_file.c nn/formats/archive.c tensor/view.c
 $(BUILD)/fuzz/npy: nn/formats/npy.c nn/formats/tensor_file.c tensor/view.c
-$(BUILD)/fuzz/puzzles: examples/common/input.c $(wildcard $(patsubst %,examples/sudoku/%.c,reader/* puzzles board classical symmetry))
-$(BUILD)/fuzz/tokenizer: examples/common/input.c $(patsubst %,examples/gpt2/%.c,files vocabulary bpe tokenizer config)
+$(BUILD)/fuzz/puzzles: examples/cli/input.c $(wildcard $(patsubst %,examples/sudoku/%.c,reader/* puzzles/*))
+$(BUILD)/fuzz/tokenizer: examples/cli/input.c examples/gpt2/config.c $(wildcard examples/huggingface/*.c)
 $(FUZZERS:%=$(BUILD)/fuzz/%): $(BUILD)/fuzz/%: tests/fuzz/%.c $(BUILD)/libspool.a
 	@mkdir -p $(@D)
 	clang -std=c11 -D_GNU_SOURCE -O1 -g $(WARNINGS) -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \

@@ -5,8 +5,8 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "../common/command.h"
-#include "../common/flags.h"
+#include "../cli/command.h"
+#include "../cli/flags.h"
 
 typedef struct {
     const char *features, *labels, *out;

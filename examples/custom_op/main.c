@@ -3,7 +3,7 @@
 #include <spool.h>
 #include <stdio.h>
 
-#include "../common/flags.h"
+#include "../cli/flags.h"
 
 // In softplus.cu. Weak, so that the program also links where there is no CUDA.
 __attribute__((weak)) void softplus_on_gpu(const double *x, double *y, int64_t count);

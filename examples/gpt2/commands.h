@@ -2,7 +2,7 @@
 #ifndef GPT2_COMMANDS_H
 #define GPT2_COMMANDS_H
 
-#include "../common/command.h"
+#include "../cli/command.h"
 
 int generate_command(int argc, char **argv);
 int train_command(int argc, char **argv);

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "files.h"
+#include "../huggingface/files.h"
 
 static void refuse(const json_t *json, const char *path, const char *field, const char *wanted) {
     char *value = json_dumps(json_object_get(json, field), JSON_ENCODE_ANY);

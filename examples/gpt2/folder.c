@@ -6,9 +6,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "../common/command.h"
+#include "../cli/command.h"
+#include "../huggingface/files.h"
 #include "config.h"
-#include "files.h"
 #include "weights.h"
 
 #define WEIGHTS "model.safetensors"

@@ -2,8 +2,8 @@
 #ifndef GPT2_FOLDER_H
 #define GPT2_FOLDER_H
 
+#include "../huggingface/vocabulary.h"
 #include "model.h"
-#include "vocabulary.h"
 
 // Starts as {0}, and is freed after a failure too. The model belongs to the current scope.
 typedef struct {

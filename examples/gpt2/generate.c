@@ -4,11 +4,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "../common/flags.h"
+#include "../cli/flags.h"
+#include "../huggingface/files.h"
+#include "../huggingface/tokenizer.h"
 #include "commands.h"
-#include "files.h"
 #include "folder.h"
-#include "tokenizer.h"
 
 typedef struct {
     const char *model;

@@ -2,10 +2,10 @@
 #include <inttypes.h>
 #include <math.h>
 
-#include "../common/flags.h"
+#include "../cli/flags.h"
+#include "../huggingface/tokenizer.h"
 #include "commands.h"
 #include "folder.h"
-#include "tokenizer.h"
 
 // The summed cross-entropy of all tokens but the first. window: [N + 1]. `logits_path` may be NULL.
 static double cost_of(const gpt2 *model, sp_tensor *window, const char *logits_path) {

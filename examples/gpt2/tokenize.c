@@ -1,7 +1,7 @@
 // gpt2 tokenize: a text's token ids.
-#include "../common/flags.h"
+#include "../cli/flags.h"
+#include "../huggingface/tokenizer.h"
 #include "commands.h"
-#include "tokenizer.h"
 
 static bool print_ids(sp_tensor *tokens) {
     const int32_t *ids = sp_data(tokens);

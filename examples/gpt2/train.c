@@ -2,12 +2,12 @@
 #include <inttypes.h>
 #include <math.h>
 
-#include "../common/run.h"
-#include "../common/tally.h"
-#include "../common/windows.h"
+#include "../huggingface/tokenizer.h"
+#include "../training/loop.h"
+#include "../training/metrics.h"
+#include "../training/windows.h"
 #include "commands.h"
 #include "folder.h"
-#include "tokenizer.h"
 
 #define FINE_TUNING_RATE 5e-5
 #define NEW_MODEL_RATE 6e-4

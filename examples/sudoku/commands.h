@@ -2,7 +2,7 @@
 #ifndef SUDOKU_COMMANDS_H
 #define SUDOKU_COMMANDS_H
 
-#include "../common/command.h"
+#include "../cli/command.h"
 
 // Each takes the arguments from its own name on, and returns the exit status.
 int train_command(int argc, char **argv);

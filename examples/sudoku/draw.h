@@ -2,7 +2,7 @@
 #ifndef SUDOKU_DRAW_H
 #define SUDOKU_DRAW_H
 
-#include "puzzles.h"
+#include "puzzles/puzzles.h"
 
 typedef struct {
     char title[64];  // one of more than 25 characters pushes its right-hand neighbour's aside

@@ -1,9 +1,9 @@
 // sudoku list: prints puzzles as they were read.
 #include <stdio.h>
 
-#include "../common/flags.h"
+#include "../cli/flags.h"
 #include "commands.h"
-#include "puzzles.h"
+#include "puzzles/puzzles.h"
 
 int list_command(int argc, char **argv) {
     bool solutions = false;

@@ -6,7 +6,7 @@
 
 #include <spool.h>
 
-#include "board.h"
+#include "puzzles/board.h"
 
 // What lets the cells of a board see each other.
 enum { MIX_DSA, MIX_DENSE, MIX_RHO };

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "../common/flags.h"
+#include "../cli/flags.h"
 #include "commands.h"
 #include "draw.h"
 #include "explain.h"

@@ -3,8 +3,8 @@
 #define SUDOKU_SOLVER_H
 
 #include "model.h"
-#include "puzzles.h"
-#include "symmetry.h"
+#include "puzzles/puzzles.h"
+#include "puzzles/symmetry.h"
 
 typedef struct {
     int64_t tries;  // each under another symmetry; the first is the puzzle as it stands

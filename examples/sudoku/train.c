@@ -1,7 +1,7 @@
 // sudoku train: the flags, the puzzles and the loop. The step itself is in trainer.c.
 #include <inttypes.h>
 
-#include "../common/run.h"
+#include "../training/loop.h"
 #include "commands.h"
 #include "trainer.h"
 

@@ -4,9 +4,9 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "../common/tally.h"
-#include "rng.h"
-#include "symmetry.h"
+#include "../training/metrics.h"
+#include "puzzles/rng.h"
+#include "puzzles/symmetry.h"
 
 #define MOST_REVEALED 0.5    // the largest share of a board's blanks that may be given away
 #define SELECTOR_WEIGHT 0.1  // of the selector loss, beside the cross-entropy

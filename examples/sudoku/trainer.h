@@ -4,7 +4,7 @@
 #define SUDOKU_TRAINER_H
 
 #include "model.h"
-#include "puzzles.h"
+#include "puzzles/puzzles.h"
 
 enum { OPTIMIZER_ADAMW, OPTIMIZER_MUON };
 #define OPTIMIZER_NAMES "adamw|muon"

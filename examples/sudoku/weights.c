@@ -1,7 +1,7 @@
 // The weights file. Its metadata holds the model's config, so `sudoku solve` needs no flags to rebuild the model.
 #include <string.h>
 
-#include "../common/metadata.h"
+#include "../training/metadata.h"
 #include "model.h"
 
 static const char *const mixer_names[] = {[MIX_DSA] = "dsa", [MIX_DENSE] = "dense", [MIX_RHO] = "rho"};

@@ -2,7 +2,7 @@
 #ifndef TEXT_COMMANDS_H
 #define TEXT_COMMANDS_H
 
-#include "../common/command.h"
+#include "../cli/command.h"
 
 int train_command(int argc, char **argv);
 int sample_command(int argc, char **argv);

@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "../common/input.h"
+#include "../cli/input.h"
 
 enum { LEAST_HELD_OUT = 2 };  // a byte to read, and one to predict
 

@@ -2,7 +2,7 @@
 
 #include <stdio.h>
 
-#include "../common/metadata.h"
+#include "../training/metadata.h"
 
 model model_new(model_config config) {
     const int64_t hidden = config.block.hidden;

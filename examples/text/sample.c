@@ -2,7 +2,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "../common/flags.h"
+#include "../cli/flags.h"
 #include "commands.h"
 #include "corpus.h"
 #include "sampler.h"

@@ -1,8 +1,8 @@
 // text train: the flags, the loop and the report. The step itself is in trainer.c.
 #include <inttypes.h>
 
-#include "../common/clock.h"
-#include "../common/run.h"
+#include "../cli/clock.h"
+#include "../training/loop.h"
 #include "commands.h"
 #include "corpus.h"
 #include "trainer.h"

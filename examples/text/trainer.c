@@ -2,8 +2,8 @@
 
 #include <math.h>
 
-#include "../common/tally.h"
-#include "../common/windows.h"
+#include "../training/metrics.h"
+#include "../training/windows.h"
 
 #define SELECTOR_WEIGHT 0.1  // of the selector loss, beside the cross-entropy
 #define WEIGHT_DECAY 0.1     // of the matrices

@@ -1,4 +1,4 @@
-#include "examples/common/flags.h"
+#include "examples/cli/flags.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,12 +1,12 @@
 // Fuzzes the decoding of text files, and the reader of sudoku puzzles.
-#include "examples/sudoku/puzzles.h"
+#include "examples/sudoku/puzzles/puzzles.h"
 
 #include <assert.h>
 #include <spool.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "examples/common/input.h"
+#include "examples/cli/input.h"
 
 static void check_puzzles(const char *text) {
     puzzle_set set = {0};

@@ -1,6 +1,6 @@
 // Fuzzes GPT-2's tokenizer and config files. An input is the files below in order, with a form feed after each; an
 // empty one is absent.
-#include "examples/gpt2/tokenizer.h"
+#include "examples/huggingface/tokenizer.h"
 
 #include <assert.h>
 #include <stdlib.h>
@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 #include "examples/gpt2/config.h"
-#include "examples/gpt2/files.h"
+#include "examples/huggingface/files.h"
 
 static const char *const NAMES[] = {"text",       "config.json", "tokenizer_config.json", "tokenizer.json",
                                     "vocab.json", "merges.txt",  "added_tokens.json"};

@@ -7,7 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "examples/common/flags.h"
+#include "examples/cli/flags.h"
 #include "tests/replay/replay.h"
 #include "tests/support/strided_copy.h"
 

@@ -12,7 +12,7 @@
 
 #include <string.h>
 
-#include "../puzzles.h"
+#include "../puzzles/puzzles.h"
 
 typedef struct {
     const char *start, *end;

@@ -1,7 +1,7 @@
 // Turns UTF-8 or Windows-1252 into the one kind of text that the other stages read.
 #include <stdlib.h>
 
-#include "../../common/input.h"
+#include "../../cli/input.h"
 #include "reader.h"
 
 // The character at `c`, whose `size` is that of utf8_size. A byte that starts no UTF-8 is taken for Windows-1252, which

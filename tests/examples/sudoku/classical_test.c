@@ -1,9 +1,9 @@
 #include <omp.h>
 #include <string.h>
 
-#include "examples/sudoku/classical.h"
-#include "examples/sudoku/puzzles.h"
-#include "examples/sudoku/symmetry.h"
+#include "examples/sudoku/puzzles/classical.h"
+#include "examples/sudoku/puzzles/puzzles.h"
+#include "examples/sudoku/puzzles/symmetry.h"
 #include "tests/examples/sudoku/samples.h"
 #include "tests/support/support.h"
 

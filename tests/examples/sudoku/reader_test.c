@@ -2,9 +2,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "examples/common/input.h"
-#include "examples/sudoku/puzzles.h"
-#include "examples/sudoku/rng.h"
+#include "examples/cli/input.h"
+#include "examples/sudoku/puzzles/puzzles.h"
+#include "examples/sudoku/puzzles/rng.h"
 #include "tests/examples/sudoku/samples.h"
 #include "tests/support/support.h"
 

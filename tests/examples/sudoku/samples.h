@@ -2,7 +2,7 @@
 #ifndef SPOOL_TESTS_EXAMPLES_SUDOKU_SAMPLES_H
 #define SPOOL_TESTS_EXAMPLES_SUDOKU_SAMPLES_H
 
-#include "examples/sudoku/board.h"
+#include "examples/sudoku/puzzles/board.h"
 
 // Wikipedia's example.
 #define EASY "53..7....6..195....98....6.8...6...34..8.3..17...2...6.6....28....419..5....8..79"

@@ -1,6 +1,6 @@
 // A tokenizer's files: which tokens there are, and how they merge.
-#ifndef GPT2_VOCABULARY_H
-#define GPT2_VOCABULARY_H
+#ifndef HUGGINGFACE_VOCABULARY_H
+#define HUGGINGFACE_VOCABULARY_H
 
 #include <jansson.h>
 #include <stdio.h>

@@ -1,4 +1,4 @@
-#include "run_flags.h"
+#include "options.h"
 
 #include <stdlib.h>
 #include <string.h>

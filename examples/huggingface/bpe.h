@@ -1,6 +1,6 @@
 // Byte-pair encoding: a word starts as one token for each byte, and neighbours merge by a ranked list of rules.
-#ifndef GPT2_BPE_H
-#define GPT2_BPE_H
+#ifndef HUGGINGFACE_BPE_H
+#define HUGGINGFACE_BPE_H
 
 #include <stdbool.h>
 #include <stddef.h>

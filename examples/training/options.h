@@ -1,9 +1,9 @@
 // The flags that every training command has, and the memory that a checkpoint keeps of a command's flags.
-#ifndef EXAMPLES_RUN_FLAGS_H
-#define EXAMPLES_RUN_FLAGS_H
+#ifndef EXAMPLES_TRAINING_OPTIONS_H
+#define EXAMPLES_TRAINING_OPTIONS_H
 
-#include "command.h"
-#include "flags.h"
+#include "../cli/command.h"
+#include "../cli/flags.h"
 
 // What a folder calls its checkpoint.
 #define RUN_FILE "run.safetensors"

@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "../common/input.h"
+#include "../../cli/input.h"
 #include "classical.h"
 
 bool fail(fault *f, int64_t line, const char *format, ...) {

@@ -1,4 +1,4 @@
-#include "run.h"
+#include "loop.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -9,7 +9,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "clock.h"
+#include "../cli/clock.h"
 
 // ---- Signals ----
 

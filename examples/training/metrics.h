@@ -1,6 +1,6 @@
 // Two figures that each step adds to on its device, so that it need not wait for a read-back.
-#ifndef EXAMPLES_TALLY_H
-#define EXAMPLES_TALLY_H
+#ifndef EXAMPLES_METRICS_H
+#define EXAMPLES_METRICS_H
 
 #include <spool.h>
 

@@ -1,4 +1,4 @@
-#include "run_log.h"
+#include "log.h"
 
 #include <errno.h>
 #include <inttypes.h>

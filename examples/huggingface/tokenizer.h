@@ -1,6 +1,6 @@
 // Text to tokens. Added tokens are cut out first, the rest is split into words, and each word's bytes are merged.
-#ifndef GPT2_TOKENIZER_H
-#define GPT2_TOKENIZER_H
+#ifndef HUGGINGFACE_TOKENIZER_H
+#define HUGGINGFACE_TOKENIZER_H
 
 #include <spool.h>
 

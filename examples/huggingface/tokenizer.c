@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "../common/input.h"
+#include "../cli/input.h"
 
 // Unicode's white space. PCRE2's own \s differs from it at U+180E.
 #define SPACE "\\t-\\r\\x{85}\\p{Z}"

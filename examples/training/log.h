@@ -1,6 +1,6 @@
 // A run's curves, as a CSV file whose first two columns are the step and the seconds.
-#ifndef EXAMPLES_RUN_LOG_H
-#define EXAMPLES_RUN_LOG_H
+#ifndef EXAMPLES_TRAINING_LOG_H
+#define EXAMPLES_TRAINING_LOG_H
 
 #include <stdbool.h>
 #include <stdint.h>

@@ -10,11 +10,11 @@
 //     }
 //     run_end(&r);
 //     return run_close(scope, &options, ok);
-#ifndef EXAMPLES_RUN_H
-#define EXAMPLES_RUN_H
+#ifndef EXAMPLES_TRAINING_LOOP_H
+#define EXAMPLES_TRAINING_LOOP_H
 
-#include "run_flags.h"
-#include "run_log.h"
+#include "log.h"
+#include "options.h"
 
 enum { MOST_FIGURES = 4 };
 

@@ -1,12 +1,12 @@
 // Paths, and the JSON files of a model's folder. Errors name the file.
-#ifndef GPT2_FILES_H
-#define GPT2_FILES_H
+#ifndef HUGGINGFACE_FILES_H
+#define HUGGINGFACE_FILES_H
 
 #include <jansson.h>
 #include <limits.h>
 #include <stdbool.h>
 
-#include "../common/input.h"
+#include "../cli/input.h"
 
 typedef struct {
     char text[PATH_MAX];

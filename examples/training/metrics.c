@@ -1,4 +1,4 @@
-#include "tally.h"
+#include "metrics.h"
 
 #include <math.h>
 
