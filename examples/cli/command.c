@@ -8,10 +8,10 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-static int run_named(const char *program, const subcommand *commands, int argc, char **argv) {
+static int dispatch_by_name(const char *program, const subcommand *commands, int argc, char **argv) {
     const char *name = argc > 1 ? argv[1] : "";
     for (const subcommand *c = commands; c->name; c++) {
-        if (strcmp(name, c->name) == 0) return c->run(argc - 1, argv + 1);
+        if (strcmp(name, c->name) == 0) return c->main(argc - 1, argv + 1);
     }
     const bool asked = strcmp(name, "--help") == 0 || strcmp(name, "-h") == 0 || strcmp(name, "help") == 0;
     FILE *out = asked ? stdout : stderr;
@@ -23,7 +23,7 @@ static int run_named(const char *program, const subcommand *commands, int argc, 
 }
 
 int command_dispatch(const char *program, const subcommand *commands, int argc, char **argv) {
-    const int status = run_named(program, commands, argc, argv);
+    const int status = dispatch_by_name(program, commands, argc, argv);
     if (fflush(stdout) == 0 && !ferror(stdout)) return status;
     fprintf(stderr, "%s: cannot write to standard output: %s\n", program, strerror(errno));
     return 1;

@@ -6,7 +6,7 @@
 
 typedef struct {
     const char *name, *help;
-    int (*run)(int argc, char **argv);  // takes the arguments from its own name on, and returns the exit status
+    int (*main)(int argc, char **argv);  // takes the arguments from its own name on, and returns the exit status
 } subcommand;
 
 // All of a main function: runs the command that argv[1] names, or lists them. `commands` ends with {0}.

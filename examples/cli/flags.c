@@ -141,8 +141,8 @@ void flags_print_help(const flag_command *command, FILE *out) {
     fprintf(out, "%-*s%s\n", HELP_COLUMN, "  --help", "show this text");
 }
 
-int flags_refuse(const flag_command *command, const char *fault) {
-    fprintf(stderr, "%s: %s\nSee '%s --help'.\n", command->name, fault, command->name);
+int flags_refuse(const flag_command *command, const char *problem) {
+    fprintf(stderr, "%s: %s\nSee '%s --help'.\n", command->name, problem, command->name);
     return 2;
 }
 

@@ -49,7 +49,7 @@ void flags_print_help(const flag_command *command, FILE *out);
 // exit with *status: 0 after --help, 2 after an error.
 bool flags_read(const flag_command *command, int argc, char **argv, int *status);
 
-// Prints a fault that the table cannot express (two flags that exclude each other, say). Returns the exit status, 2.
-int flags_refuse(const flag_command *command, const char *fault);
+// Prints a problem that the table cannot express (two flags that exclude each other, say). Returns the exit status, 2.
+int flags_refuse(const flag_command *command, const char *problem);
 
 #endif

@@ -8,7 +8,7 @@
 #include "folder.h"
 
 // The summed cross-entropy of all tokens but the first. window: [N + 1]. `logits_path` may be NULL.
-static double cost_of(const gpt2 *model, sp_tensor *window, const char *logits_path) {
+static double summed_loss(const gpt2 *model, sp_tensor *window, const char *logits_path) {
     sp_scope scope = sp_scope_open();
     sp_use_grad(false);
     sp_tensor *inputs = sp_unsqueeze(sp_slice(window, 0, 0, -1), 0), *targets = sp_slice(window, 0, 1, SP_END);
@@ -33,7 +33,7 @@ static bool score(const language_model *lm, const char *path, const char *logits
     }
     double cost = 0;
     for (int64_t start = 0; start < targets && !sp_error(); start += positions) {
-        cost += cost_of(&lm->model, sp_slice(tokens, 0, start, start + positions + 1), logits_path);
+        cost += summed_loss(&lm->model, sp_slice(tokens, 0, start, start + positions + 1), logits_path);
     }
     const double loss = cost / (double)targets;
     if (!isfinite(loss)) return sp_fail("the loss is not finite: the weights are damaged");

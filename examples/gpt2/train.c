@@ -20,7 +20,7 @@ enum { AUTO_PRECISION, F32, BF16 };
 typedef struct {
     const char *model, *tokenizer, *text, *out;
     gpt2_config config;  // of a new model
-    run_options run;
+    training_options training;
     int64_t batch, context, warmup, seed;
     double rate, weight_decay;
     bool in_order, every_step;
@@ -32,9 +32,10 @@ typedef struct {
 typedef struct {
     const gpt2 *model;
     sp_optimizer *optimizer;
-    sp_tensor *text;   // [tokens]
-    sp_tensor *tally;  // [2]: the losses and gradient norms since the last report, summed where no step waits for them
-    int64_t tallied_steps;
+    sp_tensor *text;  // [tokens]
+    sp_tensor
+        *metric_sums;  // [2]: the losses and gradient norms since the last report, summed where no step waits for them
+    int64_t summed_steps;
 } trainer;
 
 static trainer trainer_new(const gpt2 *model, sp_tensor *text, const options *o) {
@@ -71,26 +72,26 @@ static void take_step(trainer *t, const sp_run *at, const options *o) {
     sp_zero_grad(t->model->root);
 
     sp_use_grad(false);
-    sp_copy_into(t->tally, sp_add(t->tally, sp_stack(SP_TENSORS(loss, sp_cast(norm, SP_F32)), 0)));
-    t->tallied_steps++;
+    sp_copy_into(t->metric_sums, sp_add(t->metric_sums, sp_stack(SP_TENSORS(loss, sp_cast(norm, SP_F32)), 0)));
+    t->summed_steps++;
     sp_scope_close(scope);
 }
 
-static void report(trainer *t, run *r) {
+static void report(trainer *t, training_loop *loop) {
     double means[2];
-    take_means(t->tally, &t->tallied_steps, means);
-    run_report(r, means);
+    take_metric_means(t->metric_sums, &t->summed_steps, means);
+    training_report(loop, means);
 }
 
-static void run_steps(trainer *t, run *r, const options *o) {
-    while (run_continues(r)) {
-        take_step(t, &r->state, o);
-        if (run_advance(r)) report(t, r);
+static void train_steps(trainer *t, training_loop *loop, const options *o) {
+    while (training_continues(loop)) {
+        take_step(t, &loop->state, o);
+        if (training_advance(loop)) report(t, loop);
     }
-    if (sp_error() || !r->steps_made) return;
-    const double seconds = r->seconds / (double)r->steps_made;
+    if (sp_error() || !loop->steps_made) return;
+    const double seconds = loop->seconds / (double)loop->steps_made;
     printf("%.1f ms a step, %.0f tokens a second\n", 1e3 * seconds,
-           (double)(r->ranks * o->batch * o->context) / seconds);
+           (double)(loop->ranks * o->batch * o->context) / seconds);
 }
 
 // ---- The command ----
@@ -130,18 +131,18 @@ static bool train(language_model *lm, options *o) {
            gpt2_parameter_count(&lm->model), sp_numel(text), o->batch, o->context, sp_device_name(sp_current_device()),
            bf16 ? "bf16" : "f32");
 
-    const run_parts parts = {
+    const training_parts parts = {
         .model = lm->model.root,
         .optimizer = t.optimizer,
         .data_hash = run_hash_of_text(text) + (o->model != NULL),  // the default rate depends on that too
-        .figures = {{"loss", "loss %.5f"}, {"gradient_norm", "gradient norm %.3f"}},
+        .metrics = {{"loss", "loss %.5f"}, {"gradient_norm", "gradient norm %.3f"}},
         .every_step = o->every_step,
         .out = o->out,
         .out_is_folder = true,
     };
-    run r = run_begin(&o->run, parts);
-    run_steps(&t, &r, o);
-    if (!run_end(&r) || (r.leads && !language_model_save(lm, o->out))) return false;
+    training_loop loop = training_begin(&o->training, parts);
+    train_steps(&t, &loop, o);
+    if (!training_end(&loop) || (loop.is_rank_zero && !language_model_save(lm, o->out))) return false;
     printf("saved %s\n", o->out);
     return true;
 }
@@ -155,7 +156,7 @@ static const char *complete_options(options *o) {
         return "--tokenizer, --blocks, --hidden, --heads, --positions and --vocabulary describe a new model, so they "
                "do not go with --model";
     }
-    if (o->run.seconds == 0 && !o->run.steps) o->run.steps = DEFAULT_STEPS;
+    if (o->training.seconds == 0 && !o->training.steps) o->training.steps = DEFAULT_STEPS;
     if (o->rate == 0) o->rate = o->model ? FINE_TUNING_RATE : NEW_MODEL_RATE;
     if (!c->layers) c->layers = GPT2_SMALL.layers;
     if (!c->width) c->width = GPT2_SMALL.width;
@@ -168,14 +169,14 @@ static const char *complete_options(options *o) {
 }
 
 int train_command(int argc, char **argv) {
-    options o = {.run = RUN_DEFAULTS, .warmup = 10, .weight_decay = 0.01};
+    options o = {.training = TRAINING_DEFAULTS, .warmup = 10, .weight_decay = 0.01};
     gpt2_config *c = &o.config;
     const flag flags[] = {
         {"--model", "DIR", "the Hugging Face folder to start from; without it, random weights", .text = &o.model},
         {"--text", "FILE", "- for standard input; <|endoftext|> may separate documents", .text = &o.text},
         {"--out", "DIR", "the folder for the result, which may be --model's", .text = &o.out},
-        {"--steps", "N", "how many steps to take (default 100)", .integer = &o.run.steps, .min = 1, .max = 1e12},
-        {"--seconds", "S", "or how long to train", .real = &o.run.seconds, .min = 0.001, .max = 1e9},
+        {"--steps", "N", "how many steps to take (default 100)", .integer = &o.training.steps, .min = 1, .max = 1e12},
+        {"--seconds", "S", "or how long to train", .real = &o.training.seconds, .min = 0.001, .max = 1e9},
         {"--batch", "N", "windows in a step, on each rank (default 16 on a GPU, 4 on the CPU)", .integer = &o.batch,
          .min = 1, .max = 1e6},
         {"--context", "N", "tokens in a window (default up to 1024 on a GPU, 64 on the CPU)", .integer = &o.context,
@@ -187,7 +188,7 @@ int train_command(int argc, char **argv) {
         {"--weight-decay", "X", "of the matrices", .real = &o.weight_decay, .max = 10},
         {"--every-step", NULL, "print each step's loss", .on = &o.every_step},
         {"--seed", "N", "for the windows and a new model's weights", .integer = &o.seed, .max = MAX_SEED},
-        RUN_FLAGS(&o.run),
+        TRAINING_FLAGS(&o.training),
         {"--precision", "auto|f32|bf16", "auto is mixed bf16 on a GPU, and f32 on the CPU", .choice = &o.precision},
         {"--tokenizer", "DIR", "for a new model; without it, a token for each byte", .text = &o.tokenizer},
         {"--blocks", "N", "of a new model (default 12)", .integer = &c->layers, .min = 1, .max = GPT2_MAX_LAYERS},
@@ -203,14 +204,14 @@ int train_command(int argc, char **argv) {
     const flag_command command = {"gpt2 train", "[--model DIR] --text FILE --out DIR [FLAG]...",
                                   "Trains on a text, and saves a folder that transformers loads too.", flags, NULL};
     int status = 0;
-    if (!flags_read(&command, argc, argv, &status) || !run_flags_read(&o.run, &command, argc, argv, &status))
+    if (!flags_read(&command, argc, argv, &status) || !training_read_flags(&o.training, &command, argc, argv, &status))
         return status;
-    const char *fault = complete_options(&o);
-    if (fault) return flags_refuse(&command, fault);
+    const char *problem = complete_options(&o);
+    if (problem) return flags_refuse(&command, problem);
 
-    sp_scope scope = run_open(&o.run);
+    sp_scope scope = training_open(&o.training);
     language_model lm = {0};
     const bool ok = !sp_error() && train(&lm, &o);
     language_model_free(&lm);
-    return run_close(scope, &o.run, ok);
+    return training_close(scope, &o.training, ok);
 }

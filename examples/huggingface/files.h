@@ -13,7 +13,7 @@ typedef struct {
 } file_path;
 
 file_path path_in(const char *folder, const char *name);
-// True for a broken link too, so that reading it reports the fault.
+// True for a broken link too, so that reading it reports the error.
 bool file_exists(const char *folder, const char *name);
 bool check_folder(const char *folder);
 

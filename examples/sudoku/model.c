@@ -6,7 +6,7 @@
 enum { HEADS = 4, HEAD_WIDTH = 32 };
 #define NORM_EPS 1e-5
 #define PLACE_SCALE 0.6  // of the places' vectors at the start, where the digits' have 1
-#define LEAN 42          // raises the logit of a mate by about 2.5
+#define PEER_BIAS 42     // raises the logit of a peer (a cell of the same row, column or box) by about 2.5
 
 static const char *const unit_names[UNITS] = {"row", "column", "box"};
 
@@ -65,22 +65,22 @@ static mixer mixer_new(sp_module *parent, const char *name, model_config config)
 }
 
 // Attention starts on a plateau: looking at the right cells pays only once their digits are used, and the reverse. From
-// random weights it can stay there for thousands of steps. So three heads start out leaning towards a cell's mates:
+// random weights it can stay there for thousands of steps. So three heads start out biased towards a cell's peers:
 // the query of the first gets a multiple of the key of the cell's own row vector, and likewise for column and box.
-static void lean_towards_mates(const model *m, const mixer *x) {
+static void bias_towards_peers(const model *m, const mixer *x) {
     sp_scope scope = sp_scope_open();
     sp_use_grad(false);
     sp_use_mixed_precision(false);
     const sp_module *attention = x->dsa ? sp_module_of(x->dsa) : sp_module_of(x->attention);
     sp_tensor *queries = sp_module_get(attention, "q_proj.weight"), *keys = sp_module_get(attention, "k_proj.weight");
     const int64_t width = sp_size(queries, 0) / HEADS, hidden = m->config.hidden;
-    const double scale = LEAN / (sqrt((double)width) * PLACE_SCALE * PLACE_SCALE * (double)hidden);
+    const double scale = PEER_BIAS / (sqrt((double)width) * PLACE_SCALE * PLACE_SCALE * (double)hidden);
     for (int unit = 0; unit < UNITS; unit++) {
         sp_tensor *query = sp_slice(queries, 0, unit * width, (unit + 1) * width);
         sp_tensor *key = x->dsa ? keys : sp_slice(keys, 0, unit * width, (unit + 1) * width);  // DSA's heads share one
         sp_tensor *places = sp_select(m->place, 0, unit);                                      // [9, hidden]
-        sp_tensor *lean = sp_matmul(sp_matmul(key, sp_transpose(places, 0, 1)), places);
-        sp_copy_into(query, sp_add(query, sp_mul_scalar(lean, scale)));
+        sp_tensor *bias = sp_matmul(sp_matmul(key, sp_transpose(places, 0, 1)), places);
+        sp_copy_into(query, sp_add(query, sp_mul_scalar(bias, scale)));
     }
     sp_scope_close(scope);
 }
@@ -100,7 +100,7 @@ model model_new(model_config config) {
         char name[16];
         snprintf(name, sizeof name, "%d", block);
         m.mixers[block] = mixer_new(mixers, name, config);
-        if (m.place) lean_towards_mates(&m, &m.mixers[block]);
+        if (m.place) bias_towards_peers(&m, &m.mixers[block]);
     }
     m.norm = sp_layer_norm_new(m.root, "norm", config.hidden, NORM_EPS);
     m.head = sp_linear_new(m.root, "head", config.hidden, 9);
@@ -154,9 +154,9 @@ static sp_tensor *mix_rho(const model *m, const mixer *x, sp_tensor *h, sp_tenso
 static sp_tensor *mix_dsa(const model *m, int64_t block, sp_tensor *h, loop_extras extras, loop_result *result) {
     sp_dsa_block_options options = sp_dsa_block_options_defaults();
     options.return_loss = extras.selector_loss;
-    options.return_indices = extras.picks;
+    options.return_indices = extras.selected;
     const sp_dsa_result mixed = sp_dsa_block_forward_with(m->mixers[block].dsa, h, options);
-    result->picks[block] = mixed.indices;
+    result->selected[block] = mixed.indices;
     result->selector_loss =
         result->selector_loss ? sp_add(result->selector_loss, mixed.selector_loss) : mixed.selector_loss;
     return mixed.out;

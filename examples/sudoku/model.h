@@ -50,14 +50,14 @@ typedef struct {
 } model_state;
 
 typedef struct {
-    bool selector_loss, picks;
+    bool selector_loss, selected;
 } loop_extras;
 
 typedef struct {
     sp_tensor *logits;  // [boards, 81, 9]
     // If asked for, and if the model has selectors:
-    sp_tensor *selector_loss;      // summed over the blocks
-    sp_tensor *picks[MAX_BLOCKS];  // [boards, 81, topk]: the cells that each cell attended to
+    sp_tensor *selector_loss;         // summed over the blocks
+    sp_tensor *selected[MAX_BLOCKS];  // [boards, 81, topk]: the cells that each cell attended to
 } loop_result;
 
 // As everywhere in spool, a failure leaves an error pending and makes later calls do nothing.

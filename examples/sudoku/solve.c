@@ -49,14 +49,14 @@ static bool read_options(options *o, int argc, char **argv, int *status) {
         "Solves puzzles with the network alone. Prints a line a puzzle: 81 digits, or 'unsolved'.", flags, &o->files};
     if (!flags_read(&command, argc, argv, status)) return false;
     o->cell = cell ? cell_named(cell) : -1;
-    const char *wrong = NULL;
-    if (!o->files.count) wrong = "name a file of puzzles, or - for standard input";
-    if (!o->weights) wrong = "--weights is needed: 'sudoku train' makes the file";
-    if (o->show && o->explain) wrong = "give --show or --explain, not both";
-    if (cell && !o->explain) wrong = "--cell needs --explain";
-    if (cell && o->cell < 0) wrong = "--cell: wanted a row and a column from r1c1 to r9c9";
-    if (wrong) *status = flags_refuse(&command, wrong);
-    return !wrong;
+    const char *problem = NULL;
+    if (!o->files.count) problem = "name a file of puzzles, or - for standard input";
+    if (!o->weights) problem = "--weights is needed: 'sudoku train' makes the file";
+    if (o->show && o->explain) problem = "give --show or --explain, not both";
+    if (cell && !o->explain) problem = "--cell needs --explain";
+    if (cell && o->cell < 0) problem = "--cell: wanted a row and a column from r1c1 to r9c9";
+    if (problem) *status = flags_refuse(&command, problem);
+    return !problem;
 }
 
 static void show(const puzzle *p, const answer *a) {

@@ -7,14 +7,14 @@ typedef struct {
     int64_t count;
     int64_t *slots;  // positions among the puzzles and their answers
     int64_t *rows;   // room for the rows to keep
-    board *boards;   // room for the clues or the guesses, in disguise
+    board *boards;   // room for the clues or the guesses, transformed
     sp_tensor *x;
     model_state state;
 } batch;
 
 symmetry symmetry_of_try(solver_options options, int64_t try_number) {
-    dice d = dice_new((uint64_t)options.seed, (uint64_t)try_number);
-    return try_number == 1 ? symmetry_identity() : symmetry_random(&d);
+    rng generator = rng_new((uint64_t)options.seed, (uint64_t)try_number);
+    return try_number == 1 ? symmetry_identity() : symmetry_random(&generator);
 }
 
 sp_tensor *boards_to_tensor(const board *boards, int64_t count) {
@@ -51,11 +51,11 @@ static void keep_unsolved(batch *b, sp_tensor *x, model_state next, const answer
     sp_swap_state(&b->x, rows ? sp_index_select(x, 0, rows) : x);
 }
 
-static void start_batch(const model *m, batch *b, const puzzle *puzzles, const symmetry *disguise,
+static void start_batch(const model *m, batch *b, const puzzle *puzzles, const symmetry *transform,
                         const answer *answers) {
     sp_scope scope = sp_scope_open();
     for (int64_t row = 0; row < b->count; row++)
-        b->boards[row] = symmetry_apply(disguise, &puzzles[b->slots[row]].clues);
+        b->boards[row] = symmetry_apply(transform, &puzzles[b->slots[row]].clues);
     keep_unsolved(b, model_embed(m, boards_to_tensor(b->boards, b->count)), model_blank_state(m, b->count), answers);
     sp_scope_close(scope);
 }
@@ -63,14 +63,14 @@ static void start_batch(const model *m, batch *b, const puzzle *puzzles, const s
 // One try for the batch's puzzles. It leaves the batch empty.
 static void try_batch(const model *m, batch *b, const puzzle *puzzles, solver_options options, int64_t try_number,
                       answer *answers) {
-    const symmetry disguise = symmetry_of_try(options, try_number), undo = symmetry_inverse(&disguise);
-    start_batch(m, b, puzzles, &disguise, answers);
+    const symmetry transform = symmetry_of_try(options, try_number), inverse = symmetry_inverse(&transform);
+    start_batch(m, b, puzzles, &transform, answers);
     for (int64_t loop = 1; loop <= options.loops && b->count && !sp_error(); loop++) {
         sp_scope scope = sp_scope_open();
         model_state next = b->state;
         const bool guessed = guess_boards(model_loop(m, b->x, &next, (loop_extras){0}).logits, b->boards, b->count);
         for (int64_t row = 0; guessed && row < b->count; row++) {
-            const board guess = symmetry_apply(&undo, &b->boards[row]);
+            const board guess = symmetry_apply(&inverse, &b->boards[row]);
             const int64_t i = b->slots[row];
             answers[i] = (answer){board_solves(&guess, &puzzles[i].clues), guess, try_number, loop};
         }

@@ -20,7 +20,7 @@ static const struct {
 typedef struct {
     model_config model;
     recipe recipe;
-    run_options run;
+    training_options training;
     int preset;
     int64_t generate;  // -1 if not given
     int64_t seed;
@@ -31,19 +31,19 @@ typedef struct {
 static bool read_options(options *o, int argc, char **argv, int *status) {
     *o = (options){.model = presets[0].model,
                    .recipe = presets[0].recipe,
-                   .run = RUN_DEFAULTS,
+                   .training = TRAINING_DEFAULTS,
                    .generate = -1,
                    .out = "sudoku.safetensors"};
     const flag flags[] = {
         {"--preset", "small|large", "sets the flags from --hidden on; large is for a GPU", .choice = &o->preset},
         {"--model", MIXER_NAMES, "sparse attention, dense attention or grid memory", .choice = &o->model.mixer},
-        {"--seconds", "S", "how long to train (default 180)", .real = &o->run.seconds, .min = 0.001, .max = 1e9},
-        {"--steps", "N", "or how many steps", .integer = &o->run.steps, .min = 1, .max = 1e12},
+        {"--seconds", "S", "how long to train (default 180)", .real = &o->training.seconds, .min = 0.001, .max = 1e9},
+        {"--steps", "N", "or how many steps", .integer = &o->training.steps, .min = 1, .max = 1e12},
         {"--data", "FILE", "puzzles to train on; may be repeated", .list = &o->data},
         {"--generate", "N", "puzzles to generate (default 12000, or 0 with --data)", .integer = &o->generate,
          .max = 1e8},
         {"--out", "FILE", "where the weights and the state of the run go", .text = &o->out},
-        RUN_FLAGS(&o->run),
+        TRAINING_FLAGS(&o->training),
         {"--seed", "N", "for the weights, the puzzles and their order", .integer = &o->seed, .max = MAX_SEED},
         {"--hidden", "N", "the width of a cell's state", .integer = &o->model.hidden, .min = 1, .max = MAX_HIDDEN},
         {"--blocks", "N", "blocks in a loop", .integer = &o->model.blocks, .min = 1, .max = MAX_BLOCKS},
@@ -62,10 +62,10 @@ static bool read_options(options *o, int argc, char **argv, int *status) {
     if (!flags_read(&command, argc, argv, status)) return false;
     o->model = presets[o->preset].model;
     o->recipe = presets[o->preset].recipe;
-    if (!run_flags_read(&o->run, &command, argc, argv, status)) return false;
+    if (!training_read_flags(&o->training, &command, argc, argv, status)) return false;
 
     if (!o->generate && !o->data.count) *status = flags_refuse(&command, "--generate 0 needs --data");
-    if (o->run.seconds == 0) o->run.seconds = DEFAULT_SECONDS;
+    if (o->training.seconds == 0) o->training.seconds = DEFAULT_SECONDS;
     if (o->generate < 0) o->generate = o->data.count ? 0 : DEFAULT_PUZZLES;
     return *status == 0;
 }
@@ -93,27 +93,27 @@ static bool train(const options *o, const puzzle_set *puzzles) {
     printf("training %" PRId64 " parameters on %" PRId64 " puzzles (%s)\n", sp_module_numel(m.root), puzzles->count,
            command_settings());
 
-    const run_parts parts = {
+    const training_parts parts = {
         .model = m.root,
         .optimizer = t.optimizer,
         .rank_state = t.carried,
         .data_hash = hash_of(puzzles),
-        .figures = {{"loss", "loss %.3f"}, {"percent_solved", "boards solved %5.1f%%"}},
+        .metrics = {{"loss", "loss %.3f"}, {"percent_solved", "boards solved %5.1f%%"}},
         .out = o->out,
         .describe = model_describe,
         .config = &m.config,
     };
-    run r = run_begin(&o->run, parts);
-    t.steps = r.state.step;
-    while (run_continues(&r)) {
-        trainer_step(&t, r.state.progress);
-        if (!run_advance(&r)) continue;
+    training_loop loop = training_begin(&o->training, parts);
+    t.steps = loop.state.step;
+    while (training_continues(&loop)) {
+        trainer_step(&t, loop.state.progress);
+        if (!training_advance(&loop)) continue;
         const trainer_report report = trainer_read(&t);
-        run_report(&r, (double[]){report.loss, 100 * report.solved});
+        training_report(&loop, (double[]){report.loss, 100 * report.solved});
     }
-    if (!run_end(&r)) return false;
-    const double step_seconds = r.steps_made ? r.seconds / (double)r.steps_made : 0;
-    if (r.steps_made) printf("%.0f boards a second\n", (double)(r.ranks * o->recipe.batch) / step_seconds);
+    if (!training_end(&loop)) return false;
+    const double step_seconds = loop.steps_made ? loop.seconds / (double)loop.steps_made : 0;
+    if (loop.steps_made) printf("%.0f boards a second\n", (double)(loop.ranks * o->recipe.batch) / step_seconds);
     printf("saved %s after %" PRId64 " steps, %.1f ms a step\n", o->out, t.steps, 1e3 * step_seconds);
     return true;
 }
@@ -122,10 +122,10 @@ int train_command(int argc, char **argv) {
     options o;
     int status = 0;
     if (!read_options(&o, argc, argv, &status)) return status;
-    sp_scope scope = run_open(&o.run);
+    sp_scope scope = training_open(&o.training);
     puzzle_set puzzles = {0};
     const bool ok =
         !sp_error() && (sp_rank() || check_writable(o.out)) && gather_puzzles(&o, &puzzles) && train(&o, &puzzles);
     puzzles_free(&puzzles);
-    return run_close(scope, &o.run, ok);
+    return training_close(scope, &o.training, ok);
 }

@@ -10,32 +10,32 @@
 
 #define MOST_REVEALED 0.5    // the largest share of a board's blanks that may be given away
 #define SELECTOR_WEIGHT 0.1  // of the selector loss, beside the cross-entropy
-#define SOLVED_LEAVES 0.7    // the chance that a solved board is replaced; the rest teach the network to stay put
+#define REPLACE_SOLVED 0.7   // the chance that a solved board is replaced; the rest teach the network to stay put
 #define WARMUP_STEPS 100
 #define FINAL_RATE_FACTOR 0.02
 
 // A random puzzle under a random symmetry. Some get extra clues, which makes a curriculum.
-static void draw_board(const trainer *t, dice *d, int32_t clues[CELLS], int32_t solution[CELLS]) {
-    const puzzle *p = &t->puzzles->items[dice_below(d, t->puzzles->count)];
-    const symmetry disguise = symmetry_random(d);
-    const board given = symmetry_apply(&disguise, &p->clues), solved = symmetry_apply(&disguise, &p->solution);
-    const double revealed = MOST_REVEALED * pow(dice_uniform(d), 3);
+static void sample_board(const trainer *t, rng *generator, int32_t clues[CELLS], int32_t solution[CELLS]) {
+    const puzzle *p = &t->puzzles->items[rng_below(generator, t->puzzles->count)];
+    const symmetry transform = symmetry_random(generator);
+    const board given = symmetry_apply(&transform, &p->clues), solved = symmetry_apply(&transform, &p->solution);
+    const double revealed = MOST_REVEALED * pow(rng_uniform(generator), 3);
     for (int cell = 0; cell < CELLS; cell++) {
-        clues[cell] = dice_uniform(d) < revealed ? solved.cell[cell] : given.cell[cell];
+        clues[cell] = rng_uniform(generator) < revealed ? solved.cell[cell] : given.cell[cell];
         solution[cell] = solved.cell[cell] - 1;
     }
 }
 
 // Draws a batch on the host, and copies it into `boards`, wherever that is. A batch's number decides its boards, so
 // a resumed run draws the same ones. The streams count down, as those of generated puzzles count up.
-static void draw_boards(const trainer *t, int64_t number, sp_tensor *boards) {
-    dice d = dice_new(t->seed, UINT64_MAX - (uint64_t)number);
+static void sample_boards(const trainer *t, int64_t number, sp_tensor *boards) {
+    rng generator = rng_new(t->seed, UINT64_MAX - (uint64_t)number);
     sp_scope scope = sp_scope_open();
     sp_use_device(SP_CPU);
-    sp_tensor *drawn = sp_empty(sp_shape_of(boards), SP_I32);
-    int32_t(*cells)[2][CELLS] = sp_mutable_data(drawn);
-    for (int64_t i = 0; cells && i < t->recipe.batch; i++) draw_board(t, &d, cells[i][0], cells[i][1]);
-    sp_copy_into(boards, drawn);
+    sp_tensor *batch = sp_empty(sp_shape_of(boards), SP_I32);
+    int32_t(*cells)[2][CELLS] = sp_mutable_data(batch);
+    for (int64_t i = 0; cells && i < t->recipe.batch; i++) sample_board(t, &generator, cells[i][0], cells[i][1]);
+    sp_copy_into(boards, batch);
     sp_scope_close(scope);
 }
 
@@ -46,20 +46,20 @@ static void refill(sp_tensor *slot, sp_tensor *done, sp_tensor *fresh, sp_tensor
     sp_copy_into(slot, sp_where(sp_reshape(done, each_board), fresh, kept));
 }
 
-// Replaces most solved boards, and those that have had their turn. The others keep their state.
+// Replaces most solved boards, and those that have been in the batch long enough. The others keep their state.
 static void carry_over(trainer *t, const model_state *state, sp_tensor *solved) {
     const sp_shape batch = SP_SHAPE(t->recipe.batch);
     sp_tensor *age = sp_add_scalar(t->age, 1);
     sp_tensor *patience = sp_mul_scalar(sp_sqrt(sp_rand(batch)), 2.0 * (double)t->recipe.carries);
-    sp_tensor *leaves = sp_logical_and(solved, sp_lt(sp_rand(batch), sp_number(SOLVED_LEAVES)));
-    sp_tensor *done = sp_logical_or(leaves, sp_ge(age, patience));
+    sp_tensor *replaced = sp_logical_and(solved, sp_lt(sp_rand(batch), sp_number(REPLACE_SOLVED)));
+    sp_tensor *done = sp_logical_or(replaced, sp_ge(age, patience));
     refill(t->boards, done, t->fresh, t->boards);
     refill(t->age, done, sp_number(0), age);
     for (int i = 0; i < state->count; i++) refill(t->state.parts[i], done, sp_number(0), state->parts[i]);
 }
 
 // All of a step that runs on the device. A GPU replays it as a graph. Its gradients are dropped when it returns.
-static void learn(void *context) {
+static void captured_step(void *context) {
     trainer *t = context;
     sp_tensor *x = model_embed(t->model, sp_select(t->boards, 1, 0));
     sp_tensor *solution = sp_contiguous(sp_select(t->boards, 1, 1));
@@ -81,7 +81,7 @@ static void learn(void *context) {
 
     sp_use_grad(false);
     sp_tensor *solved = sp_all(sp_eq(sp_argmax(last.logits, -1), solution), 1);
-    sp_copy_into(t->tally, sp_add(t->tally, sp_stack(SP_TENSORS(losses, sp_mean(solved, 0)), 0)));
+    sp_copy_into(t->metric_sums, sp_add(t->metric_sums, sp_stack(SP_TENSORS(losses, sp_mean(solved, 0)), 0)));
     carry_over(t, &state, solved);
 }
 
@@ -97,13 +97,13 @@ void trainer_init(trainer *t, const model *m, recipe r, const puzzle_set *puzzle
         if (sp_ndim(parameter) == 2 && strstr(sp_module_parameter_key(m->root, i), "mixers."))
             sp_optimizer_use_muon(t->optimizer, parameter);
     }
-    t->learn = sp_step_new(learn, t);
+    t->captured_step = sp_step_new(captured_step, t);
     t->boards = sp_empty(SP_SHAPE(r.batch, 2, CELLS), SP_I32);
     t->fresh = sp_empty(SP_SHAPE(r.batch, 2, CELLS), SP_I32);
     t->age = sp_zeros(SP_SHAPE(r.batch));
     t->state = model_blank_state(m, r.batch);
-    t->tally = sp_zeros(SP_SHAPE(2));
-    draw_boards(t, 0, t->boards);
+    t->metric_sums = sp_zeros(SP_SHAPE(2));
+    sample_boards(t, 0, t->boards);
 
     t->carried = sp_module_new(NULL, "carried");
     sp_module_add_buffer(t->carried, "boards", t->boards);
@@ -120,14 +120,14 @@ void trainer_step(trainer *t, double progress) {
     sp_optimizer_set_rate(t->optimizer, t->recipe.rate * factor);
     // A selector that is still random would hide the cells that matter, so it first learns from dense attention.
     model_attend_densely(t->model, progress < t->recipe.dense_share);
-    draw_boards(t, t->steps + 1, t->fresh);
-    sp_step_run(t->learn);
+    sample_boards(t, t->steps + 1, t->fresh);
+    sp_step_run(t->captured_step);
     t->steps++;
-    t->tallied_steps++;
+    t->summed_steps++;
 }
 
 trainer_report trainer_read(trainer *t) {
     double means[2];
-    take_means(t->tally, &t->tallied_steps, means);
+    take_metric_means(t->metric_sums, &t->summed_steps, means);
     return (trainer_report){means[0] / (double)t->recipe.loops, means[1]};
 }

@@ -26,15 +26,16 @@ typedef struct {
     const puzzle_set *puzzles;
     uint64_t seed;
     sp_optimizer *optimizer;
-    sp_step *learn;
-    int64_t steps, tallied_steps;
+    sp_step *captured_step;
+    int64_t steps, summed_steps;
 
     sp_tensor *boards;  // [batch, 2, 81]: the clues (0 for a blank), and the solution (0 to 8)
     sp_tensor *fresh;   // the same: what replaces each board if it is done with
     sp_tensor *age;     // [batch]: the steps that each board has had
     model_state state;
     sp_module *carried;  // lists what one step hands to the next, for checkpoints: the boards, ages and state
-    sp_tensor *tally;    // [2]: the loops' cross-entropies and the steps' shares of boards solved, summed since read
+    sp_tensor
+        *metric_sums;  // [2]: the loops' cross-entropies and the steps' shares of boards solved, summed since read
 } trainer;
 
 typedef struct {

@@ -45,14 +45,14 @@ static const settings presets[] = {
 
 typedef struct {
     settings settings;
-    run_options run;
+    training_options training;
     int preset, attention;
     int64_t seed;
     const char *file, *out;
 } options;
 
 static bool read_options(options *o, int argc, char **argv, int *status) {
-    *o = (options){.settings = presets[0], .run = RUN_DEFAULTS, .out = "text.safetensors"};
+    *o = (options){.settings = presets[0], .training = TRAINING_DEFAULTS, .out = "text.safetensors"};
     settings *s = &o->settings;
     recipe *r = &s->recipe;
     flag_list files;
@@ -60,10 +60,10 @@ static bool read_options(options *o, int argc, char **argv, int *status) {
         {"--preset", "small|large", "sets the flags from --context on; large is for a GPU", .choice = &o->preset},
         {"--attention", ATTENTION_NAMES, "a trained selector, one left at its random start, or all keys",
          .choice = &o->attention},
-        {"--seconds", "S", "how long to train (default 90)", .real = &o->run.seconds, .min = 0.001, .max = 1e9},
-        {"--steps", "N", "or how many steps", .integer = &o->run.steps, .min = 1, .max = 1e12},
+        {"--seconds", "S", "how long to train (default 90)", .real = &o->training.seconds, .min = 0.001, .max = 1e9},
+        {"--steps", "N", "or how many steps", .integer = &o->training.steps, .min = 1, .max = 1e12},
         {"--out", "FILE", "where the weights and the state of the run go", .text = &o->out},
-        RUN_FLAGS(&o->run),
+        TRAINING_FLAGS(&o->training),
         {"--seed", "N", "for the weights and the windows", .integer = &o->seed, .max = MAX_SEED},
         {"--context", "N", "bytes in a full window", .integer = &s->context, .min = 1, .max = MAX_CONTEXT},
         {"--topk", "N", "bytes that each byte attends to", .integer = &s->topk, .min = 1, .max = MAX_CONTEXT},
@@ -95,19 +95,19 @@ static bool read_options(options *o, int argc, char **argv, int *status) {
         flags, &files};
     if (!flags_read(&command, argc, argv, status)) return false;
     *s = presets[o->preset];
-    if (!run_flags_read(&o->run, &command, argc, argv, status)) return false;
+    if (!training_read_flags(&o->training, &command, argc, argv, status)) return false;
 
-    const char *fault = NULL;
-    if (s->rotary_width % 2) fault = "--rotary-width must be even";
-    if (s->score_dim % 4) fault = "--score-dim must be a multiple of 4";
-    if (r->dense_share + r->growth_share > 1) fault = "--dense-share and --growth-share add up to more than 1";
-    if (files.count == 1 && is_same_file(files.items[0], o->out)) fault = "--out would overwrite the text";
-    if (files.count != 1) fault = "name one file to train on";
-    if (fault) {
-        *status = flags_refuse(&command, fault);
+    const char *problem = NULL;
+    if (s->rotary_width % 2) problem = "--rotary-width must be even";
+    if (s->score_dim % 4) problem = "--score-dim must be a multiple of 4";
+    if (r->dense_share + r->growth_share > 1) problem = "--dense-share and --growth-share add up to more than 1";
+    if (files.count == 1 && is_same_file(files.items[0], o->out)) problem = "--out would overwrite the text";
+    if (files.count != 1) problem = "name one file to train on";
+    if (problem) {
+        *status = flags_refuse(&command, problem);
         return false;
     }
-    if (o->run.seconds == 0) o->run.seconds = DEFAULT_SECONDS;
+    if (o->training.seconds == 0) o->training.seconds = DEFAULT_SECONDS;
     o->file = files.items[0];
     r->train_selector = o->attention == TRAINED_SELECTOR;
     return true;
@@ -130,33 +130,34 @@ static model_config config_of(const options *o) {
 typedef struct {
     int64_t tokens;
     double seconds;
-} mark;
+} timestamp;
 
-static mark mark_now(const trainer *t) {
+static timestamp timestamp_now(const trainer *t) {
     sp_synchronize();
-    return (mark){t->tokens * sp_rank_count(), seconds_now()};
+    return (timestamp){t->tokens * sp_rank_count(), seconds_now()};
 }
 
-static void print_speed(const char *label, mark from, mark to) {
+static void print_speed(const char *label, timestamp from, timestamp to) {
     const double seconds = to.seconds - from.seconds;
     printf("%s: %" PRId64 " tokens in %.1f s, %.0f tokens a second\n", label, to.tokens - from.tokens, seconds,
            (double)(to.tokens - from.tokens) / seconds);
 }
 
-static void run_steps(trainer *t, run *r) {
-    const mark start = mark_now(t);
-    mark grown = {.tokens = -1}, end = start;  // where the last phase began, and the last step ended
-    t->steps = r->state.step;
-    while (run_continues(r)) {
-        const double progress = r->state.progress;
-        if (grown.tokens < 0 && progress >= t->recipe.dense_share + t->recipe.growth_share) grown = mark_now(t);
+static void train_steps(trainer *t, training_loop *loop) {
+    const timestamp start = timestamp_now(t);
+    timestamp grown = {.tokens = -1}, end = start;  // where the last phase began, and the last step ended
+    t->steps = loop->state.step;
+    while (training_continues(loop)) {
+        const double progress = loop->state.progress;
+        if (grown.tokens < 0 && progress >= t->recipe.dense_share + t->recipe.growth_share) grown = timestamp_now(t);
         trainer_step(t, progress);
-        if (!run_advance(r)) continue;
-        end = mark_now(t);
+        if (!training_advance(loop)) continue;
+        end = timestamp_now(t);
         const trainer_report report = trainer_read(t);
-        run_report(r, (double[]){(double)trainer_window(t, progress), report.bits_per_byte, report.selector_loss});
+        training_report(loop,
+                        (double[]){(double)trainer_window(t, progress), report.bits_per_byte, report.selector_loss});
     }
-    if (sp_error() || !r->steps_made) return;
+    if (sp_error() || !loop->steps_made) return;
     print_speed("all steps", start, end);
     if (grown.tokens >= 0) print_speed("at the full context", grown, end);
 }
@@ -183,22 +184,22 @@ static bool train(const options *o) {
     printf("training %" PRId64 " parameters on %" PRId64 " bytes, with %" PRId64 " more held out (%s)\n",
            sp_module_numel(m.root), sp_numel(c.training), sp_numel(c.held_out), command_settings());
 
-    const run_parts parts = {
+    const training_parts parts = {
         .model = m.root,
         .optimizer = t.optimizer,
         .data_hash = run_hash_of_text(c.training),
-        .figures = {{"window", "window %6.0f"},
+        .metrics = {{"window", "window %6.0f"},
                     {"bits_per_byte", "bits per byte %.3f"},
                     {"selector_loss", "selector loss %.3f"}},
         .out = o->out,
         .describe = model_describe,
         .config = &m.config,
     };
-    run r = run_begin(&o->run, parts);
-    run_steps(&t, &r);
-    if (!run_end(&r)) return false;
+    training_loop loop = training_begin(&o->training, parts);
+    train_steps(&t, &loop);
+    if (!training_end(&loop)) return false;
     printf("saved %s\n", o->out);
-    if (r.leads && r.finished) print_held_out(&t, c.held_out);
+    if (loop.is_rank_zero && loop.schedule_done) print_held_out(&t, c.held_out);
     return true;
 }
 
@@ -206,6 +207,6 @@ int train_command(int argc, char **argv) {
     options o;
     int status = 0;
     if (!read_options(&o, argc, argv, &status)) return status;
-    sp_scope scope = run_open(&o.run);
-    return run_close(scope, &o.run, !sp_error() && train(&o));
+    sp_scope scope = training_open(&o.training);
+    return training_close(scope, &o.training, !sp_error() && train(&o));
 }

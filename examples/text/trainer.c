@@ -17,7 +17,7 @@ static int64_t windows_in(int64_t tokens, int64_t window) { return tokens > wind
 trainer trainer_new(const model *m, recipe r, sp_tensor *text) {
     sp_adamw_config adamw = sp_adamw_defaults(r.rate);
     adamw.beta2 = 0.95;
-    trainer t = {.model = m, .recipe = r, .text = text, .tally = sp_zeros(SP_SHAPE(2))};
+    trainer t = {.model = m, .recipe = r, .text = text, .metric_sums = sp_zeros(SP_SHAPE(2))};
     t.optimizer = sp_adamw_new(m->root, adamw);
     for (int i = 0; t.optimizer && i < sp_module_parameter_count(m->root); i++) {
         const sp_tensor *parameter = sp_module_parameter(m->root, i);
@@ -61,21 +61,21 @@ void trainer_step(trainer *t, double progress) {
     sp_optimizer_step(t->optimizer);
 
     sp_use_grad(false);
-    sp_copy_into(t->tally, sp_add(t->tally, sp_stack(SP_TENSORS(loss, selector_loss), 0)));
+    sp_copy_into(t->metric_sums, sp_add(t->metric_sums, sp_stack(SP_TENSORS(loss, selector_loss), 0)));
     t->steps++;
-    t->tallied_steps++;
+    t->summed_steps++;
     t->tokens += count * window;
     sp_scope_close(scope);
 }
 
 trainer_report trainer_read(trainer *t) {
     double means[2];
-    take_means(t->tally, &t->tallied_steps, means);
+    take_metric_means(t->metric_sums, &t->summed_steps, means);
     return (trainer_report){means[0] / M_LN2, means[1] / (double)t->model->config.blocks};
 }
 
 // The summed cross-entropy of the last `scored` targets in each window. starts: [B].
-static double cost_of_ends(const model *m, sp_tensor *text, sp_tensor *starts, int64_t window, int64_t scored) {
+static double summed_loss_of_ends(const model *m, sp_tensor *text, sp_tensor *starts, int64_t window, int64_t scored) {
     sp_scope scope = sp_scope_open();
     const windows batch = windows_at(text, sp_unsqueeze(starts, 1), window);
     sp_tensor *logits = sp_slice(model_predict(m, batch.inputs, (model_extras){0}).logits, 1, -scored, SP_END);
@@ -94,13 +94,13 @@ double bits_per_byte(const model *m, sp_tensor *text, int64_t context, int64_t t
 
     // The first window counts whole, and each later one for the bytes that it adds. The last may add less than a
     // stride.
-    double cost = cost_of_ends(m, text, sp_arange(0, 1, 1), window, window);
+    double cost = summed_loss_of_ends(m, text, sp_arange(0, 1, 1), window, window);
     sp_tensor *starts = sp_arange(0, last_start + 1, stride);
     for (int64_t i = 1; i < sp_numel(starts) && !sp_error(); i += at_once) {
-        cost += cost_of_ends(m, text, sp_slice(starts, 0, i, i + at_once), window, stride);
+        cost += summed_loss_of_ends(m, text, sp_slice(starts, 0, i, i + at_once), window, stride);
     }
     const int64_t rest = last_start % stride;
-    if (rest) cost += cost_of_ends(m, text, sp_arange(last_start, last_start + 1, 1), window, rest);
+    if (rest) cost += summed_loss_of_ends(m, text, sp_arange(last_start, last_start + 1, 1), window, rest);
     sp_scope_close(scope);
     return cost / (double)targets / M_LN2;
 }

@@ -20,8 +20,8 @@ typedef struct {
     sp_tensor *text;
     sp_optimizer *optimizer;
     int64_t steps, tokens;
-    sp_tensor *tally;  // [2], on the device: the sums of both losses since the last report
-    int64_t tallied_steps;
+    sp_tensor *metric_sums;  // [2], on the device: the sums of both losses since the last report
+    int64_t summed_steps;
 } trainer;
 
 // Means over the steps since the last report.

@@ -13,7 +13,7 @@
 enum { LINE_SIZE = 512 };
 
 // How many bytes of the file at the path are to stay; -1 if it is another kind of file.
-static long bytes_to_keep(run_log *log, const char *header, int64_t first_step) {
+static long bytes_to_keep(training_log *log, const char *header, int64_t first_step) {
     struct stat info;
     if (stat(log->path, &info) != 0 || !S_ISREG(info.st_mode) || !info.st_size) return 0;
     FILE *old = fopen(log->path, "r");
@@ -31,10 +31,10 @@ static long bytes_to_keep(run_log *log, const char *header, int64_t first_step) 
     return kept;
 }
 
-bool run_log_open(run_log *log, const char *path, const char *columns, int64_t first_step) {
+bool training_log_open(training_log *log, const char *path, const char *columns, int64_t first_step) {
     char header[LINE_SIZE];
     snprintf(header, sizeof header, FIRST_COLUMNS "%s\n", columns);
-    *log = (run_log){.path = path};
+    *log = (training_log){.path = path};
     const long kept = bytes_to_keep(log, header, first_step);
     if (kept < 0) return sp_fail("--log %s: it would overwrite a file that is no log", path);
     if (!kept || truncate(path, kept) == 0) log->file = fopen(path, kept ? "a" : "w");
@@ -43,7 +43,7 @@ bool run_log_open(run_log *log, const char *path, const char *columns, int64_t f
     return true;
 }
 
-void run_log_add(run_log *log, int64_t step, double seconds, const double *values, int count) {
+void training_log_add(training_log *log, int64_t step, double seconds, const double *values, int count) {
     if (!log->file) return;
     fprintf(log->file, "%" PRId64 ",%.3f", step, log->earlier_seconds + seconds);
     for (int i = 0; i < count; i++) fprintf(log->file, ",%.7g", values[i]);
@@ -51,7 +51,7 @@ void run_log_add(run_log *log, int64_t step, double seconds, const double *value
     if (fflush(log->file) != 0 && !log->error) log->error = errno;
 }
 
-bool run_log_close(run_log *log) {
+bool training_log_close(training_log *log) {
     if (log->file && fclose(log->file) != 0 && !log->error) log->error = errno;
     log->file = NULL;
     return !log->error || sp_fail("--log %s: %s", log->path, strerror(log->error));

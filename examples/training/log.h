@@ -12,13 +12,13 @@ typedef struct {
     FILE *file;
     double earlier_seconds;  // of the rows that were kept
     int error;               // the errno of the first write that failed
-} run_log;
+} training_log;
 
 // Keeps the rows up to `first_step`, from before the run was resumed, and drops the later ones, which it is about to
 // make again. Refuses to overwrite a file that is no such log. `columns` are the further ones, as in "loss,accuracy".
-bool run_log_open(run_log *log, const char *path, const char *columns, int64_t first_step);
-void run_log_add(run_log *log, int64_t step, double seconds, const double *values, int count);
+bool training_log_open(training_log *log, const char *path, const char *columns, int64_t first_step);
+void training_log_add(training_log *log, int64_t step, double seconds, const double *values, int count);
 // A write that failed is an error only now, so that it does not cost the run.
-bool run_log_close(run_log *log);
+bool training_log_close(training_log *log);
 
 #endif

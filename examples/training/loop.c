@@ -38,7 +38,7 @@ static void handle_signals(void (*handler)(int)) {
 
 // ---- The process ----
 
-sp_scope run_open(const run_options *o) {
+sp_scope training_open(const training_options *o) {
     sp_ranks_start(o->timeout);
     if (sp_rank() && !freopen("/dev/null", "w", stdout)) sp_fail("/dev/null: %s", strerror(errno));
     sp_scope scope = command_begin(o->device);
@@ -47,7 +47,7 @@ sp_scope run_open(const run_options *o) {
     return scope;
 }
 
-int run_close(sp_scope scope, const run_options *o, bool ok) {
+int training_close(sp_scope scope, const training_options *o, bool ok) {
     char name[128];
     snprintf(name, sizeof name, sp_rank_count() > 1 ? "%s, rank %d" : "%s", o->command, sp_rank());
     const int status = command_end(scope, name, ok);
@@ -98,184 +98,189 @@ static hash_text text_of(uint64_t hash) {
 }
 
 static void save_in_folder(const sp_archive *archive, const char *folder) {
-    char path[RUN_TEXT_SIZE];
-    if (snprintf(path, sizeof path, "%s/" RUN_FILE, folder) >= RUN_TEXT_SIZE) sp_fail("--out is too long");
+    char path[TRAINING_TEXT_SIZE];
+    if (snprintf(path, sizeof path, "%s/" CHECKPOINT_FILE, folder) >= TRAINING_TEXT_SIZE) sp_fail("--out is too long");
     const bool created = !sp_error() && mkdir(folder, 0777) == 0;
     if (!sp_archive_save(archive, path) && created) rmdir(folder);
 }
 
-static void save(run *r) {
-    const bool whole = r->options->save_every > 0 || !r->finished;
+static void save_checkpoint(training_loop *loop) {
+    const bool whole = loop->options->save_every > 0 || !loop->schedule_done;
     sp_scope scope = sp_scope_open();
     sp_archive *archive = sp_archive_new();
     if (whole) {
-        sp_archive_add_run(archive, &r->state);
-        sp_archive_set_text(archive, "command", r->options->command);
-        sp_archive_set_text(archive, "flags", r->options->recipe);
-        sp_archive_set_text(archive, "data", text_of(r->parts.data_hash).text);
+        sp_archive_add_run(archive, &loop->state);
+        sp_archive_set_text(archive, "command", loop->options->command);
+        sp_archive_set_text(archive, "flags", loop->options->saved_flags);
+        sp_archive_set_text(archive, "data", text_of(loop->parts.data_hash).text);
     } else {
-        sp_archive_add_module(archive, "", r->state.model);
+        sp_archive_add_module(archive, "", loop->state.model);
     }
-    if (r->leads && r->parts.out_is_folder) {
-        if (whole) save_in_folder(archive, r->parts.out);
-    } else if (r->leads) {
-        r->parts.describe(r->parts.config, archive);
-        sp_archive_save(archive, r->parts.out);
+    if (loop->is_rank_zero && loop->parts.out_is_folder) {
+        if (whole) save_in_folder(archive, loop->parts.out);
+    } else if (loop->is_rank_zero) {
+        loop->parts.describe(loop->parts.config, archive);
+        sp_archive_save(archive, loop->parts.out);
     }
     sp_scope_close(scope);
-    if (!sp_error()) r->saved_step = r->state.step;
-    r->saved_at = seconds_now();
+    if (!sp_error()) loop->saved_step = loop->state.step;
+    loop->saved_at = seconds_now();
 }
 
-static void restore(run *r, const sp_archive *archive) {
+static void restore_checkpoint(training_loop *loop, const sp_archive *archive) {
     const char *data = sp_archive_text(archive, "data");
-    if (!data || strcmp(data, text_of(r->parts.data_hash).text) != 0)
+    if (!data || strcmp(data, text_of(loop->parts.data_hash).text) != 0)
         sp_fail("that run was given other files; name the same ones again");
-    if (!sp_error() && !sp_archive_restore_run(archive, &r->state) && *r->options->changes) {
+    if (!sp_error() && !sp_archive_restore_run(archive, &loop->state) && *loop->options->changes) {
         // What a rank carries from step to step has the shape of the batch, which may be what has changed.
         sp_clear_error();
-        r->state.rank_state = NULL;
-        sp_archive_restore_run(archive, &r->state);
-        r->state.rank_state = r->parts.rank_state;
+        loop->state.rank_state = NULL;
+        sp_archive_restore_run(archive, &loop->state);
+        loop->state.rank_state = loop->parts.rank_state;
     }
-    const int64_t step = r->state.step, stop_at = r->options->stop_at;
-    if (step < 1 || step > INT64_MAX / 2 || !(r->state.progress >= 0)) sp_fail("its step or progress is out of range");
+    const int64_t step = loop->state.step, stop_at = loop->options->stop_at;
+    if (step < 1 || step > INT64_MAX / 2 || !(loop->state.progress >= 0))
+        sp_fail("its step or progress is out of range");
     if (stop_at && stop_at <= step) sp_fail("it is at step %" PRId64 " already, so --stop-at has to be later", step);
-    double first_ranks_step = r->leads ? (double)step : 0;
+    double first_ranks_step = loop->is_rank_zero ? (double)step : 0;
     sum_over_ranks(&first_ranks_step, 1);
     if (first_ranks_step != (double)step) sp_fail("rank 0 has another file under that name");
 }
 
-static void resume(run *r) {
-    const run_options *o = r->options;
+static void resume(training_loop *loop) {
+    const training_options *o = loop->options;
     sp_scope scope = sp_scope_open();
     const sp_archive *archive = sp_archive_load(o->checkpoint);
-    if (archive) restore(r, archive);
+    if (archive) restore_checkpoint(loop, archive);
     if (archive && sp_error()) reword_error(o->checkpoint, "");
     sp_scope_close(scope);
     sp_release_cached_memory();
     if (sp_error()) return;
-    printf("resuming %s after step %" PRId64 "%s%s\n", o->checkpoint, r->state.step, *o->changes ? ", now with " : "",
-           o->changes);
-    if (o->steps) r->state.progress = (double)r->state.step / (double)o->steps;
-    r->over = r->finished = r->state.progress >= 1;
-    if (r->over) save(r);
+    printf("resuming %s after step %" PRId64 "%s%s\n", o->checkpoint, loop->state.step,
+           *o->changes ? ", now with " : "", o->changes);
+    if (o->steps) loop->state.progress = (double)loop->state.step / (double)o->steps;
+    loop->stopped = loop->schedule_done = loop->state.progress >= 1;
+    if (loop->stopped) save_checkpoint(loop);
 }
 
 // ---- The steps ----
 
-static int figure_count(const run *r) {
+static int metric_count(const training_loop *loop) {
     int count = 0;
-    while (count < MOST_FIGURES && r->parts.figures[count].column) count++;
+    while (count < MAX_METRICS && loop->parts.metrics[count].column) count++;
     return count;
 }
 
-static void open_log(run *r) {
+static void open_log(training_loop *loop) {
     char columns[256] = "learning_rate";
-    for (int i = 0; i < figure_count(r); i++)
-        snprintf(columns + strlen(columns), sizeof columns - strlen(columns), ",%s", r->parts.figures[i].column);
-    if (run_log_open(&r->log, r->options->log, columns, r->state.step) && is_same_file(r->options->log, r->parts.out))
+    for (int i = 0; i < metric_count(loop); i++)
+        snprintf(columns + strlen(columns), sizeof columns - strlen(columns), ",%s", loop->parts.metrics[i].column);
+    if (training_log_open(&loop->log, loop->options->log, columns, loop->state.step) &&
+        is_same_file(loop->options->log, loop->parts.out))
         sp_fail("--log and --out are the same file");
 }
 
-run run_begin(const run_options *o, run_parts parts) {
-    run r = {.state = {parts.model, parts.optimizer, parts.rank_state},
-             .leads = sp_rank() == 0,
-             .ranks = sp_rank_count(),
-             .options = o,
-             .parts = parts,
-             .saved_step = -1};
+training_loop training_begin(const training_options *o, training_parts parts) {
+    training_loop loop = {.state = {parts.model, parts.optimizer, parts.rank_state},
+                          .is_rank_zero = sp_rank() == 0,
+                          .ranks = sp_rank_count(),
+                          .options = o,
+                          .parts = parts,
+                          .saved_step = -1};
     sp_ranks_broadcast(parts.model);
     const char *engine = sp_rank_engine(sp_current_device());
     const bool launched = strcmp(engine, "none") != 0;
-    if (launched && !sp_error()) printf("%d rank%s, over %s\n", r.ranks, r.ranks > 1 ? "s" : "", engine);
-    if (o->resume && !sp_error()) resume(&r);
-    if (o->log && r.leads && !sp_error()) open_log(&r);
+    if (launched && !sp_error()) printf("%d rank%s, over %s\n", loop.ranks, loop.ranks > 1 ? "s" : "", engine);
+    if (o->resume && !sp_error()) resume(&loop);
+    if (o->log && loop.is_rank_zero && !sp_error()) open_log(&loop);
     handle_signals(on_signal);
     fflush(stdout);
-    r.terminal = isatty(STDOUT_FILENO) && !launched && !parts.every_step;  // mpirun's always seems to be one
-    r.start = r.shown_at = r.saved_at = seconds_now();
-    r.first_progress = r.state.progress;
-    r.began = !sp_error();
-    return r;
+    loop.terminal = isatty(STDOUT_FILENO) && !launched && !parts.every_step;  // mpirun's always seems to be one
+    loop.start = loop.shown_at = loop.saved_at = seconds_now();
+    loop.first_progress = loop.state.progress;
+    loop.began = !sp_error();
+    return loop;
 }
 
-bool run_advance(run *r) {
+bool training_advance(training_loop *loop) {
     if (sp_error()) return false;
-    const run_options *o = r->options;
-    const int64_t step = ++r->state.step;
-    r->steps_made++;
+    const training_options *o = loop->options;
+    const int64_t step = ++loop->state.step;
+    loop->steps_made++;
 
     // The clock of rank 0 counts for all, and a signal to any rank, so that all save and stop after the same step.
     enum { SECONDS, LINE_DUE, SAVE_DUE, SIGNALLED, VOTES = SIGNALLED + SIGNAL_COUNT };
     const double now = seconds_now();
     double votes[VOTES] = {0};
     for (int i = 0; i < SIGNAL_COUNT; i++) votes[SIGNALLED + i] = stop_signal == STOP_SIGNALS[i];
-    if (r->leads) {
-        votes[SECONDS] = now - r->start;
-        votes[LINE_DUE] = now - r->shown_at >= (r->terminal ? 1 : 10);
-        votes[SAVE_DUE] = o->save_every > 0 && now - r->saved_at >= o->save_every;
+    if (loop->is_rank_zero) {
+        votes[SECONDS] = now - loop->start;
+        votes[LINE_DUE] = now - loop->shown_at >= (loop->terminal ? 1 : 10);
+        votes[SAVE_DUE] = o->save_every > 0 && now - loop->saved_at >= o->save_every;
     }
     sum_over_ranks(votes, VOTES);
 
-    r->state.progress = o->steps ? (double)step / (double)o->steps : r->first_progress + votes[SECONDS] / o->seconds;
-    r->finished = r->state.progress >= 1;
-    r->over = r->finished || step == o->stop_at;
+    loop->state.progress =
+        o->steps ? (double)step / (double)o->steps : loop->first_progress + votes[SECONDS] / o->seconds;
+    loop->schedule_done = loop->state.progress >= 1;
+    loop->stopped = loop->schedule_done || step == o->stop_at;
     for (int i = 0; i < SIGNAL_COUNT; i++) {
         if (votes[SIGNALLED + i] == 0) continue;
         stop_signal = STOP_SIGNALS[i];
-        r->over = true;
+        loop->stopped = true;
     }
-    r->save_due = r->over || votes[SAVE_DUE] > 0;
-    r->line_due = r->over || votes[LINE_DUE] > 0 || r->parts.every_step;
+    loop->save_due = loop->stopped || votes[SAVE_DUE] > 0;
+    loop->line_due = loop->stopped || votes[LINE_DUE] > 0 || loop->parts.every_step;
     // With a log, the line waits for the next row, so that the rows are evenly spaced.
-    return r->save_due || r->parts.every_step || (o->log ? step % o->log_every == 0 : r->line_due);
+    return loop->save_due || loop->parts.every_step || (o->log ? step % o->log_every == 0 : loop->line_due);
 }
 
-static void print_line(run *r, const double *figures) {
-    const double spent = r->state.progress - r->first_progress;
-    const int64_t left = r->finished ? 0 : (int64_t)fmin(ceil(r->seconds / spent * (1 - r->state.progress)), 1e15);
-    printf("step %6" PRId64 "  ", r->state.step);
-    for (int i = 0; i < figure_count(r); i++) {
-        printf(r->parts.figures[i].format, figures[i]);
+static void print_line(training_loop *loop, const double *metrics) {
+    const double spent = loop->state.progress - loop->first_progress;
+    const int64_t left =
+        loop->schedule_done ? 0 : (int64_t)fmin(ceil(loop->seconds / spent * (1 - loop->state.progress)), 1e15);
+    printf("step %6" PRId64 "  ", loop->state.step);
+    for (int i = 0; i < metric_count(loop); i++) {
+        printf(loop->parts.metrics[i].format, metrics[i]);
         printf("  ");
     }
-    printf("time left %2" PRId64 ":%02d%s", left / 60, (int)(left % 60), r->terminal && !r->over ? " \r" : "\n");
+    printf("time left %2" PRId64 ":%02d%s", left / 60, (int)(left % 60),
+           loop->terminal && !loop->stopped ? " \r" : "\n");
     fflush(stdout);
-    r->shown_at = seconds_now();
+    loop->shown_at = seconds_now();
 }
 
-void run_report(run *r, const double *figures) {
-    const int count = figure_count(r);
-    double row[1 + MOST_FIGURES], *means = row + 1;
-    row[0] = sp_item(sp_module_get(sp_optimizer_state(r->state.optimizer), "learning_rate"));
-    for (int i = 0; i < count; i++) means[i] = figures[i] / r->ranks;
+void training_report(training_loop *loop, const double *metrics) {
+    const int count = metric_count(loop);
+    double row[1 + MAX_METRICS], *means = row + 1;
+    row[0] = sp_item(sp_module_get(sp_optimizer_state(loop->state.optimizer), "learning_rate"));
+    for (int i = 0; i < count; i++) means[i] = metrics[i] / loop->ranks;
     sum_over_ranks(means, count);
     if (sp_error()) return;
-    r->seconds = seconds_now() - r->start;
-    run_log_add(&r->log, r->state.step, r->seconds, row, 1 + count);
-    if (r->line_due) print_line(r, means);
-    if (r->save_due) save(r);
+    loop->seconds = seconds_now() - loop->start;
+    training_log_add(&loop->log, loop->state.step, loop->seconds, row, 1 + count);
+    if (loop->line_due) print_line(loop, means);
+    if (loop->save_due) save_checkpoint(loop);
 }
 
 // Says when the run failed, and what is left of it.
-static void explain_failure(const run *r) {
-    char when[64], advice[RUN_TEXT_SIZE] = "";
-    snprintf(when, sizeof when, "after step %" PRId64, r->state.step);
+static void explain_failure(const training_loop *loop) {
+    char when[64], advice[TRAINING_TEXT_SIZE] = "";
+    snprintf(when, sizeof when, "after step %" PRId64, loop->state.step);
     if (strstr(sp_error(), "is not finite")) snprintf(advice, sizeof advice, "; try a lower --lr, or --find-nan");
-    if (r->leads && r->saved_step >= 0) {
-        snprintf(advice + strlen(advice), sizeof advice - strlen(advice), "; %s holds step %" PRId64, r->parts.out,
-                 r->saved_step);
+    if (loop->is_rank_zero && loop->saved_step >= 0) {
+        snprintf(advice + strlen(advice), sizeof advice - strlen(advice), "; %s holds step %" PRId64, loop->parts.out,
+                 loop->saved_step);
     }
     reword_error(when, advice);
 }
 
-bool run_end(run *r) {
-    run_log_close(&r->log);
-    if (sp_error() && r->began) explain_failure(r);
+bool training_end(training_loop *loop) {
+    training_log_close(&loop->log);
+    if (sp_error() && loop->began) explain_failure(loop);
     if (!sp_ranks_finish()) return false;
-    if (!r->finished) printf("stopped: --resume %s goes on from here\n", r->parts.out);
+    if (!loop->schedule_done) printf("stopped: --resume %s goes on from here\n", loop->parts.out);
     handle_signals(SIG_DFL);
-    if (!r->leads) stop_signal = 0;  // if this rank ended with a failure, the launcher would kill rank 0
+    if (!loop->is_rank_zero) stop_signal = 0;  // if this rank ended with a failure, the launcher would kill rank 0
     return true;
 }

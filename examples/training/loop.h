@@ -1,74 +1,74 @@
 // What surrounds the steps of a training command: the ranks, the clock, the progress line, the log, saving, resuming
 // and Ctrl-C. A command goes like this:
 //
-//     sp_scope scope = run_open(&options);
+//     sp_scope scope = training_open(&options);
 //     ... make the model and the optimiser ...
-//     run r = run_begin(&options, parts);
-//     while (run_continues(&r)) {
-//         ... make a step, at r.state.progress of the schedule ...
-//         if (run_advance(&r)) run_report(&r, figures);
+//     training_loop loop = training_begin(&options, parts);
+//     while (training_continues(&loop)) {
+//         ... make a step, at loop.state.progress of the schedule ...
+//         if (training_advance(&loop)) training_report(&loop, metrics);
 //     }
-//     run_end(&r);
-//     return run_close(scope, &options, ok);
+//     training_end(&loop);
+//     return training_close(scope, &options, ok);
 #ifndef EXAMPLES_TRAINING_LOOP_H
 #define EXAMPLES_TRAINING_LOOP_H
 
 #include "log.h"
 #include "options.h"
 
-enum { MOST_FIGURES = 4 };
+enum { MAX_METRICS = 4 };
 
 typedef struct {
     const char *column;  // in the log
     const char *format;  // on the progress line, for a double: "loss %.3f"
-} figure;
+} metric;
 
 typedef struct {
     sp_module *model, *rank_state;  // as in sp_run
     sp_optimizer *optimizer;
     uint64_t data_hash;  // a run is resumed only on the data that it had
-    figure figures[MOST_FIGURES];
+    metric metrics[MAX_METRICS];
     bool every_step;  // prints a line for each step
 
     const char *out;
-    // If `out` is a folder, it gets a RUN_FILE, and the command saves the weights in its own way.
+    // If `out` is a folder, it gets a CHECKPOINT_FILE, and the command saves the weights in its own way.
     bool out_is_folder;
     // If not, the checkpoint is the weights file too, and this adds what the model's loader needs.
     void (*describe)(const void *config, sp_archive *archive);
     const void *config;
-} run_parts;
+} training_parts;
 
 typedef struct {
     sp_run state;
-    bool leads;           // whether this is rank 0, the one that prints and saves
-    int ranks;            // how many there are
-    int64_t steps_made;   // by this process
-    double seconds;       // that those took, as of the last report
-    bool over, finished;  // whether the last step is made, and whether the schedule is then at its end
+    bool is_rank_zero;            // whether this is rank 0, the one that prints and saves
+    int ranks;                    // how many there are
+    int64_t steps_made;           // by this process
+    double seconds;               // that those took, as of the last report
+    bool stopped, schedule_done;  // whether the last step is made, and whether the schedule is then at its end
 
-    // For run.c:
-    const run_options *options;
-    run_parts parts;
-    run_log log;
+    // For loop.c:
+    const training_options *options;
+    training_parts parts;
+    training_log log;
     double start, first_progress, shown_at, saved_at;
     int64_t saved_step;  // -1 before the first save
     bool began, terminal, line_due, save_due;
-} run;
+} training_loop;
 
 // command_begin, after joining the other ranks. Only the standard output of rank 0 goes anywhere.
-sp_scope run_open(const run_options *o);
+sp_scope training_open(const training_options *o);
 // command_end. After Ctrl-C the status is 130, as if that had killed the program.
-int run_close(sp_scope scope, const run_options *o, bool ok);
+int training_close(sp_scope scope, const training_options *o, bool ok);
 
 // Gives all ranks one model, or the run to resume, and starts the clock.
-run run_begin(const run_options *o, run_parts parts);
-static inline bool run_continues(const run *r) { return !r->over && !sp_error(); }
-// Counts a step, without waiting for the GPU. True if run_report has to be called, as it has after the last step.
-bool run_advance(run *r);
-// Takes this rank's figures, as means over the steps since the last report. Prints, logs and saves, as far as is due.
-void run_report(run *r, const double *figures);
+training_loop training_begin(const training_options *o, training_parts parts);
+static inline bool training_continues(const training_loop *loop) { return !loop->stopped && !sp_error(); }
+// Counts a step, without waiting for the GPU. True if training_report has to be called, as it has after the last step.
+bool training_advance(training_loop *loop);
+// Takes this rank's metrics, as means over the steps since the last report. Prints, logs and saves, as far as is due.
+void training_report(training_loop *loop, const double *metrics);
 // Leaves the other ranks, so that rank 0 may take its time over what follows. False if the run has failed.
-bool run_end(run *r);
+bool training_end(training_loop *loop);
 
 // For data_hash. Start from 0.
 uint64_t run_hash(uint64_t hash, const void *bytes, size_t count);

@@ -4,10 +4,10 @@
 #include <string.h>
 #include <sys/stat.h>
 
-enum { MOST_FLAGS = 64 };
+enum { MAX_FLAGS = 64 };
 
 // They say how a run is watched and where it runs, so a checkpoint does not keep them. Nor does it keep paths.
-#define NOT_IN_RECIPE "--stop-at --save-every --log-every --find-nan --timeout --device --every-step"
+#define UNSAVED_FLAGS "--stop-at --save-every --log-every --find-nan --timeout --device --every-step"
 
 static bool has_word(const char *words, const char *word) {
     const size_t length = strlen(word);
@@ -17,13 +17,13 @@ static bool has_word(const char *words, const char *word) {
     return false;
 }
 
-static void add_word(char words[RUN_TEXT_SIZE], const char *word) {
+static void add_word(char words[TRAINING_TEXT_SIZE], const char *word) {
     const size_t used = strlen(words);
-    snprintf(words + used, RUN_TEXT_SIZE - used, "%s%s", used ? " " : "", word);
+    snprintf(words + used, TRAINING_TEXT_SIZE - used, "%s%s", used ? " " : "", word);
 }
 
 // The argument that gives the flag its present value. False for a value that stands for "not given".
-static bool spell(const flag *f, char *word, size_t size) {
+static bool format_flag(const flag *f, char *word, size_t size) {
     if (f->on) return *f->on && snprintf(word, size, "%s", f->name);
     if (f->choice) {
         const char *name = f->value;
@@ -40,37 +40,37 @@ static bool spell(const flag *f, char *word, size_t size) {
     return value >= f->min && value <= f->max;
 }
 
-// Sets the flags as the checkpoint has them, and copies its recipe.
-static void recall(const flag_command *command, const char *path, char recipe[RUN_TEXT_SIZE]) {
+// Sets the flags as the checkpoint has them, and copies their text.
+static void read_saved_flags(const flag_command *command, const char *path, char saved_flags[TRAINING_TEXT_SIZE]) {
     sp_scope scope = sp_scope_open();
     const sp_archive *archive = sp_archive_load(path);
     const char *kept = archive ? sp_archive_text(archive, "flags") : NULL;
     const char *writer = kept ? sp_archive_text(archive, "command") : NULL;
     if (!writer || strcmp(writer, command->name) != 0) sp_fail("%s: it holds no run of '%s'", path, command->name);
-    snprintf(recipe, RUN_TEXT_SIZE, "%s", kept ? kept : "");
+    snprintf(saved_flags, TRAINING_TEXT_SIZE, "%s", kept ? kept : "");
     sp_scope_close(scope);
     sp_release_cached_memory();
 
-    char text[RUN_TEXT_SIZE], error[FLAG_ERROR_SIZE] = "--help", *words[MOST_FLAGS] = {""}, *rest = NULL;
+    char text[TRAINING_TEXT_SIZE], error[FLAG_ERROR_SIZE] = "--help", *words[MAX_FLAGS] = {""}, *rest = NULL;
     int count = 1;
-    memcpy(text, recipe, sizeof text);
-    while (count < MOST_FLAGS && (words[count] = strtok_r(count == 1 ? text : NULL, " ", &rest))) count++;
-    // Paths are no part of a recipe, so no file can choose what this run reads or writes.
-    flag recipe_flags[MOST_FLAGS + 1] = {{0}}, *next = recipe_flags;
-    for (const flag *f = command->flags; f->name && next < recipe_flags + MOST_FLAGS; f++) {
+    memcpy(text, saved_flags, sizeof text);
+    while (count < MAX_FLAGS && (words[count] = strtok_r(count == 1 ? text : NULL, " ", &rest))) count++;
+    // Paths are never saved, so no file can choose what this run reads or writes.
+    flag savable_flags[MAX_FLAGS + 1] = {{0}}, *next = savable_flags;
+    for (const flag *f = command->flags; f->name && next < savable_flags + MAX_FLAGS; f++) {
         if (!f->text && !f->list) *next++ = *f;
     }
-    if (!sp_error() && flags_parse(&(flag_command){.flags = recipe_flags}, count, words, error) != FLAGS_OK)
+    if (!sp_error() && flags_parse(&(flag_command){.flags = savable_flags}, count, words, error) != FLAGS_OK)
         sp_fail("%s: among its flags: %s", path, error);
 }
 
-bool run_flags_read(run_options *o, const flag_command *command, int argc, char **argv, int *status) {
-    char kept[RUN_TEXT_SIZE] = "", word[128];
+bool training_read_flags(training_options *o, const flag_command *command, int argc, char **argv, int *status) {
+    char kept[TRAINING_TEXT_SIZE] = "", word[128];
     if (o->resume) {
         struct stat info;
         const bool is_folder = stat(o->resume, &info) == 0 && S_ISDIR(info.st_mode);
-        snprintf(o->checkpoint, sizeof o->checkpoint, "%s%s", o->resume, is_folder ? "/" RUN_FILE : "");
-        recall(command, o->checkpoint, kept);
+        snprintf(o->checkpoint, sizeof o->checkpoint, "%s%s", o->resume, is_folder ? "/" CHECKPOINT_FILE : "");
+        read_saved_flags(command, o->checkpoint, kept);
     }
     if (sp_error()) {
         fprintf(stderr, "%s: %s\n", command->name, sp_error());
@@ -80,8 +80,8 @@ bool run_flags_read(run_options *o, const flag_command *command, int argc, char 
     flags_read(command, argc, argv, status);
     o->command = command->name;
     for (const flag *f = command->flags; f->name; f++) {
-        if (has_word(NOT_IN_RECIPE, f->name) || !spell(f, word, sizeof word)) continue;
-        add_word(o->recipe, word);
+        if (has_word(UNSAVED_FLAGS, f->name) || !format_flag(f, word, sizeof word)) continue;
+        add_word(o->saved_flags, word);
         if (o->resume && !has_word(kept, word)) add_word(o->changes, word);
     }
     if (o->seconds > 0 && o->steps) {

@@ -1,4 +1,4 @@
-// The flags that every training command has, and the memory that a checkpoint keeps of a command's flags.
+// The flags that every training command has, and saving a command's flags in its checkpoint.
 #ifndef EXAMPLES_TRAINING_OPTIONS_H
 #define EXAMPLES_TRAINING_OPTIONS_H
 
@@ -6,9 +6,9 @@
 #include "../cli/flags.h"
 
 // What a folder calls its checkpoint.
-#define RUN_FILE "run.safetensors"
+#define CHECKPOINT_FILE "run.safetensors"
 
-enum { RUN_TEXT_SIZE = 4096 };
+enum { TRAINING_TEXT_SIZE = 4096 };
 
 typedef struct {
     // How long to train: for `steps`, or if that is 0, for `seconds`. The command has the flags and the default.
@@ -21,19 +21,19 @@ typedef struct {
     int device;
     bool deterministic, find_nan;
 
-    // From run_flags_read:
-    const char *command;             // its name
-    char checkpoint[RUN_TEXT_SIZE];  // the file that --resume means
-    char recipe[RUN_TEXT_SIZE];      // the flags that shape the training, as in "--steps=9 --lr=0.1"
-    char changes[RUN_TEXT_SIZE];     // those of them that the checkpoint has otherwise
-} run_options;
+    // From training_read_flags:
+    const char *command;                   // its name
+    char checkpoint[TRAINING_TEXT_SIZE];   // the file that --resume means
+    char saved_flags[TRAINING_TEXT_SIZE];  // the flags that shape the training, as in "--steps=9 --lr=0.1"
+    char changes[TRAINING_TEXT_SIZE];      // those of them that the checkpoint has otherwise
+} training_options;
 
-#define RUN_DEFAULTS \
+#define TRAINING_DEFAULTS \
     { .log_every = 10, .save_every = 300, .timeout = 300 }
 
 // Rows for a table of flags.
 // clang-format off
-#define RUN_FLAGS(o)                                                                                                   \
+#define TRAINING_FLAGS(o)                                                                                                   \
     {"--resume", "FILE", "go on with the run that was saved there, with its flags", .text = &(o)->resume},             \
     {"--stop-at", "N", "save and stop after this step of the schedule", .integer = &(o)->stop_at, .min = 1,            \
      .max = 1e12},                                                                                                     \
@@ -49,6 +49,6 @@ typedef struct {
 
 // For after a first flags_read, and a preset if there is one. It reads the flags of the checkpoint to resume, and then
 // the arguments again, so that those beat both. Returns as flags_read does.
-bool run_flags_read(run_options *o, const flag_command *command, int argc, char **argv, int *status);
+bool training_read_flags(training_options *o, const flag_command *command, int argc, char **argv, int *status);
 
 #endif

@@ -54,7 +54,7 @@ END_TEST
     "n=$(" TRAIN "--resume w --stop-at 1 2>&1 | sed -n 's/.*at step \\([0-9]*\\) already.*/\\1/p') && " TRAIN \
     "--resume w --stop-at $((n + 2)) >out && " TRAIN "--steps 100000000 --stop-at $((n + 2)) --out v >out && cmp v w"
 // Makes the first weight of the head a NaN.
-#define SPOIL                                                                                                 \
+#define PLANT_NAN                                                                                             \
     "at=$(grep -ao '\"head.weight\":[^}]*' w | sed 's/.*\\[//; s/,.*//') && printf '\\377\\377\\377\\177' | " \
     "dd of=w bs=1 seek=$((8 + $(od -An -N4 -tu4 w) + at)) conv=notrunc status=none && cp w before && "
 
@@ -101,14 +101,15 @@ START_TEST(training_command) {
 }
 END_TEST
 
-static const shell_case spoilt[] = {
-    {HALF SPOIL "! " TRAIN "--resume w && cmp w before", 0, "the loss is not finite; try a lower --lr, or --find-nan"},
-    {HALF SPOIL TRAIN "--resume w --find-nan", 1, "step: linear: made a NaN in output 0, which is [2, 81, 9]"},
+static const shell_case with_a_nan[] = {
+    {HALF PLANT_NAN "! " TRAIN "--resume w && cmp w before", 0,
+     "the loss is not finite; try a lower --lr, or --find-nan"},
+    {HALF PLANT_NAN TRAIN "--resume w --find-nan", 1, "step: linear: made a NaN in output 0, which is [2, 81, 9]"},
 };
 
 START_TEST(a_nan_stops_the_run_and_leaves_the_file) {
     use_device_in_shell();
-    assert_shell_case(spoilt[_i]);
+    assert_shell_case(with_a_nan[_i]);
 }
 END_TEST
 
@@ -116,5 +117,5 @@ void add_tests(void) {
     add_device_test(a_resumed_run_ends_with_the_same_bytes, sizeof resumed / sizeof *resumed);
     add_device_test(what_a_release_saved_still_opens, sizeof released / sizeof *released);
     add_cpu_test(training_command, sizeof cases / sizeof *cases);
-    add_device_test(a_nan_stops_the_run_and_leaves_the_file, sizeof spoilt / sizeof *spoilt);
+    add_device_test(a_nan_stops_the_run_and_leaves_the_file, sizeof with_a_nan / sizeof *with_a_nan);
 }

@@ -10,9 +10,9 @@
 
 static void check_puzzles(const char *text) {
     puzzle_set set = {0};
-    fault f = {0};
-    const bool parsed = puzzles_parse(&set, text, &f);
-    assert(parsed ? set.count > 0 : f.cause[0]);
+    parse_error error = {0};
+    const bool parsed = puzzles_parse(&set, text, &error);
+    assert(parsed ? set.count > 0 : error.cause[0]);
     for (const puzzle *p = set.items; parsed && p < set.items + set.count; p++) {
         int first = 0, second = 0;
         for (int cell = 0; cell < CELLS; cell++) assert(p->clues.cell[cell] <= 9);

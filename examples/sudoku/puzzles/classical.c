@@ -102,7 +102,7 @@ static bool deduce(candidates *c, uint32_t pairs[3]) {
     return true;
 }
 
-static void record(const candidates *c, solutions *s) {
+static void record_solution(const candidates *c, solutions *s) {
     if (s->found++ > 0) return;
     for (int band = 0; band < 3; band++) {
         for (int digit = 0; digit < 9; digit++) {
@@ -135,7 +135,7 @@ static void search(candidates *c, solutions *s) {
     uint32_t pairs[3];
     if (!deduce(c, pairs)) return;
     if (!(c->open[0] | c->open[1] | c->open[2])) {
-        record(c, s);
+        record_solution(c, s);
         return;
     }
     const int guess = busiest_cell(c, pairs[0] | pairs[1] | pairs[2] ? pairs : c->open);
@@ -181,22 +181,22 @@ static bool has_other_solution(const board *puzzle, int cell, int digit) {
 }
 
 // The three boxes on the diagonal do not constrain each other, and any way to fill them can be completed.
-static board random_solution(dice *d) {
+static board random_solution(rng *generator) {
     board diagonal = {0}, full = {0};
     for (int box = 0; box < 3; box++) {
         uint8_t digits[9];
-        dice_permutation(d, digits, 9);
+        rng_permutation(generator, digits, 9);
         for (int i = 0; i < 9; i++) diagonal.cell[30 * box + i / 3 * 9 + i % 3] = digits[i] + 1;
     }
     classical_solve(&diagonal, 1, &full);
-    const symmetry disguise = symmetry_random(d);  // hides the solver's taste for low digits
-    return symmetry_apply(&disguise, &full);
+    const symmetry transform = symmetry_random(generator);  // removes the solver's preference for low digits
+    return symmetry_apply(&transform, &full);
 }
 
-void classical_generate(dice *d, board *puzzle, board *solution) {
-    *puzzle = *solution = random_solution(d);
+void classical_generate(rng *generator, board *puzzle, board *solution) {
+    *puzzle = *solution = random_solution(generator);
     uint8_t order[CELLS];
-    dice_permutation(d, order, CELLS);
+    rng_permutation(generator, order, CELLS);
     for (int i = 0; i < CELLS; i++) {
         const int cell = order[i];
         puzzle->cell[cell] = 0;

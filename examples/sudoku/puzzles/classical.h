@@ -9,6 +9,6 @@
 int classical_solve(const board *puzzle, int limit, board *solution);
 
 // Makes a minimal puzzle: it has one solution, and would have more without any one of its clues.
-void classical_generate(dice *d, board *puzzle, board *solution);
+void classical_generate(rng *generator, board *puzzle, board *solution);
 
 #endif

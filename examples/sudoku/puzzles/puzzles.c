@@ -9,12 +9,12 @@
 #include "../../cli/input.h"
 #include "classical.h"
 
-bool fail(fault *f, int64_t line, const char *format, ...) {
+bool parse_fail(parse_error *error, int64_t line, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(f->cause, sizeof f->cause, format, arguments);
+    vsnprintf(error->cause, sizeof error->cause, format, arguments);
     va_end(arguments);
-    f->line = line;
+    error->line = line;
     return false;
 }
 
@@ -30,7 +30,7 @@ puzzle *puzzles_add(puzzle_set *set) {
     return &set->items[set->count++];
 }
 
-int64_t puzzles_label(puzzle_set *set, int64_t first, fault *f) {
+int64_t puzzles_label(puzzle_set *set, int64_t first, parse_error *error) {
     int64_t ambiguous = 0;
 #pragma omp parallel for schedule(dynamic, 64) reduction(+ : ambiguous)
     for (int64_t i = first; i < set->count; i++) {
@@ -39,7 +39,7 @@ int64_t puzzles_label(puzzle_set *set, int64_t first, fault *f) {
     }
     for (int64_t i = first; i < set->count; i++) {
         if (has_solution(&set->items[i])) continue;
-        fail(f, set->items[i].line, "the puzzle has no solution");
+        parse_fail(error, set->items[i].line, "the puzzle has no solution");
         return -1;
     }
     return ambiguous;
@@ -54,20 +54,20 @@ bool puzzles_load(puzzle_set *set, const char *path, bool labelled) {
         return false;
     }
     const int64_t first = set->count;
-    fault f = {0};
-    const bool parsed = puzzles_parse(set, text, &f);
+    parse_error error = {0};
+    const bool parsed = puzzles_parse(set, text, &error);
     free(text);
 
-    const int64_t ambiguous = parsed && labelled ? puzzles_label(set, first, &f) : 0;
+    const int64_t ambiguous = parsed && labelled ? puzzles_label(set, first, &error) : 0;
     if (ambiguous > 0) {
         fprintf(stderr, "%s: warning: %" PRId64 " of its puzzles can be solved in several ways; each gets one\n", name,
                 ambiguous);
     }
     if (parsed && ambiguous >= 0) return true;
-    if (f.line) {
-        fprintf(stderr, "%s:%" PRId64 ": %s\n", name, f.line, f.cause);
+    if (error.line) {
+        fprintf(stderr, "%s:%" PRId64 ": %s\n", name, error.line, error.cause);
     } else {
-        fprintf(stderr, "%s: %s\n", name, f.cause);
+        fprintf(stderr, "%s: %s\n", name, error.cause);
     }
     return false;
 }
@@ -79,8 +79,8 @@ bool puzzles_generate(puzzle_set *set, int64_t count, uint64_t seed) {
     }
 #pragma omp parallel for schedule(dynamic, 16)
     for (int64_t i = 0; i < count; i++) {
-        dice d = dice_new(seed, (uint64_t)i);
-        classical_generate(&d, &set->items[first + i].clues, &set->items[first + i].solution);
+        rng generator = rng_new(seed, (uint64_t)i);
+        classical_generate(&generator, &set->items[first + i].clues, &set->items[first + i].solution);
     }
     return true;
 }

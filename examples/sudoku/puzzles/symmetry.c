@@ -8,26 +8,26 @@ symmetry symmetry_identity(void) {
 }
 
 // An order of the nine rows, or columns, that keeps each three of a box together.
-static void shuffle_lines(dice *d, int lines[9]) {
+static void shuffle_lines(rng *generator, int lines[9]) {
     uint8_t groups[3], within[3];
-    dice_permutation(d, groups, 3);
+    rng_permutation(generator, groups, 3);
     for (int group = 0; group < 3; group++) {
-        dice_permutation(d, within, 3);
+        rng_permutation(generator, within, 3);
         for (int i = 0; i < 3; i++) lines[3 * group + i] = 3 * groups[group] + within[i];
     }
 }
 
-symmetry symmetry_random(dice *d) {
+symmetry symmetry_random(rng *generator) {
     symmetry s = {0};
     int rows[9], columns[9];
-    shuffle_lines(d, rows);
-    shuffle_lines(d, columns);
-    const bool transposed = dice_below(d, 2);
+    shuffle_lines(generator, rows);
+    shuffle_lines(generator, columns);
+    const bool transposed = rng_below(generator, 2);
     for (int cell = 0; cell < CELLS; cell++) {
         const int row = rows[row_of(cell)], column = columns[column_of(cell)];
         s.source[cell] = (uint8_t)(transposed ? 9 * column + row : 9 * row + column);
     }
-    dice_permutation(d, s.digit + 1, 9);
+    rng_permutation(generator, s.digit + 1, 9);
     for (int digit = 1; digit <= 9; digit++) s.digit[digit]++;
     return s;
 }

@@ -13,7 +13,7 @@ typedef struct {
 symmetry symmetry_identity(void);
 
 // Shuffles the digits, the bands and the rows in each, the stacks and the columns in each, and may transpose.
-symmetry symmetry_random(dice *d);
+symmetry symmetry_random(rng *generator);
 
 symmetry symmetry_inverse(const symmetry *s);
 

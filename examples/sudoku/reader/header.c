@@ -38,7 +38,8 @@ bool read_header(reader *r, span line) {
     if (!numbered || numbered % CELLS) return true;
     r->leading_ids = before;
     r->trailing_ids = after;
-    return in_order || fail(r->fault, r->line, "the columns of cells are out of order: sort them by their numbers");
+    return in_order ||
+           parse_fail(r->error, r->line, "the columns of cells are out of order: sort them by their numbers");
 }
 
 span without_id_columns(const reader *r, span line) {

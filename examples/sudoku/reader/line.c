@@ -3,17 +3,17 @@
 
 #include "reader.h"
 
-// What the runs of a line add up to.
+// What the token groups of a line add up to.
 typedef struct {
     int64_t tokens, words, cells, boards;
     int64_t board_token;  // how many tokens stand before the first board
-    run longest;          // the run with most cells
-    run damaged;          // the first that looks like a board and is none
-} survey;
+    token_group longest;  // the group with most cells
+    token_group damaged;  // the first that looks like a board and is none
+} line_summary;
 
 // A digit beside separate cells is an id or a rating if its separator is unlike theirs, or if it is one too many and
 // counts the puzzles.
-static run without_id(const reader *r, run cells) {
+static token_group without_id(const reader *r, token_group cells) {
     if (cells.tokens != cells.cells || cells.cells < CELLS || cells.cells % CELLS > 1) return cells;
     span rest = cells.text, first, second, third, last, before_last;
     next_token(&rest, &first);
@@ -25,14 +25,14 @@ static run without_id(const reader *r, run cells) {
     const span usual = span_trim((span){second.end, third.start}, ignored);
     if (!span_equal(span_trim((span){first.end, second.start}, ignored), usual) ||
         (one_too_many && small_number(first) == r->set->count - r->first + 1)) {
-        return (run){{second.start, last.end}, cells.tokens - 1, cells.cells - 1};
+        return (token_group){{second.start, last.end}, cells.tokens - 1, cells.cells - 1};
     }
     if (span_equal(span_trim((span){before_last.end, last.start}, ignored), usual)) return cells;
-    return (run){{first.start, before_last.end}, cells.tokens - 1, cells.cells - 1};
+    return (token_group){{first.start, before_last.end}, cells.tokens - 1, cells.cells - 1};
 }
 
-static bool holds_boards(run x) {
-    return x.cells && x.cells % CELLS == 0 && CELLS % (x.cells / x.tokens) == 0 && !is_rule(x.text);
+static bool holds_boards(token_group x) {
+    return x.cells && x.cells % CELLS == 0 && CELLS % (x.cells / x.tokens) == 0 && !is_frame_line(x.text);
 }
 
 // What a spreadsheet leaves of 81 digits: "4.3007E+78".
@@ -49,9 +49,9 @@ static bool is_formatted_number(span word) {
 }
 
 // The bounds lie above what ids, hashes and ratings reach.
-static bool is_damaged_board(run x) {
+static bool is_damaged_board(token_group x) {
     const int64_t length = span_length(x.text);
-    if (x.cells) return (x.cells > 40 || x.cells / x.tokens > 24) && !is_rule(x.text);
+    if (x.cells) return (x.cells > 40 || x.cells / x.tokens > 24) && !is_frame_line(x.text);
     if (length <= 20) return is_huge_number(x.text);
     const int64_t digits = span_count(x.text, DIGITS), letters = length - span_count(x.text, DIGITS BLANKS);
     if (length == CELLS && digits >= 17 && span_count(x.text, "-_") < 2) return true;
@@ -59,10 +59,10 @@ static bool is_damaged_board(run x) {
     return is_huge_number(x.text) || (digits && letters <= 2 && 2 * span_count(x.text, "0.") > length);
 }
 
-static survey survey_line(const reader *r, span line) {
-    survey s = {0};
-    for (run x; next_run(&line, &x); s.tokens += x.tokens) {
-        const run cells = without_id(r, x);
+static line_summary summarize_line(const reader *r, span line) {
+    line_summary s = {0};
+    for (token_group x; next_group(&line, &x); s.tokens += x.tokens) {
+        const token_group cells = without_id(r, x);
         s.words += !x.cells;
         s.cells += x.cells;
         if (x.cells > s.longest.cells) s.longest = x;
@@ -77,23 +77,24 @@ static survey survey_line(const reader *r, span line) {
 }
 
 static bool refuse_count(reader *r, int64_t cells) {
-    return fail(r->fault, r->line, "%" PRId64 " cell%s, wanted 81 in a puzzle or 9 in a row of a grid", cells,
-                cells == 1 ? "" : "s");
+    return parse_fail(r->error, r->line, "%" PRId64 " cell%s, wanted 81 in a puzzle or 9 in a row of a grid", cells,
+                      cells == 1 ? "" : "s");
 }
 
 static int shown_length(span s) { return span_length(s) < 24 ? (int)span_length(s) : 24; }
 
 static bool refuse_cell(reader *r, span cell) {
-    return fail(r->fault, r->line, "a cell is '%.*s', wanted a digit or a blank (0 . _ - * x ?)", shown_length(cell),
-                cell.start);
+    return parse_fail(r->error, r->line, "a cell is '%.*s', wanted a digit or a blank (0 . _ - * x ?)",
+                      shown_length(cell), cell.start);
 }
 
 static bool refuse_number(reader *r, span number) {
-    return fail(r->fault, r->line, "a spreadsheet took the board for the number %.*s%s: import its column as text",
-                shown_length(number), number.start, shown_length(number) < span_length(number) ? "..." : "");
+    return parse_fail(r->error, r->line,
+                      "a spreadsheet took the board for the number %.*s%s: import its column as text",
+                      shown_length(number), number.start, shown_length(number) < span_length(number) ? "..." : "");
 }
 
-static bool refuse_damaged(reader *r, run x) {
+static bool refuse_damaged(reader *r, token_group x) {
     if (is_huge_number(x.text) || is_formatted_number(x.text)) return refuse_number(r, x.text);
     if (x.cells) return refuse_count(r, x.cells);
     const char *odd = x.text.start;
@@ -111,25 +112,25 @@ static bool add_line_board(reader *r, const char cells[CELLS]) {
     int64_t lines[9];
     for (int row = 0; row < 9; row++) lines[row] = r->line;
     const board b = board_from_cells(cells);
-    return grid_finish(r) && add_board(r, &b, lines);
+    return grid_flush_rows(r) && add_board(r, &b, lines);
 }
 
 static bool names_solution(span text) { return span_has_word(text, "solution") || span_has_word(text, "answer"); }
 
 static void note_announcement(reader *r, span text) { r->solution_announced |= names_solution(text); }
 
-static bool read_boards(reader *r, span line, const survey *s) {
+static bool read_boards(reader *r, span line, const line_summary *s) {
     r->board_separators = table_of(line).separators;
     const bool lone_in_table = s->boards == 1 && r->board_separators && r->board_separators == r->solution_separators;
     r->board_token = s->board_token;
     char cells[CELLS];
-    for (run x; next_run(&line, &x);) {
+    for (token_group x; next_group(&line, &x);) {
         if (!x.cells && r->last_board_line != r->line) note_announcement(r, x.text);
         x = without_id(r, x);
         if (!holds_boards(x)) continue;
         while (next_cells(&x.text, cells, CELLS)) {
             if (lone_in_table && span_count((span){cells, cells + CELLS}, CLUES) == CELLS) {
-                return fail(r->fault, r->line, "this line of the table has a solution but no puzzle");
+                return parse_fail(r->error, r->line, "this line of the table has a solution but no puzzle");
             }
             if (!add_line_board(r, cells)) return false;
         }
@@ -143,11 +144,12 @@ static bool add_row(reader *r, const char cells[9], grid_row row) {
     return grid_add_row(r, row);
 }
 
-// Whether the line's longest run is one or more rows. Several must be in brackets: else they may be grids side by side.
-static bool holds_rows(span line, const survey *s) {
-    const run x = s->longest;
+// Whether the line's longest group is one or more rows. Several must be in brackets: else they may be grids side by
+// side.
+static bool holds_rows(span line, const line_summary *s) {
+    const token_group x = s->longest;
     if (!x.cells || 9 % (x.cells / x.tokens) != 0) return false;
-    if (is_rule(line) && (s->cells != 9 || s->words || span_count(line, "+="))) return false;
+    if (is_frame_line(line) && (s->cells != 9 || s->words || span_count(line, "+="))) return false;
     const bool titled = s->words && x.text.start - span_trim(line, " \t").start > 4 && !span_count(line, "[|");
     if (titled && x.tokens == 1) return false;  // "Puzzle 123456789"
     return x.cells == 9 || (x.cells == 10 && is_digit(*x.text.start)) ||
@@ -155,11 +157,11 @@ static bool holds_rows(span line, const survey *s) {
 }
 
 static bool starts_with_word(span line) {
-    run first;
-    return next_run(&line, &first) && !first.cells;
+    token_group first;
+    return next_group(&line, &first) && !first.cells;
 }
 
-static bool read_rows(reader *r, span line, const survey *s) {
+static bool read_rows(reader *r, span line, const line_summary *s) {
     if (starts_with_word(line)) r->board_token = 1;
     span rest = s->longest.text;
     char number = '\0', cells[9];
@@ -174,25 +176,26 @@ static bool read_rows(reader *r, span line, const survey *s) {
 
 // Whether a line with no board has a few cells where the last line with one had its board. They may be the number of
 // a title, as in "Grid 12", unless the file breaks off there.
-static bool has_stump(const reader *r, span line, span *stump) {
+static bool has_truncated_board(const reader *r, span line, span *fragment) {
     const bool breaks_off = *line.end == '\0' && !span_has_word(line, "total");
     for (int64_t i = 0; i <= r->board_token; i++) {
-        if (!next_token(&line, stump)) return false;
+        if (!next_token(&line, fragment)) return false;
     }
-    if (!r->board_token || is_rule(*stump) || span_count(*stump, DIGITS BLANKS) != span_length(*stump)) return false;
-    return breaks_off || (span_length(*stump) >= 5 && small_number(*stump) < 1000);
+    if (!r->board_token || is_frame_line(*fragment) || span_count(*fragment, DIGITS BLANKS) != span_length(*fragment))
+        return false;
+    return breaks_off || (span_length(*fragment) >= 5 && small_number(*fragment) < 1000);
 }
 
 // A line with words and no board is a title, unless it is a damaged row, or a table's line that lacks its puzzle.
-static bool read_title(reader *r, span line, const survey *s) {
-    span stump = line;
-    if (has_stump(r, line, &stump)) return refuse_count(r, span_length(stump));
+static bool read_title(reader *r, span line, const line_summary *s) {
+    span fragment = line;
+    if (has_truncated_board(r, line, &fragment)) return refuse_count(r, span_length(fragment));
     const table t = table_of(line);
     const bool in_table = t.separators == r->board_separators && table_of(span_trim(line, " \t,;|")).separators;
     if (in_table && s->cells && !span_has_word(line, "total") && !span_count(line, ":")) {
-        return fail(r->fault, r->line, "this line of the table has no puzzle");
+        return parse_fail(r->error, r->line, "this line of the table has no puzzle");
     }
-    if (!grid_finish(r)) return false;
+    if (!grid_flush_rows(r)) return false;
     note_announcement(r, line);
     if (!t.separators && !span_count(line, "\"[=")) r->name = span_trim(line, " :");
     if (t.separators && !s->cells && names_solution(line)) r->solution_separators = t.separators;
@@ -200,11 +203,11 @@ static bool read_title(reader *r, span line, const survey *s) {
 }
 
 // A number on its own may count the puzzles, at the top, or number the next one. Any other is a puzzle cut short.
-static bool read_number(reader *r, span line, const survey *s) {
+static bool read_number(reader *r, span line, const line_summary *s) {
     const bool decorated = s->tokens == 3 && is_one_of(*line.start, "-*") && *line.start == line.end[-1];  // "-- 7 --"
     const span digits = decorated ? span_trim(line, "-* ") : s->longest.text;
     const int64_t number = s->tokens == 1 || decorated ? small_number(digits) : -1;
-    if (number >= 0 && r->row_count >= 9 && !grid_finish(r)) return false;
+    if (number >= 0 && r->row_count >= 9 && !grid_flush_rows(r)) return false;
     const int64_t so_far = r->set->count - r->first;
     const bool in_order = so_far == 0 || number == so_far + 1 || number == r->last_number + 1;
     if (number < 0 || r->row_count || !in_order || (*digits.start == '0' && span_length(digits) > 3)) {
@@ -213,7 +216,7 @@ static bool read_number(reader *r, span line, const survey *s) {
         return refuse_count(r, has_empty_fields ? t.separators + 1 : s->cells);
     }
     r->last_number = number;
-    r->unanswered_number = r->line;
+    r->pending_number_line = r->line;
     return true;
 }
 
@@ -273,15 +276,15 @@ static bool read_content(reader *r, span line) {
     if (sparse && span_count((span){cells, cells + sparse}, " ") == sparse) return grid_add_gap(r);
     if (sparse) return add_line_board(r, cells) && (sparse == CELLS || add_line_board(r, cells + CELLS));
 
-    const survey s = survey_line(r, line);
-    if (!s.boards && counts_columns(line)) return grid_finish(r) && read_header(r, line);
+    const line_summary s = summarize_line(r, line);
+    if (!s.boards && counts_columns(line)) return grid_flush_rows(r) && read_header(r, line);
     if (s.boards) return s.damaged.tokens ? refuse_damaged(r, s.damaged) : read_boards(r, line, &s);
     if (holds_rows(line, &s)) return read_rows(r, line, &s);
     span odd;
     if (find_odd_field(line, &odd)) return refuse_cell(r, odd);
     if (s.damaged.tokens) return refuse_damaged(r, s.damaged);
-    if (s.words) return s.cells > 60 && !is_rule(line) ? refuse_count(r, s.cells) : read_title(r, line, &s);
-    if (is_rule(line)) return true;
+    if (s.words) return s.cells > 60 && !is_frame_line(line) ? refuse_count(r, s.cells) : read_title(r, line, &s);
+    if (is_frame_line(line)) return true;
     if (!span_length(span_trim(line, " \t,;\"'"))) return grid_add_gap(r);
     if (s.cells == 9 && next_cells(&line, cells, 9))
         return add_row(r, cells, (grid_row){.items = 9});  // spaced unevenly
@@ -297,7 +300,8 @@ bool read_line(reader *r, span line) {
         return true;
     }
     // In "Book #3,..." the puzzle is yet to come, and in one line of JSON there may be more.
-    const survey s = survey_line(r, before);
-    const bool is_comment = s.boards ? !span_count(before, "{") : !survey_line(r, line).boards && (s.cells || !s.words);
+    const line_summary s = summarize_line(r, before);
+    const bool is_comment =
+        s.boards ? !span_count(before, "{") : !summarize_line(r, line).boards && (s.cells || !s.words);
     return read_content(r, is_comment ? before : line);
 }

@@ -18,8 +18,9 @@ static bool resembles(const board *clues, const board *full) {
 static bool set_solution(reader *r, puzzle *p, board clues, board solution, int64_t line) {
     for (int cell = 0; cell < CELLS; cell++) {
         if (!clues.cell[cell] || clues.cell[cell] == solution.cell[cell]) continue;
-        return fail(r->fault, line, "the solution does not fit the puzzle: row %d, column %d is %d, but the clue is %d",
-                    row_of(cell) + 1, column_of(cell) + 1, solution.cell[cell], clues.cell[cell]);
+        return parse_fail(r->error, line,
+                          "the solution does not fit the puzzle: row %d, column %d is %d, but the clue is %d",
+                          row_of(cell) + 1, column_of(cell) + 1, solution.cell[cell], clues.cell[cell]);
     }
     p->clues = clues;
     p->solution = solution;
@@ -28,12 +29,12 @@ static bool set_solution(reader *r, puzzle *p, board clues, board solution, int6
 
 static bool add_puzzle(reader *r, const board *b, int64_t line, span name) {
     puzzle *p = puzzles_add(r->set);
-    if (!p) return fail(r->fault, line, "out of memory");
+    if (!p) return parse_fail(r->error, line, "out of memory");
     p->clues = *b;
     p->line = line;
     if (!span_length(name)) return true;
     p->name = calloc((size_t)span_length(name) + 1, 1);
-    if (!p->name) return fail(r->fault, line, "out of memory");
+    if (!p->name) return parse_fail(r->error, line, "out of memory");
     memcpy(p->name, name.start, (size_t)span_length(name));
     return true;
 }
@@ -44,13 +45,13 @@ bool add_board(reader *r, const board *b, const int64_t lines[9]) {
     const span name = r->name;
     r->name = (span){0};
     r->solution_announced = false;
-    r->unanswered_number = 0;
+    r->pending_number_line = 0;
     r->last_board_line = lines[0];
 
     int first = 0, second = 0;
     if (board_find_clash(b, &first, &second)) {
-        return fail(
-            r->fault, lines[row_of(second)], "%s: two %ds in one %s, at row %d, column %d and row %d, column %d",
+        return parse_fail(
+            r->error, lines[row_of(second)], "%s: two %ds in one %s, at row %d, column %d and row %d, column %d",
             full ? "the solution breaks the rules" : "the clues clash", b->cell[first], shared_unit(first, second),
             row_of(first) + 1, column_of(first) + 1, row_of(second) + 1, column_of(second) + 1);
     }
@@ -66,7 +67,7 @@ bool add_board(reader *r, const board *b, const int64_t lines[9]) {
     }
     if (same_line && full && resembles(&last->clues, b)) return set_solution(r, last, last->clues, *b, lines[0]);
     if (same_line && !full && board_clues(b) > 72 && resembles(&last->clues, b)) {
-        return fail(r->fault, lines[0], "the solution has blanks");
+        return parse_fail(r->error, lines[0], "the solution has blanks");
     }
     return add_puzzle(r, b, lines[0], name);
 }
@@ -94,16 +95,17 @@ static bool read_lines(reader *r, const char *text) {
         start = line.end + (*line.end == '\n');
         r->line += span_count((span){line.start, start}, "\n");
     }
-    if (!grid_finish(r)) return false;
-    if (r->open_brackets > 0) return fail(r->fault, last_line, "the file ends inside a list: a bracket is left open");
-    if (r->unanswered_number) return fail(r->fault, r->unanswered_number, "a number with no puzzle after it");
-    return r->set->count > r->first || fail(r->fault, 0, "no puzzles found");
+    if (!grid_flush_rows(r)) return false;
+    if (r->open_brackets > 0)
+        return parse_fail(r->error, last_line, "the file ends inside a list: a bracket is left open");
+    if (r->pending_number_line) return parse_fail(r->error, r->pending_number_line, "a number with no puzzle after it");
+    return r->set->count > r->first || parse_fail(r->error, 0, "no puzzles found");
 }
 
-bool puzzles_parse(puzzle_set *set, const char *text, fault *f) {
-    char *plain = plain_text(text, f);
-    reader r = {.set = set, .first = set->count, .fault = f, .line = 1};
-    const bool ok = plain && read_lines(&r, plain);
+bool puzzles_parse(puzzle_set *set, const char *text, parse_error *error) {
+    char *plain = plain_text(text, error);
+    reader r = {.set = set, .first = set->count, .error = error, .line = 1};
+    const bool ok = plain && read_lines(&loop, plain);
     free(r.rows);
     free(plain);
     return ok;

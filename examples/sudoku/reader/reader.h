@@ -1,12 +1,12 @@
 // The stages of puzzles_parse, which no other code needs:
-//   read_text.c    UTF-8 or Windows-1252 -> plain text
-//   read_tokens.c  text -> words, and runs of cells
-//   read_fields.c  lines whose blanks are empty fields or spaces -> cells
-//   read_header.c  a header over 81 columns -> which other columns to leave out
-//   read_line.c    a line -> whole boards, rows of a grid, a title or nothing
-//   read_grid.c    rows -> boards
-//   read.c         boards -> puzzles with their solutions and names
-// A line that might be a damaged puzzle is a fault. Only what is plainly a title, a comment or a frame is passed over.
+//   text.c    Unicode's spaces, dashes and frames -> ASCII
+//   tokens.c  text -> words, and groups of cells
+//   fields.c  lines whose blanks are empty fields or spaces -> cells
+//   header.c  a header over 81 columns -> which other columns to leave out
+//   line.c    a line -> whole boards, rows of a grid, a title or nothing
+//   grid.c    rows -> boards
+//   reader.c  boards -> puzzles with their solutions and names
+// A line that might be a damaged puzzle is an error. Only what is plainly a title, a comment or a frame is passed over.
 #ifndef SUDOKU_READER_READER_H
 #define SUDOKU_READER_READER_H
 
@@ -22,13 +22,13 @@ static inline int64_t span_length(span s) { return s.end - s.start; }
 static inline bool is_digit(char c) { return c >= '0' && c <= '9'; }
 static inline bool is_one_of(char c, const char *set) { return c && strchr(set, c); }
 
-// ---- read_text.c
+// ---- text.c
 
 // UTF-8 that ends in '\0', with '\n' for every line end and ASCII for frames and blanks. It starts with
 // an extra '\n', so that every character has one before it. The caller frees it.
-char *plain_text(const char *text, fault *f);
+char *plain_text(const char *text, parse_error *error);
 
-// ---- read_tokens.c
+// ---- tokens.c
 
 // A cell as written is a character: '1' to '9', one of BLANKS, or EMPTY where nothing marks the blank.
 #define CLUES "123456789"
@@ -42,7 +42,7 @@ static inline bool is_clue(char cell) { return cell >= '1' && cell <= '9'; }
 typedef struct {
     span text;
     int64_t tokens, cells;  // a word has no cells
-} run;
+} token_group;
 
 span span_trim(span s, const char *unwanted);
 bool span_equal(span a, span b);
@@ -51,8 +51,8 @@ bool span_has_word(span s, const char *lower_case);
 
 // Each takes the next item off the front of `rest`, and returns false when there is none.
 bool next_token(span *rest, span *token);
-bool next_run(span *rest, run *r);
-bool next_cells(span *rest, char *cells, int count);  // `rest` is part of a run whose tokens divide `count`
+bool next_group(span *rest, token_group *r);
+bool next_cells(span *rest, char *cells, int count);  // `rest` is part of a group whose tokens divide `count`
 
 // The cell that a token stands for ("5", ".", "5.0", "null"), or '\0'.
 char single_cell(span token);
@@ -61,9 +61,9 @@ char single_cell(span token);
 int64_t small_number(span token);
 
 // Whether the text is drawn with strokes like - and =, and has no digit.
-bool is_rule(span text);
+bool is_frame_line(span text);
 
-// ---- read_fields.c
+// ---- fields.c
 
 enum { MAX_FIELDS = 2 * CELLS + 32 };
 
@@ -85,7 +85,7 @@ bool find_odd_field(span line, span *odd);
 // for any other line.
 int read_sparse_line(span line, char cells[MAX_FIELDS]);
 
-// ---- read_grid.c
+// ---- grid.c
 
 typedef struct {
     char cells[9];
@@ -99,7 +99,7 @@ typedef struct {
 typedef struct {
     puzzle_set *set;
     int64_t first;  // the first puzzle of this file
-    fault *fault;
+    parse_error *error;
     int64_t line;  // the line being read
 
     // Rows that wait to be cut into boards.
@@ -112,7 +112,7 @@ typedef struct {
     bool solution_announced;      // by a title or a key since the last board
     int64_t last_board_line;      // where the last board started
     int64_t last_number;          // the last number on a line of its own
-    int64_t unanswered_number;    // its line, until a board follows
+    int64_t pending_number_line;  // its line, until a board follows
     int64_t board_token;          // how many tokens stood before the cells, in the last line that had any
     int64_t board_separators;     // how many table separators the last line with a whole board had
     int64_t solution_separators;  // how many a header has that names a column of solutions
@@ -121,10 +121,10 @@ typedef struct {
 } reader;
 
 bool grid_add_row(reader *r, grid_row row);
-bool grid_add_gap(reader *r);  // an empty line, which may lie inside a grid or between two
-bool grid_finish(reader *r);   // anything else: the rows so far must make whole boards
+bool grid_add_gap(reader *r);     // an empty line, which may lie inside a grid or between two
+bool grid_flush_rows(reader *r);  // anything else: the rows so far must make whole boards
 
-// ---- read_header.c
+// ---- header.c
 
 // Whether the line is "0,1,2,...,80" or the like: a header that numbers its columns.
 bool counts_columns(span line);
@@ -134,11 +134,11 @@ bool read_header(reader *r, span line);
 
 span without_id_columns(const reader *r, span line);
 
-// ---- read_line.c
+// ---- line.c
 
 bool read_line(reader *r, span line);
 
-// ---- read.c
+// ---- reader.c
 
 board board_from_cells(const char cells[CELLS]);
 

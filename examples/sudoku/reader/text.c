@@ -93,17 +93,17 @@ static bool is_cut_short(const char *c) {
     return first >= 0xC2 && strnlen(c, 4) < (first >= 0xF0 ? 4U : first >= 0xE0 ? 3U : 2U);
 }
 
-char *plain_text(const char *text, fault *f) {
+char *plain_text(const char *text, parse_error *error) {
     char *plain = calloc(strlen(text) + 1, 3), *out = plain;  // a byte becomes three at most
     if (!plain) {
-        fail(f, 0, "out of memory");
+        parse_fail(error, 0, "out of memory");
         return NULL;
     }
     *out++ = '\n';
     bool is_utf8 = false;
     for (const char *c = text; *c;) {
         if (is_utf8 && is_cut_short(c)) {
-            fail(f, span_count((span){plain, out}, "\n"), "the file ends in the middle of a character");
+            parse_fail(error, span_count((span){plain, out}, "\n"), "the file ends in the middle of a character");
             free(plain);
             return NULL;
         }

@@ -1,4 +1,4 @@
-// Cuts text into tokens, and groups the tokens that are cells into runs.
+// Cuts text into tokens, and groups the tokens that are cells.
 #include <ctype.h>
 #include <stdlib.h>
 
@@ -119,19 +119,19 @@ static int64_t cells_in(span token) {
     return date ? 0 : span_length(token);
 }
 
-bool next_run(span *rest, run *r) {
+bool next_group(span *rest, token_group *r) {
     span token;
     if (!next_token(rest, &token)) return false;
     const int64_t width = cells_in(token);
-    *r = (run){token, 1, width};
-    int64_t length = 0;  // of the run's tokens, so that a rating of 5.0 does not join the cells before it
+    *r = (token_group){token, 1, width};
+    int64_t length = 0;  // of the group's tokens, so that a rating of 5.0 does not join the cells before it
     for (span ahead = *rest; width; *rest = ahead) {
         if (single_cell(token) != EMPTY) length = span_length(token);
         if (!next_token(&ahead, &token) || cells_in(token) != width) break;
         if (length && span_length(token) != length && single_cell(token) != EMPTY) break;
         const bool list_ends = memchr(r->text.end, ']', (size_t)(token.start - r->text.end));
         if (list_ends && r->cells % 3 != 0) break;  // a short row must not borrow from a long one
-        *r = (run){{r->text.start, token.end}, r->tokens + 1, r->cells + width};
+        *r = (token_group){{r->text.start, token.end}, r->tokens + 1, r->cells + width};
     }
     return true;
 }
@@ -156,4 +156,4 @@ int64_t small_number(span token) {
     return strtol(token.start, NULL, 10);
 }
 
-bool is_rule(span text) { return span_count(text, "-_*=+") > 0 && span_count(text, DIGITS) == 0; }
+bool is_frame_line(span text) { return span_count(text, "-_*=+") > 0 && span_count(text, DIGITS) == 0; }

@@ -41,21 +41,21 @@ SAMPLE = (
 
 def awkward_text(pieces: int) -> str:
     """Random scraps of the sample, among characters from all over Unicode's older blocks."""
-    dice = random.Random(0)
+    rng = random.Random(0)
     blocks = [(1, 13), (14, 0x530), (0x2000, 0x20C0), (0x3000, 0x3100), (0x4E00, 0x9FA0), (0x1F300, 0x1F700)]
     parts = []
     for _ in range(pieces):
-        start = dice.randrange(len(SAMPLE))
-        parts += [SAMPLE[start : start + dice.randrange(20)], chr(dice.randrange(*dice.choice(blocks)))]
-        parts.append(dice.choice(" \n\ta1.") * dice.choice([0, 0, 0, 1, 2, 3, 40]))
+        start = rng.randrange(len(SAMPLE))
+        parts += [SAMPLE[start : start + rng.randrange(20)], chr(rng.randrange(*rng.choice(blocks)))]
+        parts.append(rng.choice(" \n\ta1.") * rng.choice([0, 0, 0, 1, 2, 3, 40]))
     return "".join(parts)
 
 
 def load_model(folder: Path) -> Any:
     """In evaluation mode, which leaves out dropout. Every weight must come from the folder."""
-    model, faults = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
-    if faults["missing_keys"] or faults["mismatched_keys"]:
-        sys.exit(f"{folder}: {faults}")
+    model, info = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    if info["missing_keys"] or info["mismatched_keys"]:
+        sys.exit(f"{folder}: {info}")
     return model.eval()
 
 

@@ -46,10 +46,10 @@ START_TEST(finds_the_published_solution) {
 END_TEST
 
 START_TEST(counts_solutions_as_backtracking_does) {
-    dice d = dice_new(5, (uint64_t)_i);
+    rng generator = rng_new(5, (uint64_t)_i);
     board clues = board_of(EASY), solution;
-    for (int i = 0; i < 14; i++) clues.cell[dice_below(&d, CELLS)] = 0;
-    const int cell = (int)dice_below(&d, CELLS);
+    for (int i = 0; i < 14; i++) clues.cell[rng_below(&generator, CELLS)] = 0;
+    const int cell = (int)rng_below(&generator, CELLS);
     if (!clues.cell[cell]) clues.cell[cell] = (uint8_t)__builtin_ctz(~digits_seen_from(&clues, cell));  // maybe wrong
     ck_assert_int_eq(classical_solve(&clues, 500, &solution), count_solutions(clues, 500));
 }
@@ -58,20 +58,20 @@ END_TEST
 START_TEST(labelling_names_the_puzzle_without_a_solution) {
     const char text[] = HARD "\n531.7....6..195....98....6.8...6...34..8.3..17...2...6.6....28....419..5....8..79\n";
     puzzle_set set = {0};
-    fault f = {0};
-    ck_assert(puzzles_parse(&set, text, &f));
-    ck_assert_int_eq(puzzles_label(&set, 0, &f), -1);
-    ck_assert_int_eq(f.line, 2);
+    parse_error error = {0};
+    ck_assert(puzzles_parse(&set, text, &error));
+    ck_assert_int_eq(puzzles_label(&set, 0, &error), -1);
+    ck_assert_int_eq(error.line, 2);
     set.items[1].clues = (board){{5, 3}};
-    ck_assert_int_eq(puzzles_label(&set, 0, &f), 1);  // now it has several
+    ck_assert_int_eq(puzzles_label(&set, 0, &error), 1);  // now it has several
     puzzles_free(&set);
 }
 END_TEST
 
 START_TEST(generated_puzzles_are_minimal) {
-    dice d = dice_new(2, (uint64_t)_i);
+    rng generator = rng_new(2, (uint64_t)_i);
     board clues, solution;
-    classical_generate(&d, &clues, &solution);
+    classical_generate(&generator, &clues, &solution);
     ck_assert(board_solves(&solution, &clues));
     ck_assert_int_eq(count_solutions(clues, 2), 1);
     for (int cell = 0; cell < CELLS; cell++) {
@@ -99,11 +99,11 @@ START_TEST(a_seed_gives_the_same_puzzles_at_any_thread_count) {
 END_TEST
 
 START_TEST(a_symmetry_keeps_the_rules_and_can_be_undone) {
-    dice d = dice_new(3, 0);
+    rng generator = rng_new(3, 0);
     const board clues = board_of(HARD), solution = board_of(HARD_SOLVED);
     bool reached[CELLS] = {false}, transposed = false;
     for (int i = 0; i < 2000; i++) {
-        const symmetry s = symmetry_random(&d), inverse = symmetry_inverse(&s);
+        const symmetry s = symmetry_random(&generator), inverse = symmetry_inverse(&s);
         const board moved_clues = symmetry_apply(&s, &clues), moved = symmetry_apply(&s, &solution);
         const board back = symmetry_apply(&inverse, &moved);
         ck_assert(board_solves(&moved, &moved_clues) && memcmp(&back, &solution, sizeof back) == 0);
@@ -114,7 +114,7 @@ START_TEST(a_symmetry_keeps_the_rules_and_can_be_undone) {
 }
 END_TEST
 
-START_TEST(a_finished_board_is_full_lawful_and_keeps_the_clues) {
+START_TEST(a_solution_is_full_valid_and_keeps_the_clues) {
     const board clues = board_of(EASY), other = board_of(HARD_SOLVED);
     board answer = board_of(EASY_SOLVED);
     ck_assert(board_solves(&answer, &clues) && !board_solves(&other, &clues));
@@ -132,5 +132,5 @@ void add_tests(void) {
     add_cpu_test(generated_puzzles_are_minimal, 4);
     add_cpu_test(a_seed_gives_the_same_puzzles_at_any_thread_count, 1);
     add_cpu_test(a_symmetry_keeps_the_rules_and_can_be_undone, 1);
-    add_cpu_test(a_finished_board_is_full_lawful_and_keeps_the_clues, 1);
+    add_cpu_test(a_solution_is_full_valid_and_keeps_the_clues, 1);
 }

@@ -117,9 +117,9 @@ static char *write_samples(const layout *l) {
 }
 
 // As puzzles_load reads a file.
-static bool read_bytes(puzzle_set *set, const char *bytes, size_t size, fault *f) {
+static bool read_bytes(puzzle_set *set, const char *bytes, size_t size, parse_error *error) {
     char *text = decode_text((file_contents){memcpy(calloc(size + 1, 1), bytes, size), size}, "file").bytes;
-    const bool ok = text ? puzzles_parse(set, text, f) : (fail)(f, 0, "%s", sp_error());  // Check has a macro `fail`
+    const bool ok = text ? puzzles_parse(set, text, error) : parse_fail(error, 0, "%s", sp_error());
     sp_clear_error();
     free(text);
     return ok;
@@ -127,9 +127,9 @@ static bool read_bytes(puzzle_set *set, const char *bytes, size_t size, fault *f
 
 static puzzle_set parse(const char *bytes, size_t size) {
     puzzle_set set = {0};
-    fault f = {0};
-    const bool ok = read_bytes(&set, bytes, size, &f);
-    ck_assert_msg(ok, "line %d: %s, in:\n%.900s", (int)f.line, f.cause, bytes);
+    parse_error error = {0};
+    const bool ok = read_bytes(&set, bytes, size, &error);
+    ck_assert_msg(ok, "line %d: %s, in:\n%.900s", (int)error.line, error.cause, bytes);
     return set;
 }
 
@@ -280,10 +280,10 @@ static const struct {
 
 START_TEST(refuses_with_line_and_cause) {
     puzzle_set set = {0};
-    fault f = {0};
-    ck_assert(!read_bytes(&set, refusals[_i].text, strlen(refusals[_i].text), &f));
-    ck_assert_msg(f.line == refusals[_i].line && strstr(f.cause, refusals[_i].cause), "line %d: %s", (int)f.line,
-                  f.cause);
+    parse_error error = {0};
+    ck_assert(!read_bytes(&set, refusals[_i].text, strlen(refusals[_i].text), &error));
+    ck_assert_msg(error.line == refusals[_i].line && strstr(error.cause, refusals[_i].cause), "line %d: %s",
+                  (int)error.line, error.cause);
     puzzles_free(&set);
 }
 END_TEST
@@ -293,10 +293,10 @@ START_TEST(a_cut_file_never_gives_a_wrong_puzzle) {
     char *text = write_samples(&layouts[_i]);
     for (size_t size = 0; size < strlen(text); size++) {
         puzzle_set set = {0};
-        fault f = {0};
+        parse_error error = {0};
         // The last cell of a table that leaves its blanks empty cannot be missed.
         const bool cut_in_last_cell = !layouts[_i].blank[layouts[_i].blank[0] == ' '] && text[size] == '9';
-        if (read_bytes(&set, text, size, &f) && !cut_in_last_cell) {
+        if (read_bytes(&set, text, size, &error) && !cut_in_last_cell) {
             for (int i = 0; i < set.count; i++) assert_board(&set.items[i].clues, samples[i]);
             ck_assert_msg(set.count == COUNT(samples) || (long)size <= first_clues[set.count], "lost the end of %s",
                           strndup(text + size - 40, 40));
@@ -308,15 +308,15 @@ START_TEST(a_cut_file_never_gives_a_wrong_puzzle) {
 END_TEST
 
 START_TEST(survives_damage) {
-    dice d = dice_new(1, (uint64_t)_i);
+    rng generator = rng_new(1, (uint64_t)_i);
     for (int trial = 0; trial < 100; trial++) {
         char *text = write_samples(&layouts[_i]);
         const int64_t size = (int64_t)strlen(text);
-        for (int i = 0; i < 3; i++) text[dice_below(&d, size)] = "\n,|[]#\" 0.a\xE2"[dice_below(&d, 13)];
+        for (int i = 0; i < 3; i++) text[rng_below(&generator, size)] = "\n,|[]#\" 0.a\xE2"[rng_below(&generator, 13)];
         puzzle_set set = {0};
-        fault f = {0};
+        parse_error error = {0};
         int first = 0, second = 0;
-        if (!read_bytes(&set, text, (size_t)size, &f)) ck_assert(f.cause[0]);
+        if (!read_bytes(&set, text, (size_t)size, &error)) ck_assert(error.cause[0]);
         for (int i = 0; i < set.count; i++) ck_assert(!board_find_clash(&set.items[i].clues, &first, &second));
         puzzles_free(&set);
         free(text);
