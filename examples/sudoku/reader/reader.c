@@ -105,7 +105,7 @@ static bool read_lines(reader *r, const char *text) {
 bool puzzles_parse(puzzle_set *set, const char *text, parse_error *error) {
     char *plain = plain_text(text, error);
     reader r = {.set = set, .first = set->count, .error = error, .line = 1};
-    const bool ok = plain && read_lines(&loop, plain);
+    const bool ok = plain && read_lines(&r, plain);
     free(r.rows);
     free(plain);
     return ok;
