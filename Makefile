@@ -4,7 +4,7 @@
 # make install | uninstall | dist     with PREFIX=/usr/local and DESTDIR=
 #
 # CUDA=1 | 0 | emulated   by default 1 where nvcc and a GPU are present; `emulated` runs the GPU kernels on the CPU
-# CUDA_ARCHS="80 90"      by default the GPU that is present, or 80 and 90
+# CUDA_ARCHS="80 90"      by default the GPU that is present, or 75, 80 and 90; 80-virtual is PTX alone
 # BLAS=openblas           CPU matmul through a CBLAS: a pkg-config name, or BLAS=1 with BLAS_CFLAGS and BLAS_LIBS
 # MPI=1                   training in many processes: Open MPI, and with CUDA=1 also NCCL (NCCL_HOME=DIR, or NCCL=0)
 # NATIVE=1                CPU kernels for this CPU alone, which builds sooner
@@ -27,11 +27,7 @@ MAKEFLAGS += --no-builtin-rules $(if $(MAKELEVEL:0=),,-j$(shell nproc))
 
 # ---- Configuration ----
 
-NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard /usr/local/cuda/bin/nvcc))
-GPU_ARCHS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | tr -d . | \
-                     awk '/^[0-9]+$$/ && $$1 >= 80' | sort -nu)
-CUDA ?= $(if $(and $(NVCC),$(GPU_ARCHS)),1,0)
-CUDA_ARCHS ?= $(or $(GPU_ARCHS),80 90)
+include packaging/cuda.mk
 
 WARNINGS := -Wall -Wextra $(if $(WERROR),-Werror)
 SANITIZERS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer)
@@ -46,15 +42,9 @@ SOURCES := $(wildcard tensor/*.c kernels/*.c autograd/*.c autograd/*/*.c nn/*.c 
 CUDA_SOURCES := tensor/drivers/cuda.c $(wildcard kernels/cuda/*.cu kernels/cuda/*/*.cu)
 
 ifeq ($(CUDA),1)
-$(if $(NVCC),,$(error CUDA=1 needs nvcc from the CUDA Toolkit, on the PATH or as NVCC=...))
-CUDA_HOME ?= $(abspath $(dir $(realpath $(NVCC)))..)
 SOURCES += $(CUDA_SOURCES)
-INCLUDES += -DSPOOL_CUDA -isystem $(CUDA_HOME)/include
-# The static runtime looks for the driver only when asked, so this build also runs where there is none.
-BACKEND_LIBS += -L$(CUDA_HOME)/lib64 -Wl,-rpath,$(CUDA_HOME)/lib64 -lcublasLt -lcudart_static -ldl -lrt -lstdc++
-# The last architecture also goes in as PTX, for GPUs that are newer. Hopper's own code needs the target 90a.
-GENCODE := $(foreach arch,$(CUDA_ARCHS:90=90a),-gencode=arch=compute_$(arch),code=sm_$(arch)) \
-           -gencode=arch=compute_$(lastword $(CUDA_ARCHS)),code=compute_$(lastword $(CUDA_ARCHS))
+INCLUDES += -DSPOOL_CUDA $(CUDA_CFLAGS)
+BACKEND_LIBS += $(CUDA_LIBS)
 COMPILE_CUDA = $(NVCC) -std=c++17 -O3 $(GENCODE) $(if $(WERROR),-Werror=all-warnings) $(NVCCFLAGS) \
                -Xcompiler=-fPIC,-fvisibility=hidden,-Wall
 else ifeq ($(CUDA),emulated)
