@@ -7,11 +7,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { FIRST_PART = 1 << 16 };  // the bytes that tell the encoding
+enum { FIRST_PART = 1 << 16 };  // the bytes by which a large file that is no text is refused
 
 const char *input_name(const char *path) { return strcmp(path, "-") == 0 ? "<stdin>" : path; }
 
-static bool starts_with(file_contents file, const char *mark) { return strncmp(file.bytes, mark, strlen(mark)) == 0; }
+static bool starts_with(file_contents file, const char *mark, size_t size) {
+    return file.size >= size && memcmp(file.bytes, mark, size) == 0;
+}
 
 static size_t line_at(const char *start, const char *place) {
     size_t line = 1;
@@ -21,26 +23,19 @@ static size_t line_at(const char *start, const char *place) {
 
 // ---- Encodings ----
 
-typedef struct {
-    size_t width;      // of a code unit, in bytes
-    const char *name;  // as iconv knows it
-} encoding;
+#define UTF8_MARK "\xEF\xBB\xBF"
 
-// ASCII has zeros in the high bytes of its code units, so their places tell the encoding even without a mark.
-static encoding encoding_of(file_contents file) {
-    const size_t size = file.size < FIRST_PART ? file.size : FIRST_PART;
-    size_t zeros[4] = {0};
-    for (size_t i = 0; i < size; i++) zeros[i % 4] += !file.bytes[i];
-    const size_t even = zeros[0] + zeros[2], odd = zeros[1] + zeros[3], many = size / 8 + 1;
-    if (size >= 8 && zeros[3] == size / 4 && zeros[2] >= many) return (encoding){4, "UTF-32LE"};
-    if (size >= 8 && zeros[0] >= size / 4 && zeros[1] >= many) return (encoding){4, "UTF-32BE"};
-    if (starts_with(file, "\xFF\xFE")) return (encoding){2, "UTF-16LE"};
-    if (starts_with(file, "\xFE\xFF")) return (encoding){2, "UTF-16BE"};
-    if ((even > many) != (odd > many)) return (encoding){2, odd > many ? "UTF-16LE" : "UTF-16BE"};
-    return (encoding){1, "UTF-8"};
+// The encoding to convert from: the byte order mark's, or else the one that was named. NULL leaves the bytes alone.
+static const char *encoding_of(file_contents file, const char *named) {
+    if (starts_with(file, "\xFF\xFE\0\0", 4)) return "UTF-32LE";
+    if (starts_with(file, "\0\0\xFE\xFF", 4)) return "UTF-32BE";
+    if (starts_with(file, "\xFF\xFE", 2)) return "UTF-16LE";
+    if (starts_with(file, "\xFE\xFF", 2)) return "UTF-16BE";
+    return starts_with(file, UTF8_MARK, 3) ? NULL : named;
 }
 
-static bool check_is_text(file_contents file, const char *name) {
+// Works on the start of a file too. In any encoding, seven zero bytes in a row include a zero character.
+static bool check_is_text(file_contents file, const char *name, const char *encoding) {
     static const char *const formats[][2] = {
         {"\x1F\x8B", "a gzip archive: unpack it"},
         {"PK\3\4", "a zip archive, a workbook or a document: unpack it, or save it as plain text or CSV"},
@@ -48,46 +43,51 @@ static bool check_is_text(file_contents file, const char *name) {
         {"{\\rtf", "an RTF document: save it as plain text"},
     };
     for (size_t i = 0; i < sizeof formats / sizeof *formats; i++) {
-        if (starts_with(file, formats[i][0])) return sp_fail("%s: not text, but %s", name, formats[i][1]);
+        if (starts_with(file, formats[i][0], strlen(formats[i][0])))
+            return sp_fail("%s: not text, but %s", name, formats[i][1]);
     }
-    const size_t width = encoding_of(file).width;
-    const char *end = file.bytes + file.size;
-    for (const char *zero = file.bytes; (zero = memmem(zero, end - zero, "\0\0\0", width)); zero++) {
-        if ((zero - file.bytes) % width) continue;
-        return sp_fail("%s:%zu: not text: it holds a zero byte. If it is compressed, unpack it; else save it as UTF-8",
-                       name, line_at(file.bytes, zero));
-    }
-    return true;
+    const char *zero = memmem(file.bytes, file.size, (char[7]){0}, encoding ? 7 : 1);
+    return !zero || sp_fail(
+                        "%s:%zu: not text: it holds a zero byte. If it is UTF-16 or UTF-32 without a byte order mark, "
+                        "name that, as in --encoding UTF-16LE; if it is compressed, unpack it",
+                        name, line_at(file.bytes, zero));
 }
 
-static file_contents to_utf8(file_contents wide, encoding from, const char *name) {
-    size_t room = wide.size / 2 * 3;
-    char *narrow = calloc(room + 1, 1), *out = narrow;
-    iconv_t converter = iconv_open("UTF-8", from.name);
-    const bool opened = (intptr_t)converter != -1;
-    const bool ok = narrow && opened && iconv(converter, &wide.bytes, &wide.size, &out, &room) != (size_t)-1;
-    if (!narrow || !opened) {
-        sp_fail("%s: cannot convert it from %s: %s", name, from.name, strerror(errno));
-    } else if (!ok) {
-        sp_fail("%s:%zu: it starts as %s, but %s", name, line_at(narrow, out), from.name,
-                errno == EINVAL ? "ends in the middle of a character" : "is damaged here");
+static file_contents to_utf8(file_contents file, const char *name, const char *encoding) {
+    iconv_t converter = iconv_open("UTF-8", encoding);
+    if ((intptr_t)converter == -1) {
+        sp_fail("--encoding %s: unknown; 'iconv -l' lists the names", encoding);
+        return (file_contents){0};
     }
-    if (opened) iconv_close(converter);
-    if (ok) return (file_contents){narrow, out - narrow};
-    free(narrow);
-    return (file_contents){0};
+    size_t room = 4 * file.size;
+    char *text = calloc(room + 1, 1), *end = text;
+    // The second call flushes a last letter that was held back in case an accent followed.
+    const bool ok = text && iconv(converter, &file.bytes, &file.size, &end, &room) != (size_t)-1 &&
+                    iconv(converter, NULL, NULL, &end, &room) != (size_t)-1;
+    if (!ok) {
+        sp_fail("%s:%zu: read as %s, it %s", name, line_at(text, end), encoding,
+                errno == EINVAL   ? "ends in the middle of a character"
+                : errno == EILSEQ ? "has an invalid character here"
+                                  : "does not fit in memory");
+        free(text);
+    }
+    iconv_close(converter);
+    return ok ? (file_contents){text, end - text} : (file_contents){0};
 }
 
-file_contents decode_text(file_contents file, const char *name) {
-    const encoding from = encoding_of(file);
-    file_contents text = !check_is_text(file, name) ? (file_contents){0}
-                         : from.width > 1           ? to_utf8(file, from, name)
-                                                    : file;
+file_contents decode_text(file_contents file, const char *name, const char *encoding) {
+    encoding = encoding_of(file, encoding);
+    file_contents text = !check_is_text(file, name, encoding) ? (file_contents){0}
+                         : encoding                           ? to_utf8(file, name, encoding)
+                                                              : file;
     if (text.bytes != file.bytes) free(file.bytes);
-    if (!text.bytes) return text;
+    if (!text.bytes || (encoding && !check_is_text(text, name, NULL))) {
+        free(text.bytes);
+        return (file_contents){0};
+    }
 
     size_t kept = 0;
-    for (size_t i = starts_with(text, "\xEF\xBB\xBF") ? 3 : 0; i < text.size; i++) {
+    for (size_t i = starts_with(text, UTF8_MARK, 3) ? 3 : 0; i < text.size; i++) {
         if (text.bytes[i] != '\r') {
             text.bytes[kept++] = text.bytes[i];
         } else if (text.bytes[i + 1] != '\n') {
@@ -100,9 +100,8 @@ file_contents decode_text(file_contents file, const char *name) {
 
 // ---- Reading ----
 
-// Reads to the end without asking for the size, so that a pipe works too. A large file that is no text is refused by
-// its first part.
-static bool read_stream(FILE *stream, file_contents *file, const char *name) {
+// Reads to the end without asking for the size, so that a pipe works too.
+static bool read_stream(FILE *stream, file_contents *file, const char *name, const char *encoding) {
     for (size_t capacity = FIRST_PART;; capacity *= 2) {
         char *larger = realloc(file->bytes, capacity + 1);
         if (!larger) return sp_fail("%s: out of memory after %zu bytes", name, file->size);
@@ -111,18 +110,18 @@ static bool read_stream(FILE *stream, file_contents *file, const char *name) {
         larger[file->size] = '\0';
         if (ferror(stream)) return sp_fail("%s: %s", name, strerror(errno));
         if (feof(stream)) return true;
-        if (capacity == FIRST_PART && !check_is_text(*file, name)) return false;
+        if (capacity == FIRST_PART && !check_is_text(*file, name, encoding_of(*file, encoding))) return false;
     }
 }
 
-file_contents read_text(const char *path) {
+file_contents read_text(const char *path, const char *encoding) {
     const char *name = input_name(path);
     file_contents file = {0};
     FILE *stream = strcmp(path, "-") == 0 ? stdin : fopen(path, "rb");
     if (!stream) sp_fail("%s: %s", name, strerror(errno));
-    const bool ok = stream && read_stream(stream, &file, name);
+    const bool ok = stream && read_stream(stream, &file, name, encoding);
     if (stream && stream != stdin) fclose(stream);
-    if (ok) return decode_text(file, name);
+    if (ok) return decode_text(file, name, encoding);
     free(file.bytes);
     return (file_contents){0};
 }
@@ -154,6 +153,6 @@ void warn_unless_utf8(const char *text, const char *name) {
     if (!first) return;
     fprintf(stderr,
             "%s:%zu: warning: the byte 0x%02X is not UTF-8 (%zu such in all), and is taken as it is. If the text is in "
-            "another encoding, such as Windows-1252, save it as UTF-8.\n",
+            "another encoding, name that, as in --encoding WINDOWS-1252.\n",
             name, line_at(text, first), (unsigned char)*first, count);
 }

@@ -5,13 +5,14 @@
 #include <string.h>
 
 #include "../cli/flags.h"
+#include "../cli/input.h"
 #include "../huggingface/files.h"
 #include "../huggingface/tokenizer.h"
 #include "commands.h"
 #include "folder.h"
 
 typedef struct {
-    const char *model;
+    const char *model, *encoding;
     int64_t tokens, top_k, seed;
     double temperature;
     bool greedy;
@@ -101,6 +102,7 @@ int generate_command(int argc, char **argv) {
         {"--temperature", "T", "lower is more cautious", .real = &o.temperature, .min = 0.001, .max = 100},
         {"--top-k", "N", "draw among this many likeliest tokens; 0 for all", .integer = &o.top_k, .max = 1e9},
         {"--seed", "N", "for the draws", .integer = &o.seed, .max = MAX_SEED},
+        ENCODING_FLAG(&o.encoding),
         DEVICE_FLAG(&o.device),
         {0},
     };
@@ -115,7 +117,7 @@ int generate_command(int argc, char **argv) {
     sp_use_mixed_precision(false);  // in bf16 GPT-2's logits, which are near -100, would be rounded to halves
     language_model lm = {0};
     bool ok = !sp_error() && language_model_load(&lm, o.model);
-    char *piped = ok && strcmp(prompts.items[0], "-") == 0 ? read_text("-").bytes : NULL;
+    char *piped = ok && strcmp(prompts.items[0], "-") == 0 ? read_text("-", o.encoding).bytes : NULL;
     sp_use_grad(false);
     ok = ok && !sp_error() && generate(&lm, piped ? piped : prompts.items[0], &o);
     free(piped);

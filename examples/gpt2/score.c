@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "../cli/flags.h"
+#include "../cli/input.h"
 #include "../huggingface/tokenizer.h"
 #include "commands.h"
 #include "folder.h"
@@ -23,8 +24,8 @@ static double summed_loss(const gpt2 *model, sp_tensor *window, const char *logi
     return cost;
 }
 
-static bool score(const language_model *lm, const char *path, const char *logits_path) {
-    sp_tensor *tokens = encode_file(&lm->vocabulary, path);
+static bool score(const language_model *lm, const char *path, const char *encoding, const char *logits_path) {
+    sp_tensor *tokens = encode_file(&lm->vocabulary, path, encoding);
     const int64_t targets = sp_numel(tokens) - 1, positions = lm->model.config.positions;
     if (targets < 1) return sp_fail("%s: too short: scoring takes at least 2 tokens", path);
     if (logits_path && targets > positions) {
@@ -42,11 +43,12 @@ static bool score(const language_model *lm, const char *path, const char *logits
 }
 
 int score_command(int argc, char **argv) {
-    const char *folder = NULL, *text = NULL, *logits = NULL;
+    const char *folder = NULL, *text = NULL, *encoding = NULL, *logits = NULL;
     int device = DEVICE_AUTO;
     const flag flags[] = {
         {"--model", "DIR", "a Hugging Face folder, or one from 'gpt2 train'", .text = &folder},
         {"--text", "FILE", "- for standard input", .text = &text},
+        ENCODING_FLAG(&encoding),
         {"--logits", "FILE", "also save the logits of a text that fits one window, as safetensors", .text = &logits},
         DEVICE_FLAG(&device),
         {0},
@@ -63,7 +65,7 @@ int score_command(int argc, char **argv) {
     sp_scope scope = command_begin(device);
     sp_use_mixed_precision(false);
     language_model lm = {0};
-    const bool ok = !sp_error() && language_model_load(&lm, folder) && score(&lm, text, logits);
+    const bool ok = !sp_error() && language_model_load(&lm, folder) && score(&lm, text, encoding, logits);
     language_model_free(&lm);
     return command_end(scope, command.name, ok);
 }

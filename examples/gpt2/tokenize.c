@@ -1,5 +1,6 @@
 // gpt2 tokenize: a text's token ids.
 #include "../cli/flags.h"
+#include "../cli/input.h"
 #include "../huggingface/tokenizer.h"
 #include "commands.h"
 
@@ -12,13 +13,14 @@ static bool print_ids(sp_tensor *tokens) {
 }
 
 int tokenize_command(int argc, char **argv) {
-    const char *folder = NULL, *text = NULL;
+    const char *folder = NULL, *text = NULL, *encoding = NULL;
     const flag flags[] = {
         {"--model", "DIR", "a folder with tokenizer.json, or vocab.json and merges.txt", .text = &folder},
         {"--text", "FILE", "- for standard input", .text = &text},
+        ENCODING_FLAG(&encoding),
         {0},
     };
-    const flag_command command = {"gpt2 tokenize", "--model DIR --text FILE",
+    const flag_command command = {"gpt2 tokenize", "--model DIR --text FILE [FLAG]...",
                                   "Prints the ids of the tokens that the other commands read from the file.", flags,
                                   NULL};
     int status = 0;
@@ -27,7 +29,7 @@ int tokenize_command(int argc, char **argv) {
 
     sp_scope scope = command_begin(DEVICE_CPU);
     vocabulary v;
-    const bool ok = vocabulary_load(&v, folder) && print_ids(encode_file(&v, text));
+    const bool ok = vocabulary_load(&v, folder) && print_ids(encode_file(&v, text, encoding));
     vocabulary_free(&v);
     return command_end(scope, command.name, ok);
 }

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <math.h>
 
+#include "../cli/input.h"
 #include "../huggingface/tokenizer.h"
 #include "../training/loop.h"
 #include "../training/metrics.h"
@@ -18,7 +19,7 @@ enum { DEFAULT_STEPS = 100 };
 enum { AUTO_PRECISION, F32, BF16 };
 
 typedef struct {
-    const char *model, *tokenizer, *text, *out;
+    const char *model, *tokenizer, *text, *encoding, *out;
     gpt2_config config;  // of a new model
     training_options training;
     int64_t batch, context, warmup, seed;
@@ -120,7 +121,7 @@ static bool train(language_model *lm, options *o) {
     sp_seed(sp_rank_seed((uint64_t)o->seed));
     if (sp_rank() == 0 && !language_model_check_destination(o->out)) return false;
     if (!(o->model ? language_model_load(lm, o->model) : language_model_new(lm, o->config, o->tokenizer))) return false;
-    sp_tensor *text = encode_file(&lm->vocabulary, o->text);
+    sp_tensor *text = encode_file(&lm->vocabulary, o->text, o->encoding);
     if (!text || !fit_windows(o, lm->model.config.positions, sp_numel(text))) return false;
 
     const bool bf16 = o->precision == AUTO_PRECISION ? sp_current_device() == SP_CUDA : o->precision == BF16;
@@ -174,6 +175,7 @@ int train_command(int argc, char **argv) {
     const flag flags[] = {
         {"--model", "DIR", "the Hugging Face folder to start from; without it, random weights", .text = &o.model},
         {"--text", "FILE", "- for standard input; <|endoftext|> may separate documents", .text = &o.text},
+        ENCODING_FLAG(&o.encoding),
         {"--out", "DIR", "the folder for the result, which may be --model's", .text = &o.out},
         {"--steps", "N", "how many steps to take (default 100)", .integer = &o.training.steps, .min = 1, .max = 1e12},
         {"--seconds", "S", "or how long to train", .real = &o.training.seconds, .min = 0.001, .max = 1e9},

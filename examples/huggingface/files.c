@@ -32,7 +32,7 @@ bool check_folder(const char *folder) {
 
 file_contents read_model_file(const char *path) {
     struct stat info;
-    if (stat(path, &info) != 0 || info.st_size <= 100 * 1000 * 1000) return read_text(path);
+    if (stat(path, &info) != 0 || info.st_size <= 100 * 1000 * 1000) return read_text(path, NULL);
     sp_fail("%s: its %lld bytes are past the limit of 100 MB", path, (long long)info.st_size);
     return (file_contents){0};
 }

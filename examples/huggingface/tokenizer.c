@@ -112,8 +112,8 @@ sp_tensor *encode_text(const vocabulary *v, const char *text, const char *name) 
     return ids;
 }
 
-sp_tensor *encode_file(const vocabulary *v, const char *path) {
-    const file_contents text = read_text(path);
+sp_tensor *encode_file(const vocabulary *v, const char *path, const char *encoding) {
+    const file_contents text = read_text(path, encoding);
     sp_tensor *ids = text.bytes ? encode_text(v, text.bytes, input_name(path)) : NULL;
     free(text.bytes);
     return ids;

@@ -10,6 +10,6 @@
 // neighbours, with a warning on standard error that calls the text `name`.
 sp_tensor *encode_text(const vocabulary *v, const char *text, const char *name);
 // The same for a file, as read_text gives it.
-sp_tensor *encode_file(const vocabulary *v, const char *path);
+sp_tensor *encode_file(const vocabulary *v, const char *path, const char *encoding);
 
 #endif

@@ -2,17 +2,20 @@
 #include <stdio.h>
 
 #include "../cli/flags.h"
+#include "../cli/input.h"
 #include "commands.h"
 #include "puzzles/puzzles.h"
 
 int list_command(int argc, char **argv) {
     bool solutions = false;
+    const char *encoding = NULL;
     flag_list files;
     const flag flags[] = {
         {"--solutions", NULL, "add a comma and the solution, from the file or a classical solver", .on = &solutions},
+        ENCODING_FLAG(&encoding),
         {0},
     };
-    const flag_command command = {"sudoku list", "[--solutions] FILE|-...",
+    const flag_command command = {"sudoku list", "[FLAG]... FILE|-...",
                                   "Prints each puzzle as 81 characters, with . for a blank.", flags, &files};
     int status = 0;
     if (!flags_read(&command, argc, argv, &status)) return status;
@@ -20,7 +23,7 @@ int list_command(int argc, char **argv) {
 
     puzzle_set set = {0};
     bool ok = true;
-    for (int i = 0; ok && i < files.count; i++) ok = puzzles_load(&set, files.items[i], solutions);
+    for (int i = 0; ok && i < files.count; i++) ok = puzzles_load(&set, files.items[i], encoding, solutions);
     for (int64_t i = 0; ok && i < set.count && !ferror(stdout); i++) {
         char text[CELLS + 1];
         fputs(board_format(&set.items[i].clues, text), stdout);

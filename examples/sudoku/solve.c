@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "../cli/flags.h"
+#include "../cli/input.h"
 #include "commands.h"
 #include "draw.h"
 #include "explain.h"
@@ -13,7 +14,7 @@ enum { CPU_BATCH = 32, GPU_BATCH = 2048 };
 
 typedef struct {
     solver_options solver;
-    const char *weights;
+    const char *weights, *encoding;
     flag_list files;
     bool show, explain;
     int cell;  // -1 if not given
@@ -40,6 +41,7 @@ static bool read_options(options *o, int argc, char **argv, int *status) {
         {"--cell", "rRcC", "whose selector to explain, as in r5c7 (default the first blank)", .text = &cell},
         {"--batch", "N", "puzzles at once (default 32, or 2048 on a GPU)", .integer = &o->solver.batch, .min = 1,
          .max = 1e6},
+        ENCODING_FLAG(&o->encoding),
         DEVICE_FLAG(&o->device),
         {"--seed", "N", "for the symmetries", .integer = &o->solver.seed, .max = MAX_SEED},
         {0},
@@ -117,7 +119,7 @@ int solve_command(int argc, char **argv) {
     model m;
     puzzle_set set = {0};
     bool ok = model_load(&m, o.weights);
-    for (int i = 0; ok && i < o.files.count; i++) ok = puzzles_load(&set, o.files.items[i], false);
+    for (int i = 0; ok && i < o.files.count; i++) ok = puzzles_load(&set, o.files.items[i], o.encoding, false);
     ok = ok && solve(&o, &m, &set);
     puzzles_free(&set);
     return command_end(scope, "sudoku solve", ok);

@@ -1,6 +1,7 @@
 // sudoku train: the flags, the puzzles and the loop. The step itself is in trainer.c.
 #include <inttypes.h>
 
+#include "../cli/input.h"
 #include "../training/loop.h"
 #include "commands.h"
 #include "trainer.h"
@@ -25,7 +26,7 @@ typedef struct {
     int64_t generate;  // -1 if not given
     int64_t seed;
     flag_list data;
-    const char *out;
+    const char *encoding, *out;
 } options;
 
 static bool read_options(options *o, int argc, char **argv, int *status) {
@@ -40,6 +41,7 @@ static bool read_options(options *o, int argc, char **argv, int *status) {
         {"--seconds", "S", "how long to train (default 180)", .real = &o->training.seconds, .min = 0.001, .max = 1e9},
         {"--steps", "N", "or how many steps", .integer = &o->training.steps, .min = 1, .max = 1e12},
         {"--data", "FILE", "puzzles to train on; may be repeated", .list = &o->data},
+        ENCODING_FLAG(&o->encoding),
         {"--generate", "N", "puzzles to generate (default 12000, or 0 with --data)", .integer = &o->generate,
          .max = 1e8},
         {"--out", "FILE", "where the weights and the state of the run go", .text = &o->out},
@@ -72,7 +74,7 @@ static bool read_options(options *o, int argc, char **argv, int *status) {
 
 static bool gather_puzzles(const options *o, puzzle_set *set) {
     for (int i = 0; i < o->data.count; i++) {
-        if (!puzzles_load(set, o->data.items[i], true)) return false;
+        if (!puzzles_load(set, o->data.items[i], o->encoding, true)) return false;
     }
     return puzzles_generate(set, o->generate, (uint64_t)o->seed) || sp_fail("out of memory for the puzzles");
 }

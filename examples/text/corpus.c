@@ -17,8 +17,8 @@ sp_tensor *tensor_of_bytes(const unsigned char *bytes, int64_t count) {
     return sp_scope_return(scope, sp_to_device(x, device));
 }
 
-bool corpus_load(corpus *c, const char *path, int64_t most_held_out, int64_t context) {
-    const file_contents file = read_text(path);
+bool corpus_load(corpus *c, const char *path, const char *encoding, int64_t most_held_out, int64_t context) {
+    const file_contents file = read_text(path, encoding);
     path = input_name(path);
     if (file.bytes) warn_unless_utf8(file.bytes, path);
     sp_tensor *text = file.bytes ? tensor_of_bytes((const unsigned char *)file.bytes, (int64_t)file.size) : NULL;

@@ -11,7 +11,7 @@ typedef struct {
 
 // Holds out a tenth of the file, or `most_held_out` bytes if that is less. Refuses a file whose rest is too short for
 // one window of `context` bytes and the byte after it.
-bool corpus_load(corpus *c, const char *path, int64_t most_held_out, int64_t context);
+bool corpus_load(corpus *c, const char *path, const char *encoding, int64_t most_held_out, int64_t context);
 
 // -> i32 [count], on the current device.
 sp_tensor *tensor_of_bytes(const unsigned char *bytes, int64_t count);

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 
 #include "../cli/clock.h"
+#include "../cli/input.h"
 #include "../training/loop.h"
 #include "commands.h"
 #include "corpus.h"
@@ -48,7 +49,7 @@ typedef struct {
     training_options training;
     int preset, attention;
     int64_t seed;
-    const char *file, *out;
+    const char *file, *encoding, *out;
 } options;
 
 static bool read_options(options *o, int argc, char **argv, int *status) {
@@ -63,6 +64,7 @@ static bool read_options(options *o, int argc, char **argv, int *status) {
         {"--seconds", "S", "how long to train (default 90)", .real = &o->training.seconds, .min = 0.001, .max = 1e9},
         {"--steps", "N", "or how many steps", .integer = &o->training.steps, .min = 1, .max = 1e12},
         {"--out", "FILE", "where the weights and the state of the run go", .text = &o->out},
+        ENCODING_FLAG(&o->encoding),
         TRAINING_FLAGS(&o->training),
         {"--seed", "N", "for the weights and the windows", .integer = &o->seed, .max = MAX_SEED},
         {"--context", "N", "bytes in a full window", .integer = &s->context, .min = 1, .max = MAX_CONTEXT},
@@ -176,7 +178,7 @@ static void print_held_out(const trainer *t, sp_tensor *held_out) {
 static bool train(const options *o) {
     corpus c;
     if (sp_rank() == 0 && !check_writable(o->out)) return false;
-    if (!corpus_load(&c, o->file, o->settings.held_out, o->settings.context)) return false;
+    if (!corpus_load(&c, o->file, o->encoding, o->settings.held_out, o->settings.context)) return false;
     sp_seed(sp_rank_seed((uint64_t)o->seed));
     const model m = model_new(config_of(o));
     trainer t = trainer_new(&m, o->settings.recipe, c.training);

@@ -9,6 +9,8 @@
 #define TRAIN "sudoku train --device cpu --hidden 8 --batch 2 --loops 1 --out w "
 #define TRAINED TRAIN "--generate 2 --steps 1 >log && "
 #define SOLVE "sudoku solve --device cpu --weights w --tries 2 --loops 2 "
+#define IN_UTF16 "echo " EASY " | iconv -t UTF-16BE >p && "
+#define IN_1252 "echo " EASY " | tr . '\\267' >p && "
 #define CLASH "55..............................................................................."
 #define NO_SOLUTION "531.7....6..195....98....6.8...6...34..8.3..17...2...6.6....28....419..5....8..79"
 
@@ -32,6 +34,16 @@ static const shell_case cases[] = {
     {"echo " NO_SOLUTION " | sudoku list --solutions -", 1, "<stdin>:1: the puzzle has no solution"},
     {"echo " EASY " | sudoku list - >/dev/full", 1, "cannot write"},
     {"sudoku list --solutions $ROOT/examples/sudoku/famous.txt 2>warnings && test ! -s warnings", 0, HARD_SOLVED},
+
+    {IN_UTF16 "sudoku list p", 1, "--encoding UTF-16LE"},
+    {IN_UTF16 "sudoku list --encoding utf-16be p", 0, EASY "\n"},
+    {IN_UTF16 TRAIN "--data p --encoding UTF-16BE --steps 1 && " SOLVE "--encoding UTF-16BE p", 0, "of 1 boards"},
+    {IN_UTF16 "sudoku list --encoding LATIN1 p", 1, "p:1: not text"},
+    {IN_UTF16 "sudoku list --encoding klingon p", 1, "--encoding klingon: unknown"},
+    {IN_1252 "sudoku list p", 1, "--encoding WINDOWS-1252"},
+    {IN_1252 "sudoku list --encoding ASCII p", 1, "p:1: read as ASCII, it has an invalid character"},
+    // A byte order mark beats the flag.
+    {IN_1252 "echo " HARD " | iconv -t UTF-32 | sudoku list --encoding WINDOWS-1252 p -", 0, EASY "\n" HARD "\n"},
 
     {"sudoku train --help", 0, "--dense-share"},
     {"sudoku train --model lstm", 2, "--model: got 'lstm', wanted one of dsa|dense|rho"},

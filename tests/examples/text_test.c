@@ -39,7 +39,7 @@ START_TEST(a_text_loads_and_the_end_is_held_out) {
 
     const int64_t asked[] = {300, SIZE}, held_out[] = {300, SIZE / 10};
     corpus c;
-    ck_assert(corpus_load(&c, path, asked[_i], 8));
+    ck_assert(corpus_load(&c, path, NULL, asked[_i], 8));
     assert_close(c.training, sp_slice(want, 0, 0, SIZE - held_out[_i]), 0);
     assert_close(c.held_out, sp_slice(want, 0, SIZE - held_out[_i], SIZE), 0);
 }
@@ -166,11 +166,16 @@ static const shell_case cases[] = {
     {TRAIN ".", 1, ".: Is a directory"},
     {TRAIN "/dev/zero", 1, "/dev/zero:1: not text"},
     {TEXT "gzip t && " TRAIN "t.gz", 1, "t.gz: not text, but a gzip archive"},
-    {TEXT "printf '\\377\\376a\\0b' >t && " TRAIN "t", 1, "UTF-16LE, but ends in the middle of a character"},
+    {TEXT "printf '\\377\\376a\\0b' >t && " TRAIN "t", 1,
+     "t:1: read as UTF-16LE, it ends in the middle of a character"},
     {TEXT "printf 'caf\\351' >>t && " TRAIN "--steps 1 t", 0, "warning: the byte 0xE9 is not UTF-8"},
     {"seq 500 >t && " TRAIN "--steps 3 t && mv w v && sed 's/$/\\r/' t | iconv -t UTF-16 | " TRAIN
      "--steps 3 - && cmp v w",
      0, ""},
+    {"seq -f 'é%g' 300 >t && " TRAIN "--steps 3 t && mv w v && iconv -f UTF-8 -t LATIN1 t | " TRAIN
+     "--steps 3 --encoding latin1 - && cmp v w",
+     0, ""},
+    {TRAIN "--encoding UTF-16LE /dev/zero", 1, "/dev/zero:1: not text"},
     {": >t; " TRAIN "t", 1, "t: the file is empty"},
     {"echo brief >t; " TRAIN "t", 1, "t: too short: it has 6 bytes"},
     {TEXT TRAIN "--context 1800 t", 1, "its 2000 bytes allow at most 1799"},

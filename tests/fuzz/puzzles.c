@@ -26,7 +26,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
     file_contents file = {calloc(size + 1, 1), size};
     assert(file.bytes);
     memcpy(file.bytes, bytes, size);
-    file = decode_text(file, "input");
+    file = decode_text(file, "input", NULL);
     assert(file.bytes ? strlen(file.bytes) == file.size : sp_error() != NULL);
     if (file.bytes) check_puzzles(file.bytes);
     free(file.bytes);

@@ -45,7 +45,7 @@ static void check_tokenizer(const char *folder) {
     vocabulary v;
     const bool loaded = vocabulary_load(&v, folder);
     assert(loaded == !sp_error());
-    char *text = loaded ? read_text(path_in(folder, "text").text).bytes : NULL;
+    char *text = loaded ? read_text(path_in(folder, "text").text, NULL).bytes : NULL;
     if (text) check_round_trip(&v, text);
     free(text);
     vocabulary_free(&v);

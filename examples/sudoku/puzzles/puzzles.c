@@ -45,9 +45,9 @@ int64_t puzzles_label(puzzle_set *set, int64_t first, parse_error *error) {
     return ambiguous;
 }
 
-bool puzzles_load(puzzle_set *set, const char *path, bool labelled) {
+bool puzzles_load(puzzle_set *set, const char *path, const char *encoding, bool labelled) {
     const char *name = input_name(path);
-    char *text = read_text(path).bytes;
+    char *text = read_text(path, encoding).bytes;
     if (!text) {
         fprintf(stderr, "%s\n", sp_error());
         sp_clear_error();
@@ -56,6 +56,7 @@ bool puzzles_load(puzzle_set *set, const char *path, bool labelled) {
     const int64_t first = set->count;
     parse_error error = {0};
     const bool parsed = puzzles_parse(set, text, &error);
+    if (!parsed) warn_unless_utf8(text, name);
     free(text);
 
     const int64_t ambiguous = parsed && labelled ? puzzles_label(set, first, &error) : 0;

@@ -39,7 +39,7 @@ int64_t puzzles_label(puzzle_set *set, int64_t first, parse_error *error);
 
 // Appends the puzzles of a file ("-" is standard input), with solutions if `labelled`. An error goes to standard
 // error as "file:line: cause".
-bool puzzles_load(puzzle_set *set, const char *path, bool labelled);
+bool puzzles_load(puzzle_set *set, const char *path, const char *encoding, bool labelled);
 
 // Appends minimal puzzles with their solutions. A seed gives the same puzzles at any thread count.
 bool puzzles_generate(puzzle_set *set, int64_t count, uint64_t seed);

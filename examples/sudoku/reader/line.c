@@ -1,6 +1,7 @@
 // Decides what a line is: whole boards, rows of a grid, a frame, a title, a comment, or a damaged puzzle.
 #include <inttypes.h>
 
+#include "../../cli/input.h"
 #include "reader.h"
 
 // What the token groups of a line add up to.
@@ -186,6 +187,28 @@ static bool has_truncated_board(const reader *r, span line, span *fragment) {
     return breaks_off || (span_length(*fragment) >= 5 && small_number(*fragment) < 1000);
 }
 
+// The bytes that are not UTF-8.
+static int64_t count_undecoded(span line) {
+    int64_t count = 0;
+    for (const char *c = line.start; c < line.end;) {
+        const int size = utf8_size(c);
+        count += !size;
+        c += size ? size : 1;
+    }
+    return count;
+}
+
+// Blanks or frames in another encoding look like letters, and would make a whole puzzle pass for titles.
+static bool check_titles_hide_no_puzzle(reader *r, span line) {
+    enum { FEWEST_CLUES = 17, FEWEST_UNDECODED = 3 };
+    const int64_t undecoded = count_undecoded(line);
+    if (!undecoded) return true;
+    r->title_undecoded += undecoded;
+    r->title_clues += span_count(line, CLUES);
+    return r->title_clues < FEWEST_CLUES || r->title_undecoded < FEWEST_UNDECODED ||
+           parse_fail(r->error, r->line, "digits among bytes that are not UTF-8 may be a puzzle: give --encoding");
+}
+
 // A line with words and no board is a title, unless it is a damaged row, or a table's line that lacks its puzzle.
 static bool read_title(reader *r, span line, const line_summary *s) {
     span fragment = line;
@@ -195,7 +218,7 @@ static bool read_title(reader *r, span line, const line_summary *s) {
     if (in_table && s->cells && !span_has_word(line, "total") && !span_count(line, ":")) {
         return parse_fail(r->error, r->line, "this line of the table has no puzzle");
     }
-    if (!grid_flush_rows(r)) return false;
+    if (!grid_flush_rows(r) || !check_titles_hide_no_puzzle(r, line)) return false;
     note_announcement(r, line);
     if (!t.separators && !span_count(line, "\"[=")) r->name = span_trim(line, " :");
     if (t.separators && !s->cells && names_solution(line)) r->solution_separators = t.separators;
@@ -258,7 +281,8 @@ static int64_t brackets_opened(span line) {
         }
         *(quoted ? &inside : &outside) += (*c == '[' || *c == '{') - (*c == ']' || *c == '}');
     }
-    return outside + inside;
+    // In Shift JIS and GBK, the second byte of a letter may be that of a bracket.
+    return outside + inside > 0 && count_undecoded(line) ? 0 : outside + inside;
 }
 
 static bool read_content(reader *r, span line) {

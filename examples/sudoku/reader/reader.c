@@ -45,7 +45,7 @@ bool add_board(reader *r, const board *b, const int64_t lines[9]) {
     const span name = r->name;
     r->name = (span){0};
     r->solution_announced = false;
-    r->pending_number_line = 0;
+    r->pending_number_line = r->title_clues = r->title_undecoded = 0;
     r->last_board_line = lines[0];
 
     int first = 0, second = 0;

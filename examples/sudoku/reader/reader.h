@@ -24,7 +24,7 @@ static inline bool is_one_of(char c, const char *set) { return c && strchr(set, 
 
 // ---- text.c
 
-// UTF-8 that ends in '\0', with '\n' for every line end and ASCII for frames and blanks. It starts with
+// The text with '\n' for every line end and ASCII for frames and blanks; bytes that are not UTF-8 stay. It starts with
 // an extra '\n', so that every character has one before it. The caller frees it.
 char *plain_text(const char *text, parse_error *error);
 
@@ -117,7 +117,8 @@ typedef struct {
     int64_t board_separators;     // how many table separators the last line with a whole board had
     int64_t solution_separators;  // how many a header has that names a column of solutions
     int64_t open_brackets;
-    int leading_ids, trailing_ids;  // the columns that a header puts around 81 columns of cells
+    int64_t title_clues, title_undecoded;  // since the last board, in the titles that have bytes that are not UTF-8
+    int leading_ids, trailing_ids;         // the columns that a header puts around 81 columns of cells
 } reader;
 
 bool grid_add_row(reader *r, grid_row row);

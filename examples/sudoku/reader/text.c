@@ -1,16 +1,12 @@
-// Turns UTF-8 or Windows-1252 into the one kind of text that the other stages read.
+// Replaces Unicode's spaces, dashes and frames by ASCII, so that the other stages meet one kind of each.
 #include <stdlib.h>
 
 #include "../../cli/input.h"
 #include "reader.h"
 
-// The character at `c`, whose `size` is that of utf8_size. A byte that starts no UTF-8 is taken for Windows-1252, which
-// includes Latin-1.
+// The character at `c`, whose `size` is that of utf8_size.
 static uint32_t code_at(const char *c, int size) {
-    static const uint32_t punctuation[] = {0x2018, 0x2019, 0x201C, 0x201D, 0x2022, 0x2013, 0x2014};
-    uint32_t code = (uint8_t)*c;
-    if (size <= 1) return code >= 0x91 && code <= 0x97 ? punctuation[code - 0x91] : code == 0x85 ? 0x2026 : code;
-    code &= 0x7FU >> size;
+    uint32_t code = (uint8_t)*c & (size == 1 ? 0x7FU : 0x7FU >> size);
     for (int i = 1; i < size; i++) code = code << 6 | (c[i] & 0x3FU);
     return code;
 }
@@ -90,7 +86,9 @@ static size_t colour_length(const char *c) {
 // Whether the text ends before the UTF-8 character that starts at `c` does.
 static bool is_cut_short(const char *c) {
     const uint8_t first = (uint8_t)*c;
-    return first >= 0xC2 && strnlen(c, 4) < (first >= 0xF0 ? 4U : first >= 0xE0 ? 3U : 2U);
+    size_t size = 1;
+    while (size < 4 && (c[size] & 0xC0) == 0x80) size++;
+    return first >= 0xC2 && !c[size] && size < (first >= 0xF0 ? 4U : first >= 0xE0 ? 3U : 2U);
 }
 
 char *plain_text(const char *text, parse_error *error) {
@@ -109,7 +107,8 @@ char *plain_text(const char *text, parse_error *error) {
         }
         const size_t colour = colour_length(c);
         const int size = utf8_size(c);
-        if (!colour) out = put_code(out, code_at(c, size));
+        if (!size) *out++ = *c;
+        if (size && !colour) out = put_code(out, code_at(c, size));
         is_utf8 |= size > 1;
         c += colour ? colour : size ? (size_t)size : 1;
     }

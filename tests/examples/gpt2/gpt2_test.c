@@ -147,6 +147,11 @@ static const shell_case cases[] = {
     {TWO_FILES SAME_IDS("- <m/sample.txt"), 0, ""},
     {COPY "(printf '\\357\\273\\277'; sed '$!s/$/\\r/' m/sample.txt) >t && " SAME_IDS("t"), 0, ""},
     {COPY "iconv -f UTF-8 -t UTF-16 m/sample.txt >t && " SAME_IDS("t"), 0, ""},
+    {COPY "iconv -f UTF-8 -t GB18030 m/sample.txt >t && " SAME_IDS("t --encoding GB18030"), 0, ""},
+    {COPY "printf 'a\\340' | " GENERATE "--tokens 0 --encoding CP1258 -", 0, "aà\n"},
+    {COPY "printf 'a\\0b\\0' >t && gpt2 score --model m --text t --encoding UTF-16LE && " TRAIN
+          "--model m --out o --text t --encoding UTF-16LE",
+     0, "on 2 tokens"},
     {COPY "printf 'a\\0b' | " TOKENIZE "-", 1, "not text"},
     {COPY "printf '\\n\\ncaf\\351 \\355\\240\\200 \\360\\237' | " TOKENIZE "-", 0,
      "<stdin>:3: warning: the byte 0xE9 is not UTF-8 (6 such"},

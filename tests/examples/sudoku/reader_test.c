@@ -32,6 +32,9 @@ static const layout layouts[] = {
     {.blank = "\033[2;37m.\033[0m", .after = "\n"},
     {.blank = "·", .head = "\xEF\xBB\xBF", .after = "\n", .tail = "\x1A"},
     {.blank = ".", .head = "# caf\xE9, 2019\n% " EASY "\n#" HARD "\n", .after = "\n"},
+    // Titles in Windows-1251, and in Shift JIS with a letter whose second byte is '['.
+    {.blank = ".", .before = "\xD1\xF3\xE4\xEE\xEA\xF3 12, 15.11.2024\n", .right = "\n"},
+    {.blank = ".", .before = "\x83\x8C\x81[\x83X 1\n", .after = "\n"},
     {.blank = "0", .before = "ed2926e47191 ", .after = "  5.5\n"},
     {.blank = "0", .before = "#12 ", .after = " ED=11.9/1.2/1.2\n"},
     {.blank = "0", .head = "Puzzles\n2024-01-15\n\nid,quiz,rating\n", .before = "Book #A,\"", .after = "\",9\n"},
@@ -118,7 +121,7 @@ static char *write_samples(const layout *l) {
 
 // As puzzles_load reads a file.
 static bool read_bytes(puzzle_set *set, const char *bytes, size_t size, parse_error *error) {
-    char *text = decode_text((file_contents){memcpy(calloc(size + 1, 1), bytes, size), size}, "file").bytes;
+    char *text = decode_text((file_contents){memcpy(calloc(size + 1, 1), bytes, size), size}, "file", NULL).bytes;
     const bool ok = text ? puzzles_parse(set, text, error) : parse_fail(error, 0, "%s", sp_error());
     sp_clear_error();
     free(text);
@@ -166,16 +169,39 @@ START_TEST(reads_many_puzzles_on_one_line) {
 END_TEST
 
 START_TEST(reads_utf16_and_utf32) {
-    const int width = _i & 1 ? 4 : 2, big_endian = _i >> 1 & 1, marked = _i >> 2 & 1;
+    const int width = _i & 1 ? 4 : 2, big_endian = _i >> 1 & 1;
     const char text[] = "# caf\xE9\r\n" SPARSE "\r\n" EASY "\r\n" SPARSE "\r\n" HARD;
     char bytes[4 * sizeof text] = {0};
     size_t size = 0;
-    for (int i = -marked; i < (int)strlen(text); i++) {
+    for (int i = -1; i < (int)strlen(text); i++) {
         const uint32_t code = i < 0 ? 0xFEFF : (uint8_t)text[i];
         for (int byte = 0; byte < width; byte++)
             bytes[size++] = (char)(code >> 8 * (big_endian ? width - 1 - byte : byte));
     }
     assert_samples(bytes, size);
+}
+END_TEST
+
+// Windows-1252's dots, dashes and spaces, and a frame in code page 437.
+static const layout undecoded_layouts[] = {
+    {.blank = "\xB7", .after = "\n"},
+    {.blank = "\xB7", .cell = " ", .row = " ", .after = "\n"},
+    {.blank = "\x96", .right = "\n", .after = "\n"},
+    {.blank = "0", .cell = "\xA0", .row = "\xA0", .after = "\n"},
+    {.blank = ".", .cell = " ", .left = "\xBA ", .box = " \xB3 ", .right = " \xBA\n", .band = "+---+\n"},
+};
+
+// Even beside a puzzle that can be read, one in another encoding is never taken for a title.
+START_TEST(refuses_a_puzzle_in_another_encoding) {
+    char text[1024] = HARD "\n";
+    FILE *out = fmemopen(text, sizeof text, "a");
+    write_puzzle(out, &undecoded_layouts[_i], 0);
+    fclose(out);
+    puzzle_set set = {0};
+    parse_error error = {0};
+    ck_assert(!read_bytes(&set, text, strlen(text), &error));
+    ck_assert_int_ge(error.line, 2);
+    puzzles_free(&set);
 }
 END_TEST
 
@@ -226,7 +252,7 @@ START_TEST(keeps_names_and_lines) {
     ck_assert_int_eq(set.count, 3);
     ck_assert_str_eq(set.items[0].name, "Easy one");
     ck_assert_ptr_null(set.items[1].name);
-    ck_assert_str_eq(set.items[2].name, "Café");
+    ck_assert_str_eq(set.items[2].name, "Caf\xE9");
     ck_assert_int_eq(set.items[2].line, 7);
     puzzles_free(&set);
 }
@@ -327,7 +353,8 @@ END_TEST
 void add_tests(void) {
     add_cpu_test(reads_a_layout, COUNT(layouts));
     add_cpu_test(reads_many_puzzles_on_one_line, 1);
-    add_cpu_test(reads_utf16_and_utf32, 8);
+    add_cpu_test(reads_utf16_and_utf32, 4);
+    add_cpu_test(refuses_a_puzzle_in_another_encoding, COUNT(undecoded_layouts));
     add_cpu_test(a_header_tells_ids_from_cells, 1);
     add_cpu_test(reads_numbered_rows_and_grids, 1);
     add_cpu_test(pairs_puzzles_with_their_solutions, COUNT(with_solutions));
