@@ -1,4 +1,4 @@
-// What the workloads share: the options, and timing that matches bench/peers/peers.py.
+// What the workloads share: the options, and timing that matches bench/peers/timing.py.
 #ifndef SPOOL_BENCH_H
 #define SPOOL_BENCH_H
 
@@ -8,6 +8,7 @@ typedef struct {
     bool gpu;
     sp_dtype dtype;    // bf16 on a GPU, f32 on the CPU
     const char *only;  // a text that the shape or the peer must hold
+    bool graph;        // replay each step as a CUDA graph
     bool profile;
 } bench_options;
 
@@ -30,7 +31,8 @@ typedef struct {
     // Runs only if the line is wanted, in a scope that lasts for the measurement.
     void (*prepare)(bench_state *state, const bench_options *options);
     void (*step)(const bench_state *state);
-    bool slow;  // a step takes so long that one warms up, and one makes a run
+    int steps_a_run;  // queued without waiting; 0 stands for 3 on a GPU and 1 on the CPU
+    bool slow;        // a step takes so long that one warms up, and one makes a run
 } bench_line;
 
 // Prints one JSON line with the median milliseconds of a step, or with why it failed.
@@ -41,6 +43,7 @@ int lines_measured(void);
 sp_tensor *random_values(sp_shape shape, sp_dtype dtype);
 // The same, wanting a gradient.
 sp_tensor *random_leaf(sp_shape shape, sp_dtype dtype);
+void backward_from(sp_tensor *out, sp_tensor *upstream);
 
 void bench_dsa(const bench_options *options);
 void bench_dsa_variants(const bench_options *options);
@@ -49,6 +52,11 @@ void bench_block(const bench_options *options);
 void bench_dense(const bench_options *options);
 void bench_rho(const bench_options *options);
 void bench_gpt2(const bench_options *options);
+void bench_llama(const bench_options *options);
+void bench_ops(const bench_options *options);
+void bench_mla(const bench_options *options);
+void bench_grouped(const bench_options *options);
+void bench_decode(const bench_options *options);
 void bench_ceilings(const bench_options *options);
 
 #define COUNT_OF(array) ((int)(sizeof(array) / sizeof *(array)))

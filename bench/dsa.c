@@ -180,8 +180,7 @@ static void step_block(const bench_state *state) {
     // In training the weights change between steps, so each step pays for casting them to bf16, as the peer's does.
     for (int i = 0; i < sp_module_parameter_count(state->module); i++)
         sp_mutable_data(sp_module_parameter(state->module, i));
-    sp_backward_from(SP_TENSORS(sp_dsa_block_forward(state->object, state->inputs[0])),
-                     SP_TENSORS(state->upstreams[0]));
+    backward_from(sp_dsa_block_forward(state->object, state->inputs[0]), state->upstreams[0]);
 }
 
 void bench_block(const bench_options *options) {

@@ -13,10 +13,13 @@ static workload *find_workload(const char *name) {
         const char *name;
         workload *run;
     } workloads[] = {
-        {"dsa", bench_dsa},         {"dsa-variants", bench_dsa_variants},
-        {"scaling", bench_scaling}, {"block", bench_block},
-        {"dense", bench_dense},     {"rho", bench_rho},
-        {"gpt2", bench_gpt2},       {"ceilings", bench_ceilings},
+        {"dsa", bench_dsa},           {"dsa-variants", bench_dsa_variants},
+        {"scaling", bench_scaling},   {"block", bench_block},
+        {"dense", bench_dense},       {"rho", bench_rho},
+        {"gpt2", bench_gpt2},         {"llama", bench_llama},
+        {"ops", bench_ops},           {"mla", bench_mla},
+        {"grouped", bench_grouped},   {"decode", bench_decode},
+        {"ceilings", bench_ceilings},
     };
     for (int i = 0; i < COUNT_OF(workloads); i++) {
         if (strcmp(name, workloads[i].name) == 0) return workloads[i].run;
@@ -29,24 +32,27 @@ int main(int argc, char **argv) {
     int device = SP_CPU;
     flag_list names;
     const flag flags[] = {
-        {"--device", "cpu|cuda", "the GPU runs bf16 (rho: f32); the CPU runs f32, at smaller sizes", .choice = &device},
+        {"--device", "cpu|cuda", "the GPU runs bf16 (rho and ops: f32); the CPU runs f32, at smaller sizes",
+         .choice = &device},
         {"--only", "TEXT", "measure only the lines whose shape or peer holds this text", .text = &options.only},
+        {"--graph", NULL, "replay each step as a CUDA graph, so that launches cost nothing", .on = &options.graph},
         {"--profile", NULL, "after each line, print one step's time by op to standard error", .on = &options.profile},
         {0},
     };
     const flag_command command = {
         "bench", "[FLAG]... WORKLOAD...",
-        "Workloads: dsa, dsa-variants, scaling, block, dense, rho, gpt2, ceilings. Each JSON line gives the median\n"
-        "milliseconds of forward and backward together and, on a GPU, the peak MiB including the inputs.",
+        "Workloads: dsa, dsa-variants, scaling, block, dense, rho, gpt2, llama, ops, mla, grouped, decode, ceilings.\n"
+        "Each JSON line gives the median milliseconds and, on a GPU, the peak MiB including the inputs. A time is of\n"
+        "forward and backward together, except in ops, decode, ceilings and the lines that say \"forward\".",
         flags, &names};
     int status;
     if (!flags_read(&command, argc, argv, &status)) return status;
     if (!names.count) return flags_refuse(&command, "give at least one WORKLOAD");
     for (int i = 0; i < names.count; i++) {
         if (find_workload(names.items[i])) continue;
-        char fault[FLAG_ERROR_SIZE];
-        snprintf(fault, sizeof fault, "no workload is named '%s'", names.items[i]);
-        return flags_refuse(&command, fault);
+        char message[FLAG_ERROR_SIZE];
+        snprintf(message, sizeof message, "no workload is named '%s'", names.items[i]);
+        return flags_refuse(&command, message);
     }
 
     sp_use_device(device);

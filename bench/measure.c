@@ -22,17 +22,34 @@ sp_tensor *random_leaf(sp_shape shape, sp_dtype dtype) {
     return sp_set_requires_grad(random_values(shape, dtype), true);
 }
 
+void backward_from(sp_tensor *out, sp_tensor *upstream) { sp_backward_from(SP_TENSORS(out), SP_TENSORS(upstream)); }
+
+typedef struct {
+    const bench_line *line;
+    bench_state state;
+    sp_step *graph;  // NULL unless the step is replayed
+} measurement;
+
+static void call_step(void *context) {
+    const measurement *m = context;
+    sp_scope scope = sp_scope_open();
+    m->line->step(&m->state);
+    sp_scope_close(scope);
+    for (int i = 0; i < MAX_INPUTS; i++) {
+        sp_tensor *input = m->state.inputs[i];
+        if (input && sp_requires_grad(input)) sp_set_grad(input, NULL);
+    }
+    if (m->state.module) sp_zero_grad(m->state.module);
+}
+
 // The seconds of one step, averaged over `count` that are queued without waiting for the GPU.
-static double time_steps(const bench_line *line, const bench_state *state, int count) {
+static double time_steps(measurement *m, int count) {
     double start = seconds_now();
     for (int step = 0; step < count; step++) {
-        sp_scope scope = sp_scope_open();
-        line->step(state);
-        sp_scope_close(scope);
-        for (int i = 0; i < MAX_INPUTS; i++) {
-            if (state->inputs[i] && sp_requires_grad(state->inputs[i])) sp_set_grad(state->inputs[i], NULL);
-        }
-        if (state->module) sp_zero_grad(state->module);
+        if (m->graph)
+            sp_step_run(m->graph);
+        else
+            call_step(m);
     }
     sp_synchronize();
     return (seconds_now() - start) / count;
@@ -43,10 +60,12 @@ static int compare_doubles(const void *left, const void *right) {
     return (a > b) - (a < b);
 }
 
-static double median_seconds(const bench_line *line, const bench_state *state, bool gpu) {
+static double median_seconds(measurement *m, bool gpu) {
+    const bench_line *line = m->line;
     double times[MAX_RUNS];
     int runs = line->runs < MAX_RUNS ? line->runs : MAX_RUNS;
-    for (int run = 0; run < runs; run++) times[run] = time_steps(line, state, gpu && !line->slow ? 3 : 1);
+    int steps = line->steps_a_run ? line->steps_a_run : gpu && !line->slow ? 3 : 1;
+    for (int run = 0; run < runs; run++) times[run] = time_steps(m, steps);
     qsort(times, runs, sizeof *times, compare_doubles);
     return (times[(runs - 1) / 2] + times[runs / 2]) / 2;
 }
@@ -62,18 +81,19 @@ void measure(const bench_line *line, const bench_options *options) {
     measured++;
     sp_scope scope = sp_scope_open();
     sp_seed(0);
-    bench_state state = {.problem = line->problem};
-    line->prepare(&state, options);
-    time_steps(line, &state, line->slow ? 1 : WARMUP_STEPS);
+    measurement m = {line, .state.problem = line->problem};
+    line->prepare(&m.state, options);
+    if (options->graph && !line->slow) m.graph = sp_step_new(call_step, &m);
+    time_steps(&m, line->slow ? 1 : WARMUP_STEPS);
     sp_reset_peak_bytes(sp_current_device());
-    double seconds = median_seconds(line, &state, options->gpu);
+    double seconds = median_seconds(&m, options->gpu);
 
     printf("{\"workload\": \"%s\", \"shape\": \"%s\", \"peer\": \"%s\", ", line->workload, line->shape, line->peer);
     if (sp_error()) {
         print_failure();
         failed++;
     } else {
-        printf("\"ms\": %.3f", 1e3 * seconds);
+        printf("\"ms\": %.4f", 1e3 * seconds);
         if (options->gpu) printf(", \"mib\": %zu", sp_peak_bytes(SP_CUDA) >> 20);
     }
     printf("}\n");
@@ -82,7 +102,7 @@ void measure(const bench_line *line, const bench_options *options) {
     // A step of its own, since the profiler waits for the GPU after each op.
     if (options->profile && !sp_error()) {
         sp_profile_start();
-        time_steps(line, &state, 1);
+        call_step(&m);
         sp_profile_stop();
         const char *report = sp_profile_report();
         fprintf(stderr, "%s\n", report ? report : sp_error());

@@ -25,7 +25,7 @@ static void step_dense(const bench_state *state) {
     sp_attention_options options = sp_attention_options_defaults();
     options.causal = ((const dense_problem *)state->problem)->causal;
     sp_tensor *out = sp_attention_with(state->inputs[0], state->inputs[1], state->inputs[2], options);
-    sp_backward_from(SP_TENSORS(out), SP_TENSORS(state->upstreams[0]));
+    backward_from(out, state->upstreams[0]);
 }
 
 void bench_dense(const bench_options *options) {
