@@ -65,7 +65,7 @@ def selector_loss(q: Tensor, k: Tensor, scores: Tensor, keep: Tensor) -> Tensor:
 
 
 def rotary(x: Tensor, width: int, first: int, base: float) -> Tensor:
-    """Turns the last `width` features of x [..., N, D], whose row n is at position first + n. Halves are paired."""
+    """Rotates the last `width` features of x [..., N, D], whose row n is at position first + n. Halves are paired."""
     half = torch.arange(width // 2, dtype=torch.float64, device=x.device)
     angle = (first + torch.arange(x.shape[-2], device=x.device))[:, None] * base ** (-2 * half / width)
     cos, sin = angle.cos().to(x.dtype), angle.sin().to(x.dtype)
@@ -122,7 +122,7 @@ class DsaBlock(nn.Module):
     ) -> None:
         super().__init__()
         self.n_heads, self.n_kv_heads, self.topk, self.causal = n_heads, n_kv_heads, topk, causal
-        self.rope_base, self.turned = rope_base, (dsa_tail_dim, score_dim // 2)
+        self.rope_base, self.rotated = rope_base, (dsa_tail_dim, score_dim // 2)
         qk_dim = dsa_dim + dsa_tail_dim
         self.attention_norm = nn.LayerNorm(hidden, layer_norm_eps)
         self.q_score, self.k_score = nn.Linear(hidden, score_dim), nn.Linear(hidden, score_dim)
@@ -143,8 +143,8 @@ class DsaBlock(nn.Module):
         sq, sk = self.q_score(x.detach()), self.k_score(context.detach())
         if self.rope_base:
             first = context.shape[1] - x.shape[1]
-            q, sq = (rotary(t, width, first, self.rope_base) for t, width in zip((q, sq), self.turned))
-            k, sk = (rotary(t, width, 0, self.rope_base) for t, width in zip((k, sk), self.turned))
+            q, sq = (rotary(t, width, first, self.rope_base) for t, width in zip((q, sq), self.rotated))
+            k, sk = (rotary(t, width, 0, self.rope_base) for t, width in zip((k, sk), self.rotated))
         return q, k, v, sq, sk
 
     def finish(self, x: Tensor, attended: Tensor) -> Tensor:
