@@ -38,8 +38,8 @@ INCLUDES := -I. $(PUBLIC_INCLUDES)
 LIBS = $(DEPS_LDFLAGS) $(JANSSON_LIBS) -fopenmp -lm $(BACKEND_LIBS)
 
 SOURCES := $(wildcard tensor/*.c kernels/*.c autograd/*.c autograd/*/*.c nn/*.c nn/*/*.c) tensor/drivers/cpu.c \
-           kernels/collectives/communicator.c
-CUDA_SOURCES := tensor/drivers/cuda.c $(wildcard kernels/cuda/*.cu kernels/cuda/*/*.cu)
+           kernels/cpu/backend.c kernels/collectives/communicator.c
+CUDA_SOURCES := tensor/drivers/cuda.c kernels/cuda/table.c $(wildcard kernels/cuda/*.cu kernels/cuda/*/*.cu)
 
 ifeq ($(CUDA),1)
 SOURCES += $(CUDA_SOURCES)
@@ -101,9 +101,9 @@ $(BUILD)/dependencies.mk: packaging/dependencies
 
 # ---- The library ----
 
-# Each CPU kernel is compiled once for each variant of kernels/backend.h.
-CPU_KERNELS := $(basename $(wildcard kernels/cpu/*.c))
-INTEGER_KERNELS := $(addprefix kernels/cpu/,pointwise reduce sort index random)
+# Each CPU kernel is compiled once for each variant of kernels/cpu/real.h.
+CPU_KERNELS := $(filter-out %/backend,$(basename $(wildcard kernels/cpu/*.c)))
+INTEGER_KERNELS := $(addprefix kernels/cpu/,pointwise reduce sort index random table)
 KERNEL_FLAGS := $(KERNEL_OPTIMIZATION) -fno-math-errno -fno-trapping-math -ffp-contract=fast -fwrapv
 # clang warns of each `omp simd` loop that stays scalar, as those that divide integers must.
 KERNEL_FLAGS += $(if $(findstring clang,$(shell $(CC) --version)),-Wno-pass-failed)

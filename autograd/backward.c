@@ -264,7 +264,7 @@ bool sp_backward_from(sp_tensors outputs, sp_tensors upstreams) {
         if (anchor) walk_from(root);
     }
     sp_scope_close(scope);
-    if (sp_error()) ++*spi_spoil_count();
+    if (sp_error()) ++*spi_failure_count();
     return !sp_error();
 }
 

@@ -53,11 +53,11 @@ void spi_leaf_adopt_grad(sp_tensor *x, sp_tensor *grad) {
     sp_release(leaf->grad);
     leaf->grad = grad;
     leaf->thread = spi_thread_id();
-    leaf->spoil_count = *spi_spoil_count();
+    leaf->failure_count = *spi_failure_count();
 }
 
-bool spi_grad_is_spoilt(const spi_leaf *leaf) {
-    return leaf->grad && leaf->thread == spi_thread_id() && leaf->spoil_count != *spi_spoil_count();
+bool spi_grad_is_invalid(const spi_leaf *leaf) {
+    return leaf->grad && leaf->thread == spi_thread_id() && leaf->failure_count != *spi_failure_count();
 }
 
 static spi_leaf *checked_leaf(const sp_tensor *x) {

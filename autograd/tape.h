@@ -20,7 +20,7 @@ typedef struct {
     char *name;       // a parameter's key, for pictures; else NULL
     sp_tensor *grad;  // contiguous
     // The thread that started `grad`, and that thread's spoil count at the time.
-    uint64_t thread, spoil_count;
+    uint64_t thread, failure_count;
     void (*hook)(sp_tensor *leaf, void *context);
     void *hook_context;
 } spi_leaf;
@@ -73,7 +73,7 @@ void spi_leaf_adopt_grad(sp_tensor *leaf, sp_tensor *grad);
 // The leaf's gradient, to read or add to; NULL if it has none. Inside a step, one from before that is an error.
 sp_tensor *spi_current_grad(const sp_tensor *leaf);
 // Whether a failure since the leaf's gradient was started may have left it wrong.
-bool spi_grad_is_spoilt(const spi_leaf *leaf);
+bool spi_grad_is_invalid(const spi_leaf *leaf);
 
 // Opens the scope in which an op's forward or backward function runs.
 sp_scope spi_op_scope_open(const sp_op *op);
@@ -98,7 +98,7 @@ void spi_steps_must_capture_again(const char *cause);
 
 // finite.c
 // The fault of the current device's state, as a tensor to compute with.
-sp_tensor *spi_device_fault(void);
+sp_tensor *spi_device_error_flag(void);
 // Raises an error if x, which may be NULL, holds a NaN. `what` is its place in the running op.
 void spi_search_for_nan(sp_tensor *x, const char *what, int position);
 

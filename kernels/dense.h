@@ -14,17 +14,15 @@ typedef struct {
     int cpu_tile;          // keys in a tile, at least 1; the kernel may round it
     // Contiguous [2, B, H, Nq] of f32 (f64 for f64): each row's log-sum-exp, in whatever form the backward pass wants
     // it. There is room for two parts, because under a mask that adds -1e9 to a whole row their sum would lose one.
-    void *log_sums;
+    spi_memory log_sums;
 } spk_dense_problem;
 
-typedef struct {
+typedef struct spk_dense_kernels {
     spk_path (*path)(const spk_dense_problem *problem);  // reads no data, and neither `out` nor `log_sums`
     void (*forward)(const spk_dense_problem *problem);
     // `dmask`, unless NULL, is like the mask, with strides of 0 where that is broadcast, and is added to.
     void (*backward)(const spk_dense_problem *problem, const spk_heads *gradients, const spi_view *dmask);
 } spk_dense_kernels;
-
-SPK_FLOAT_FAMILY(dense)
 
 SPK_END
 

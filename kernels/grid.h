@@ -7,13 +7,13 @@
 #ifndef SPOOL_KERNELS_GRID_H
 #define SPOOL_KERNELS_GRID_H
 
-#include "kernels/backend.h"
+#include "kernels/family.h"
 
 SPK_BEGIN
 
-// The list of cell t is cells[starts[t]] .. cells[starts[t + 1] - 1].
+// i32. The list of cell t is cells[starts[t]] .. cells[starts[t + 1] - 1].
 typedef struct {
-    const int32_t *starts, *cells;
+    spi_memory starts, cells;
 } spk_cell_lists;
 
 // Every array is contiguous, on one device and of one dtype: f32 or f64. No size is 0. Results repeat bit for bit.
@@ -23,28 +23,26 @@ typedef struct {
     bool shared_v, shared_decay;                 // whether one serves all heads
     spk_cell_lists sources;                      // the cells that each cell reads
     spk_cell_lists readers;                      // the cells that read each cell, in rising order
-    const void *q;                               // [B, H, T, L]
-    const void *v;                               // [B, 1 or H, T, E]
-    const void *state;                           // [B, H, T, L, E], or NULL for zeros
-    const void *decay;                           // [1 or H]
+    spi_memory q;                                // [B, H, T, L]
+    spi_memory v;                                // [B, 1 or H, T, E]
+    spi_memory state;                            // [B, H, T, L, E], or NULL for zeros
+    spi_memory decay;                            // [1 or H]
 } spk_grid_problem;
 
 typedef struct {
-    const void *dcontext, *dnext;  // upstream; NULL stands for zeros
+    spi_memory dcontext, dnext;  // upstream; NULL stands for zeros
     // NULL if not wanted. The caller sums dv and ddecay over what shares them.
-    void *dq;      // [B, H, T, L]
-    void *dv;      // [B, H, T, E]
-    void *dstate;  // [B, H, T, L, E]
-    void *ddecay;  // [B, T, H]
+    spi_memory dq;      // [B, H, T, L]
+    spi_memory dv;      // [B, H, T, E]
+    spi_memory dstate;  // [B, H, T, L, E]
+    spi_memory ddecay;  // [B, T, H]
 } spk_grid_gradients;
 
-typedef struct {
+typedef struct spk_grid_kernels {
     // context [B, H, T, E] and next [B, H, T, L, E].
-    void (*forward)(const spk_grid_problem *problem, void *context, void *next);
+    void (*forward)(const spk_grid_problem *problem, spi_memory context, spi_memory next);
     void (*backward)(const spk_grid_problem *problem, const spk_grid_gradients *gradients);
 } spk_grid_kernels;
-
-SPK_FLOAT_FAMILY(grid)
 
 SPK_END
 

@@ -2,7 +2,7 @@
 #ifndef SPOOL_KERNELS_HEADS_H
 #define SPOOL_KERNELS_HEADS_H
 
-#include "kernels/backend.h"
+#include "kernels/family.h"
 
 // The widest Dk and Dv that the fused kernels must take.
 enum { SPK_MAX_HEAD_WIDTH = 1024 };

@@ -2,25 +2,23 @@
 #ifndef SPOOL_KERNELS_INDEX_H
 #define SPOOL_KERNELS_INDEX_H
 
-#include "kernels/backend.h"
+#include "kernels/family.h"
 
 SPK_BEGIN
 
 typedef struct {
-    const spi_view *table;    // [outer, length, inner], contiguous
-    const spi_view *index;    // [outer, count, inner], i64, any strides. An inner stride of 0 picks whole rows.
-    const spi_view *picked;   // [outer, count, inner], contiguous, of the table's dtype
-    spi_device_state *state;  // takes an index outside 0 .. length - 1
+    const spi_view *table;   // [outer, length, inner], contiguous
+    const spi_view *index;   // [outer, count, inner], i64, any strides. An inner stride of 0 picks whole rows.
+    const spi_view *picked;  // [outer, count, inner], contiguous, of the table's dtype
+    spi_memory state;        // the spi_device_state, which takes an index outside 0 .. length - 1
 } spk_indexing;
 
-typedef struct {
+typedef struct spk_index_kernels {
     // picked[o, c, i] = table[o, index[o, c, i], i], or zero for a bad index. Takes every dtype on both devices.
     void (*gather)(const spk_indexing *indexing);
     // table[o, index[o, c, i], i] += picked[o, c, i], in f32, f64 or i64.
     void (*scatter_add)(const spk_indexing *indexing);
 } spk_index_kernels;
-
-SPK_NUMBER_FAMILY(index)
 
 SPK_END
 

@@ -2,7 +2,7 @@
 #ifndef SPOOL_KERNELS_MATMUL_H
 #define SPOOL_KERNELS_MATMUL_H
 
-#include "kernels/backend.h"
+#include "kernels/family.h"
 
 SPK_BEGIN
 
@@ -13,8 +13,8 @@ typedef struct {
     // data need be aligned only to an element.
     const spi_view *a, *b;
     const spi_view *out;  // [batch, m, n], contiguous, of their dtype; or f32 for bf16
-    const void *bias;     // [n] of the dtype of `out`, or NULL
-    const void *addend;   // laid out as `out`, which it may be; or NULL
+    spi_memory bias;      // [n] of the dtype of `out`, or NULL
+    spi_memory addend;    // laid out as `out`, which it may be; or NULL
 } spk_product;
 
 enum { SPK_MOST_LINEARS = 3 };
@@ -25,16 +25,16 @@ typedef enum {
     SPK_ADD_RESIDUAL,  // out = other + y, both f32
     SPK_ALSO_GELU,     // out = y, and other = gelu(y)
     SPK_THROUGH_GELU   // out = y gelu'(other): the gradient of GELU's input
-} spk_finish;
+} spk_epilogue;
 
 // The products of one x with a few matrices; with one only, unless they are just stored.
 typedef struct {
     spi_view x;  // [rows, in], with any strides
     int count;
-    spi_view matrices[SPK_MOST_LINEARS];   // [in, out], of the dtype of x, with any strides
-    const void *biases[SPK_MOST_LINEARS];  // [out] of the dtype of the result, or NULL
-    void *outs[SPK_MOST_LINEARS], *other;  // [rows, out], contiguous
-    spk_finish finish;
+    spi_view matrices[SPK_MOST_LINEARS];       // [in, out], of the dtype of x, with any strides
+    spi_memory biases[SPK_MOST_LINEARS];       // [out] of the dtype of the result, or NULL
+    spi_memory outs[SPK_MOST_LINEARS], other;  // [rows, out], contiguous
+    spk_epilogue epilogue;
 } spk_joint_product;
 
 // The parameters' gradients of Linears that share an input x: upstream^T x, and the sum of the upstream's rows.
@@ -45,7 +45,7 @@ typedef struct {
     spk_gradient weights[SPK_MOST_LINEARS], biases[SPK_MOST_LINEARS];  // f32 [out, in] and [out]
 } spk_linear_gradients;
 
-typedef struct {
+typedef struct spk_matmul_kernels {
     void (*multiply)(const spk_product *product);
     // A back end need not have the rest, which spare narrow Linears launches and passes.
     bool (*joint_product)(const spk_joint_product *product);  // false, with nothing done, if it would not be faster
@@ -53,8 +53,6 @@ typedef struct {
     bool (*joins_gradients)(const spk_linear_gradients *gradients);
     void (*joint_gradients)(const spk_linear_gradients *gradients);
 } spk_matmul_kernels;
-
-SPK_FLOAT_FAMILY(matmul)
 
 SPK_END
 

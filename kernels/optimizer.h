@@ -2,36 +2,35 @@
 #ifndef SPOOL_KERNELS_OPTIMIZER_H
 #define SPOOL_KERNELS_OPTIMIZER_H
 
-#include "kernels/backend.h"
+#include "kernels/family.h"
 
 SPK_BEGIN
 
 // Contiguous arrays of `count` elements in device memory, all f32 or all f64.
 typedef struct {
-    void *value, *grad;
-    void *first_moment, *second_moment;  // SGD has the first only, and only with momentum
-    int64_t *step;                       // the steps made so far, in device memory; a step adds one
+    spi_memory value, grad;
+    spi_memory first_moment, second_moment;  // SGD has the first only, and only with momentum
+    spi_memory step;                         // i64: the steps made so far; a step adds one
     int64_t count;
     double rate_scale, weight_decay;
-    const void *direction;  // NULL; or AdamW moves its moments as ever, but the value by the rate times this
+    spi_memory direction;  // NULL; or AdamW moves its moments as ever, but the value by the rate times this
 } spk_parameter;
 
 // PyTorch's two rules. SGD's momentum is beta1.
 typedef struct {
     bool adamw, nesterov;
     double beta1, beta2, eps;
-    const double *rate;             // in device memory
-    const spi_device_state *state;  // after a fault a step changes nothing, not even the step counts
+    spi_memory rate;  // one f64, or f32 on a device that has none
+    spi_memory
+        state;  // the spi_device_state: while its error flag is set, a step changes nothing, not even the step counts
 } spk_update_rule;
 
-typedef struct {
+typedef struct spk_optimizer_kernels {
     void (*step)(sp_dtype dtype, const spk_parameter *parameters, int count, const spk_update_rule *rule);
     // Writes the norm of all the gradients to `norm`, one value of the dtype, and scales them in place by
     // min(1, max_norm / (norm + 1e-6)). Reads only `grad` and `count`. Results repeat bit for bit.
-    void (*clip)(sp_dtype dtype, const spk_parameter *parameters, int count, double max_norm, void *norm);
+    void (*clip)(sp_dtype dtype, const spk_parameter *parameters, int count, double max_norm, spi_memory norm);
 } spk_optimizer_kernels;
-
-SPK_FLOAT_FAMILY(optimizer)
 
 SPK_END
 

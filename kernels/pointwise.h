@@ -2,7 +2,7 @@
 #ifndef SPOOL_KERNELS_POINTWISE_H
 #define SPOOL_KERNELS_POINTWISE_H
 
-#include "kernels/backend.h"
+#include "kernels/family.h"
 #include "kernels/pointwise_ops.h"
 
 SPK_BEGIN
@@ -31,11 +31,9 @@ typedef struct {
     spk_operand operands[SPK_OPERANDS];  // of the shape of `out`, with any strides; those unused are constants
 } spk_map;
 
-typedef struct {
+typedef struct spk_pointwise_kernels {
     void (*map)(const spk_map *map);
 } spk_pointwise_kernels;
-
-SPK_NUMBER_FAMILY(pointwise)
 
 SPK_END
 

@@ -5,7 +5,7 @@
 
 #include <math.h>
 
-#include "kernels/backend.h"
+#include "kernels/family.h"
 
 SPK_BEGIN
 
@@ -13,10 +13,10 @@ typedef enum { SPK_UNIFORM, SPK_NORMAL, SPK_GUMBEL, SPK_INTEGERS, SPK_COUNTING }
 
 typedef struct {
     spk_distribution distribution;
-    const spi_device_state *state;
-    uint64_t draw;  // counted from state->first_draw
-    int bits;       // UNIFORM: the result is a multiple of 2^-bits, so that rounding cannot make it 1
-    int64_t low;    // INTEGERS: low .. low + span - 1.  COUNTING, which is not random: low + i * span
+    spi_memory state;  // the spi_device_state
+    uint64_t draw;     // counted from its first_draw
+    int bits;          // UNIFORM: the result is a multiple of 2^-bits, so that rounding cannot make it 1
+    int64_t low;       // INTEGERS: low .. low + span - 1.  COUNTING, which is not random: low + i * span
     uint64_t span;
 } spk_draw;
 
@@ -25,7 +25,7 @@ typedef struct {
 } spk_random_bits;
 
 // Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011), with the counter (element, draw) and the seed as its key.
-SPK_SHARED spk_random_bits spk_philox(uint64_t seed, uint64_t draw, uint64_t element) {
+SPI_SHARED spk_random_bits spk_philox(uint64_t seed, uint64_t draw, uint64_t element) {
     uint32_t c0 = (uint32_t)element, c1 = (uint32_t)(element >> 32), c2 = (uint32_t)draw, c3 = (uint32_t)(draw >> 32);
     uint32_t key0 = (uint32_t)seed, key1 = (uint32_t)(seed >> 32);
     for (int round = 0; round < 10; round++, key0 += 0x9E3779B9U, key1 += 0xBB67AE85U) {
@@ -40,10 +40,10 @@ SPK_SHARED spk_random_bits spk_philox(uint64_t seed, uint64_t draw, uint64_t ele
 }
 
 // Strictly between 0 and 1, so that its logarithm is finite.
-SPK_SHARED double spk_open_unit(uint64_t bits) { return ((double)(bits >> 12) + 0.5) / 4503599627370496.0; }
+SPI_SHARED double spk_open_unit(uint64_t bits) { return ((double)(bits >> 12) + 0.5) / 4503599627370496.0; }
 
-SPK_SHARED double spk_random_real(const spk_draw *draw, int64_t i) {
-    spk_random_bits bits = spk_philox(draw->state->seed, draw->state->first_draw + draw->draw, (uint64_t)i);
+SPI_SHARED double spk_random_real(const spk_draw *draw, const spi_device_state *state, int64_t i) {
+    spk_random_bits bits = spk_philox(state->seed, state->first_draw + draw->draw, (uint64_t)i);
     if (draw->distribution == SPK_UNIFORM) {
         return (double)(bits.first >> (64 - draw->bits)) / (double)((uint64_t)1 << draw->bits);
     }
@@ -52,20 +52,18 @@ SPK_SHARED double spk_random_real(const spk_draw *draw, int64_t i) {
     return sqrt(2 * exponential) * cos(6.283185307179586477 * spk_open_unit(bits.second));  // Box and Muller
 }
 
-SPK_SHARED int64_t spk_random_integer(const spk_draw *draw, int64_t i) {
+SPI_SHARED int64_t spk_random_integer(const spk_draw *draw, const spi_device_state *state, int64_t i) {
     if (draw->distribution == SPK_COUNTING) return (int64_t)((uint64_t)draw->low + (uint64_t)i * draw->span);
-    spk_random_bits bits = spk_philox(draw->state->seed, draw->state->first_draw + draw->draw, (uint64_t)i);
+    spk_random_bits bits = spk_philox(state->seed, state->first_draw + draw->draw, (uint64_t)i);
     // 128 random bits times the span, of which the top 64 remain: no bias that a program could see.
     __uint128_t carry = (__uint128_t)bits.second * draw->span >> 64;
     return (int64_t)((uint64_t)draw->low + (uint64_t)(((__uint128_t)bits.first * draw->span + carry) >> 64));
 }
 
-typedef struct {
+typedef struct spk_random_kernels {
     // `out` is contiguous: i64 for INTEGERS and COUNTING, else f32 or f64.
     void (*fill)(const spk_draw *draw, const spi_view *out);
 } spk_random_kernels;
-
-SPK_NUMBER_FAMILY(random)
 
 SPK_END
 

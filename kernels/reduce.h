@@ -2,26 +2,24 @@
 #ifndef SPOOL_KERNELS_REDUCE_H
 #define SPOOL_KERNELS_REDUCE_H
 
-#include "kernels/backend.h"
+#include "kernels/family.h"
 
 SPK_BEGIN
 
 typedef struct {
     sp_dtype dtype;
-    const void *x;
+    spi_memory x;
     int64_t outer, length, inner;
 } spk_reduction;
 
 // Outputs are contiguous [outer, inner]. Results repeat bit for bit.
-typedef struct {
+typedef struct spk_reduce_kernels {
     // out = scale * sum, added to `out` if `accumulate`. `out` is f32 for bf16, else of the dtype of x. Rounding must
     // not grow with the length as a running sum's does. i64 ignores the scale.
-    void (*sum)(const spk_reduction *reduction, double scale, bool accumulate, void *out);
-    // The position of the first NaN, else of the first largest (or smallest) element. The length is at least 1.
-    void (*arg_extreme)(const spk_reduction *reduction, bool smallest, int64_t *out);
+    void (*sum)(const spk_reduction *reduction, double scale, bool accumulate, spi_memory out);
+    // The i64 position of the first NaN, else of the first largest (or smallest) element. The length is at least 1.
+    void (*arg_extreme)(const spk_reduction *reduction, bool smallest, spi_memory out);
 } spk_reduce_kernels;
-
-SPK_NUMBER_FAMILY(reduce)
 
 SPK_END
 

@@ -2,7 +2,7 @@
 #ifndef SPOOL_KERNELS_SELECT_H
 #define SPOOL_KERNELS_SELECT_H
 
-#include "kernels/backend.h"
+#include "kernels/family.h"
 
 SPK_BEGIN
 
@@ -17,11 +17,9 @@ typedef struct {
     const spi_view *index;
 } spk_selection;
 
-typedef struct {
+typedef struct spk_select_kernels {
     void (*select)(const spk_selection *selection);
 } spk_select_kernels;
-
-SPK_FLOAT_FAMILY(select)
 
 SPK_END
 

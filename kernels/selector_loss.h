@@ -13,20 +13,18 @@ typedef struct {
     double scale;
     const spi_view *index;  // as in spk_sparse_problem
     bool ordered;
-    const void *target;  // [B, Nq, K]: the mean weights of sparse attention
-    void *losses;        // [B, Nq]
+    spi_memory target;  // [B, Nq, K]: the mean weights of sparse attention
+    spi_memory losses;  // [B, Nq]
     // The gradients of the sum of the losses, or both NULL. dsq [B, Nq, S] is filled, and dsk [B, Nk, S] added to.
-    void *dsq, *dsk;
+    spi_memory dsq, dsk;
 } spk_selector_problem;
 
-typedef struct {
-    void (*run)(const spk_selector_problem *problem);
+typedef struct spk_selector_loss_kernels {
+    void (*over_listed_keys)(const spk_selector_problem *problem);
     // The loss over every key that a query sees, with no index and no target: it finds the weights from the heads' q
     // and k. False, with nothing done, if it does not take the problem. A back end need not have it.
-    bool (*run_over_all_keys)(const spk_selector_problem *problem, const spk_heads *heads, double scale, bool causal);
+    bool (*over_all_keys)(const spk_selector_problem *problem, const spk_heads *heads, double scale, bool causal);
 } spk_selector_loss_kernels;
-
-SPK_FLOAT_FAMILY(selector_loss)
 
 SPK_END
 

@@ -2,7 +2,7 @@
 #ifndef SPOOL_KERNELS_SOFTMAX_H
 #define SPOOL_KERNELS_SOFTMAX_H
 
-#include "kernels/backend.h"
+#include "kernels/family.h"
 
 SPK_BEGIN
 
@@ -11,26 +11,24 @@ enum { SPK_IGNORED_TARGET = -100 };
 
 // `log_sums` and `totals` are f32, or f64 for f64.
 typedef struct {
-    const spi_view *logits;   // [rows, classes]
-    const int64_t *target;    // [rows]
-    void *log_sums;           // [rows]: each row's log-sum-exp, which the forward pass writes for the backward one
-    void *totals;             // [2]: likewise the mean loss, and the number of targets that count
-    spi_device_state *state;  // takes a target that is no class
+    const spi_view *logits;  // [rows, classes]
+    spi_memory target;       // i64 [rows]
+    spi_memory log_sums;     // [rows]: each row's log-sum-exp, which the forward pass writes for the backward one
+    spi_memory totals;       // [2]: likewise the mean loss, and the number of targets that count
+    spi_memory state;        // the spi_device_state, which takes a target that is no class
 } spk_cross_entropy;
 
-// Every pointer here is to a contiguous [rows, length] of the dtype of the view.
-typedef struct {
+// All memory here holds a contiguous [rows, length] of the dtype of the view.
+typedef struct spk_softmax_kernels {
     // A row of nothing but -inf gives zeros, or -inf with `take_log`.
-    void (*forward)(const spi_view *x, bool take_log, void *y);
+    void (*forward)(const spi_view *x, bool take_log, spi_memory y);
     // dx = y (dy - sum(dy y)), or dy - exp(y) sum(dy) with `take_log`.
-    void (*backward)(const spi_view *y, bool take_log, const void *dy, void *dx);
+    void (*backward)(const spi_view *y, bool take_log, spi_memory dy, spi_memory dx);
     void (*cross_entropy)(const spk_cross_entropy *loss);
-    // `upstream` is one value, in device memory and of the dtype of the totals. Ignored rows get zeros.
+    // `upstream` is one value, of the dtype of the totals. Ignored rows get zeros.
     // `dlogits` may be the logits.
-    void (*cross_entropy_backward)(const spk_cross_entropy *loss, const void *upstream, void *dlogits);
+    void (*cross_entropy_backward)(const spk_cross_entropy *loss, spi_memory upstream, spi_memory dlogits);
 } spk_softmax_kernels;
-
-SPK_FLOAT_FAMILY(softmax)
 
 SPK_END
 

@@ -2,17 +2,15 @@
 #ifndef SPOOL_KERNELS_SORT_H
 #define SPOOL_KERNELS_SORT_H
 
-#include "kernels/backend.h"
+#include "kernels/family.h"
 
 SPK_BEGIN
 
-typedef struct {
-    // x [rows, length] -> order [rows, length], both contiguous. NaN is above every number, and -0 ties with +0. Ties
-    // keep the lower index first, in either direction.
-    void (*argsort)(const spi_view *x, bool descending, int64_t *order);
+typedef struct spk_sort_kernels {
+    // x [rows, length] -> i64 order [rows, length], both contiguous. NaN is above every number, and -0 ties with +0.
+    // Ties keep the lower index first, in either direction.
+    void (*argsort)(const spi_view *x, bool descending, spi_memory order);
 } spk_sort_kernels;
-
-SPK_NUMBER_FAMILY(sort)
 
 SPK_END
 

@@ -13,21 +13,19 @@ typedef struct {
     // Whether each row is as a selection leaves it: rising keys, then -1. If not, pads may be anywhere, and a key
     // listed twice counts twice.
     bool ordered;
-    void *saved;  // saved_bytes of memory that the forward pass leaves for the backward one; NULL if there is none
+    spi_memory saved;  // saved_bytes of memory that the forward pass leaves for the backward one; NULL if there is none
 } spk_sparse_problem;
 
-typedef struct {
+typedef struct spk_sparse_kernels {
     spk_path (*path)(const spk_sparse_problem *problem);  // reads no data, and neither `out` nor `saved`
     size_t (*saved_bytes)(const spk_sparse_problem *problem);
     // `mean_weights`, unless NULL, is a contiguous [B, Nq, K] of f32 (f64 for f64) that takes the attention weights
     // averaged over the heads, with zeros for the pads.
-    void (*forward)(const spk_sparse_problem *problem, void *mean_weights);
+    void (*forward)(const spk_sparse_problem *problem, spi_memory mean_weights);
     // On a GPU the problem has the forward pass's `out`: sum(dO O) spares a second gather of the keys. The CPU does
     // without it, and uses sum(P dP).
     void (*backward)(const spk_sparse_problem *problem, const spk_heads *gradients);
 } spk_sparse_kernels;
-
-SPK_FLOAT_FAMILY(sparse)
 
 SPK_END
 

@@ -35,7 +35,7 @@ static int size_class(size_t *bytes) {
 }
 
 static void give_back(spi_block *block, sp_device device) {
-    spi_driver_of(device)->free(block->data);
+    spi_driver_of(device)->free(block->buffer);
     free(block);
 }
 
@@ -52,7 +52,7 @@ static void empty_cache(spi_pool *pool) {
 
 spi_pool *spi_pool_new(sp_device device) {
     void *stream = spi_stream_of(device);  // a full GPU has no room for one, and may have it later
-    spi_pool *pool = stream || device == SP_CPU ? spi_object_new(sizeof *pool, NULL) : NULL;
+    spi_pool *pool = stream || !spi_driver_of(device)->stream_new ? spi_object_new(sizeof *pool, NULL) : NULL;
     if (!pool) return NULL;
     pthread_mutex_init(&pool->lock, NULL);
     pool->device = device;
@@ -97,16 +97,16 @@ static spi_block *fresh_block(spi_pool *pool, size_t capacity, bool cache_is_sta
     spi_block *block = spi_calloc(1, sizeof *block);
     if (!block) return NULL;
     const spi_driver *driver = spi_driver_of(pool->device);
-    void *data = cache_is_stale ? NULL : driver->allocate(capacity);
+    void *buffer = cache_is_stale ? NULL : driver->allocate(capacity);
     // A private pool's free blocks are still in use by whatever was captured with it.
-    if (!data && pool == own_pools[pool->device]) empty_cache(pool);
-    if (!data) data = driver->allocate(capacity);
-    if (!data) {
+    if (!buffer && pool == own_pools[pool->device]) empty_cache(pool);
+    if (!buffer) buffer = driver->allocate(capacity);
+    if (!buffer) {
         free(block);
         return sp_fail("out of memory on %s: %zu bytes were wanted, and %zu are in use", driver->name, capacity,
                        sp_live_bytes(pool->device));
     }
-    *block = (spi_block){.data = data, .capacity = capacity, .pool = pool};
+    *block = (spi_block){.buffer = buffer, .capacity = capacity, .pool = pool};
     return block;
 }
 
@@ -144,7 +144,7 @@ void spi_block_free(spi_block *block) {
     spi_pool *pool = block->pool;
     // The pool's stream knows nothing of the work that another thread has queued on this block.
     void *stream = spi_stream_of(pool->device);
-    if (stream != pool->stream) spi_driver_of(pool->device)->synchronize(stream);
+    if (stream != pool->stream) spi_wait_for(pool->device);
     __atomic_fetch_sub(&live_bytes[pool->device], block->bytes, __ATOMIC_RELAXED);
     __atomic_fetch_sub(&pool->used_bytes, block->capacity, __ATOMIC_RELAXED);
 

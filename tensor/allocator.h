@@ -15,7 +15,7 @@ extern "C" {
 typedef struct spi_pool spi_pool;
 
 typedef struct spi_block {
-    void *data;
+    void *buffer;
     size_t bytes, capacity;
     spi_pool *pool;
     struct spi_block *next_free;

@@ -22,7 +22,7 @@ static _Thread_local struct {
     frame spare;  // for a scope that found no room there: it owns nothing, but its settings are undone
     void **owned;
     size_t owned_count;
-    uint64_t scopes_opened, id, spoil_count;
+    uint64_t scopes_opened, id, failure_count;
     spi_settings settings;
     spi_object *dead;
     bool destroying;
@@ -205,4 +205,4 @@ uint64_t spi_thread_id(void) {
     return thread.id;
 }
 
-uint64_t *spi_spoil_count(void) { return &thread.spoil_count; }
+uint64_t *spi_failure_count(void) { return &thread.failure_count; }

@@ -51,7 +51,7 @@ void spi_thread_enter(void);
 uint64_t spi_thread_id(void);
 
 // How often this thread's gradients were spoilt: by a failed backward pass, or by a bad index that was reported late.
-uint64_t *spi_spoil_count(void);
+uint64_t *spi_failure_count(void);
 
 #ifdef __cplusplus
 }

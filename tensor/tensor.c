@@ -1,5 +1,6 @@
 #include "tensor/tensor.h"
 
+#include "tensor/device.h"
 #include "tensor/watch.h"
 
 uint64_t spi_next_serial(void) {
@@ -34,14 +35,14 @@ sp_tensor *spi_alias(const sp_tensor *x, const spi_view *view) {
 }
 
 sp_tensor *sp_empty(sp_shape shape, sp_dtype dtype) {
-    int64_t count = sp_error() || !spi_check_dtype(dtype) ? -1 : spi_checked_numel(shape);
+    int64_t count = sp_error() || !spi_check_dtype_on(sp_current_device(), dtype) ? -1 : spi_checked_numel(shape);
     spi_storage *storage = count < 0 ? NULL : spi_object_new(sizeof *storage, destroy_storage);
     if (!storage) return NULL;
     sp_tensor *x = NULL;
     storage->serial = spi_next_serial();
     storage->block = spi_block_new(sp_current_device(), (size_t)count * sp_dtype_size(dtype));
     if (storage->block) {
-        spi_view view = {.data = storage->block->data, .dtype = dtype, .device = sp_current_device()};
+        spi_view view = {.memory = {storage->block->buffer, 0}, .dtype = dtype, .device = sp_current_device()};
         spi_view_set_contiguous(&view, shape);
         x = spi_own(spi_tensor_new(storage, &view));
     }
@@ -72,12 +73,20 @@ int64_t sp_stride(const sp_tensor *x, int axis) {
     return axis < 0 ? 0 : view_or_nothing(x)->stride[axis];
 }
 
-const void *sp_data(const sp_tensor *x) { return spi_present(x, "a tensor") ? x->view.data : NULL; }
-
-void *sp_mutable_data(sp_tensor *x) {
-    if (!spi_present(x, "a tensor")) return NULL;
-    spi_watch_note(spi_current_settings()->step_writes, x->storage);
-    if (sp_error()) return NULL;
-    x->storage->version++;
-    return x->view.data;
+bool spi_is_aligned(const sp_tensor *x, int64_t bytes) {
+    spi_memory memory = x->view.memory;  // a driver's buffers are aligned, and only a wrapped array may not be
+    return (x->storage->block->pool ? memory.offset : (intptr_t)spi_address(memory)) % bytes == 0;
 }
+
+spi_memory spi_memory_to_write(sp_tensor *x) {
+    if (spi_present(x, "a tensor")) spi_watch_note(spi_current_settings()->step_writes, x->storage);
+    if (sp_error()) return spi_memory_at(NULL);
+    x->storage->version++;
+    return x->view.memory;
+}
+
+const void *sp_data(const sp_tensor *x) {
+    return spi_present(x, "a tensor") && spi_check_addresses(x->view.device) ? spi_address(x->view.memory) : NULL;
+}
+
+void *sp_mutable_data(sp_tensor *x) { return sp_data(x) ? spi_address(spi_memory_to_write(x)) : NULL; }

@@ -41,9 +41,16 @@ bool spi_present(const void *pointer, const char *what);
 
 static inline size_t spi_bytes_of(const sp_tensor *x) { return (size_t)sp_numel(x) * sp_dtype_size(sp_dtype_of(x)); }
 
+// Whether the first element of x is at a multiple of this power of two, which is at most 64.
+bool spi_is_aligned(const sp_tensor *x, int64_t bytes);
+
 // For kernels' optional arguments.
 static inline const spi_view *spi_view_of(const sp_tensor *x) { return x ? &x->view : NULL; }
-static inline void *spi_data_of(const sp_tensor *x) { return x ? x->view.data : NULL; }
+static inline spi_memory spi_memory_of(const sp_tensor *x) { return x ? x->view.memory : spi_memory_at(NULL); }
+// The same for a kernel that is about to write to x. It has no buffer if an error is pending.
+spi_memory spi_memory_to_write(sp_tensor *x);
+// The first element of a tensor on the CPU.
+static inline void *spi_host_data(const sp_tensor *x) { return spi_address(spi_memory_of(x)); }
 
 // A tensor's shape for a message: sp_fail("%s is no matrix", SPI_SHAPE_TEXT(x)).
 #define SPI_SHAPE_TEXT(x) spi_shape_text(sp_shape_of(x)).text

@@ -8,10 +8,36 @@
 extern "C" {
 #endif
 
+// For the little code that CUDA kernels share with the host.
+#ifdef __CUDACC__
+#define SPI_SHARED static inline __host__ __device__
+#else
+#define SPI_SHARED static inline
+#endif
+
 enum { SPI_DTYPES = SP_BOOL + 1 };
 
+// A place in a device's memory. A buffer is what the device's driver allocates, and may be a handle and no address, so
+// only that driver and the device's kernels look into it.
 typedef struct {
-    void *data;  // the first element; never NULL, even with no elements
+    void *buffer;    // NULL for no memory, as of an optional argument
+    int64_t offset;  // in bytes
+} spi_memory;
+
+static inline spi_memory spi_memory_after(spi_memory memory, int64_t bytes) {
+    memory.offset += bytes;
+    return memory;
+}
+
+// These two are for the host, and for devices whose buffers are addresses.
+SPI_SHARED void *spi_address(spi_memory memory) { return memory.buffer ? (char *)memory.buffer + memory.offset : NULL; }
+static inline spi_memory spi_memory_at(const void *address) {
+    spi_memory memory = {(void *)address, 0};
+    return memory;
+}
+
+typedef struct {
+    spi_memory memory;  // of the first element; there is a buffer even with no elements
     sp_dtype dtype;
     sp_device device;
     int ndim;

@@ -14,13 +14,13 @@ static void destroy_wrapped(void *object) {
     wrapped_storage *wrapped = object;
     sp_release(wrapped->storage.bf16);
     if (!wrapped->release) return;
-    spi_driver_of(wrapped->device)->synchronize(spi_stream_of(wrapped->device));  // queued work may still use it
+    spi_wait_for(wrapped->device);  // queued work may still use it
     wrapped->release(wrapped->context);
 }
 
 static sp_tensor *wrap(void *array, sp_shape shape, sp_dtype dtype, sp_device device) {
-    static int64_t no_elements;  // a view's data is never NULL
-    if (sp_error() || !spi_check_dtype(dtype) || !spi_check_device(device) ||
+    static int64_t no_elements;  // a view always has a buffer
+    if (sp_error() || !spi_check_device(device) || !spi_check_dtype_on(device, dtype) || !spi_check_addresses(device) ||
         !spi_check_outside_step("wrapping an array"))
         return NULL;
     int64_t count = spi_checked_numel(shape);
@@ -31,10 +31,10 @@ static sp_tensor *wrap(void *array, sp_shape shape, sp_dtype dtype, sp_device de
     wrapped_storage *wrapped = spi_object_new(sizeof *wrapped, destroy_wrapped);
     if (!wrapped) return NULL;
     wrapped->device = device;
-    wrapped->block = (spi_block){.data = array ? array : &no_elements, .bytes = count * sp_dtype_size(dtype)};
+    wrapped->block = (spi_block){.buffer = array ? array : &no_elements, .bytes = count * sp_dtype_size(dtype)};
     wrapped->storage.block = &wrapped->block;
     wrapped->storage.serial = spi_next_serial();
-    spi_view view = {.data = wrapped->block.data, .dtype = dtype, .device = device};
+    spi_view view = {.memory = {wrapped->block.buffer, 0}, .dtype = dtype, .device = device};
     spi_view_set_contiguous(&view, shape);
     sp_tensor *x = spi_own(spi_tensor_new(&wrapped->storage, &view));
     sp_release(wrapped);

@@ -1,21 +1,21 @@
 // Finding values that are not finite: the guard that a training step runs, and the search for a NaN's origin.
 #include "autograd/ops/operands.h"
 
-sp_tensor *spi_device_fault(void) {
-    spi_device_state *state = spi_state_on(sp_current_device());
-    sp_tensor *fault = state ? sp_empty(SP_NO_AXES, SP_I64) : NULL;
-    if (fault) fault->view.data = &state->fault;
-    return fault;
+sp_tensor *spi_device_error_flag(void) {
+    spi_memory state = spi_state_on(sp_current_device());
+    sp_tensor *flag = sp_empty(SP_NO_AXES, SP_I64);
+    if (flag) flag->view.memory = spi_memory_after(state, offsetof(spi_device_state, error));
+    return flag;
 }
 
 bool sp_check_finite(sp_tensor *x, const char *what) {
     sp_op *op = spi_present(what, "check_finite: the name") ? sp_op_begin("check_finite", NULL, SP_TENSORS(x)) : NULL;
     if (!op) return false;
     sp_device device = sp_current_device();
-    sp_tensor *zero_or_nan = sp_mul_scalar(x, 0), *fault = spi_device_fault();
+    sp_tensor *zero_or_nan = sp_mul_scalar(x, 0), *flag = spi_device_error_flag();
     if (x->view.ndim) zero_or_nan = sp_sum(zero_or_nan, SP_ALL_AXES);
-    sp_tensor *is_first_fault = sp_gt(sp_ne(zero_or_nan, sp_number(0)), fault);
-    spi_store(fault, sp_where(is_first_fault, sp_integer(spi_not_finite_fault(what)), fault), false);
+    sp_tensor *is_first = sp_gt(sp_ne(zero_or_nan, sp_number(0)), flag);
+    spi_store(flag, sp_where(is_first, sp_integer(spi_not_finite_code(what)), flag), false);
     if (spi_op_close(op)) spi_after_checking_kernel(device);
     return !sp_error();
 }
@@ -24,6 +24,6 @@ void spi_search_for_nan(sp_tensor *x, const char *what, int position) {
     if (!x || !spi_is_float(x->view.dtype) || sp_error()) return;
     sp_tensor *any = sp_any(sp_ne(x, x), SP_ALL_AXES);
     bool found = false;
-    if (any && spi_download(any->view.device, &found, any->view.data, 1) && found)
+    if (any && spi_download(any->view.device, &found, any->view.memory, 1) && found)
         sp_fail("made a NaN in %s %d, which is %s", what, position, SPI_SHAPE_TEXT(x));
 }

@@ -4,6 +4,7 @@
 #include <time.h>
 
 #include "autograd/ops/operands.h"
+#include "kernels/fallback.h"
 #include "tensor/text.h"
 
 enum { MOST_LINES = 256 };  // the ops past that many share the last line
@@ -12,12 +13,13 @@ static _Thread_local struct {
     bool running, timing;
     int depth, count;
     double start;
+    int64_t earlier_fallbacks;
     sp_profile_entry lines[MOST_LINES];
 } profile;
 
 // Once the GPU has caught up. This leaves a bad index for the program's own read-back to report.
 static double now(void) {
-    if (sp_stream()) spi_driver_of(SP_CUDA)->synchronize(sp_stream());
+    for (int device = 0; device < SPI_DEVICES; device++) spi_wait_for(device);
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
@@ -35,12 +37,14 @@ void spi_profile_enter(void) {
     if (profile.depth++ > 0) return;
     profile.timing = profile.running;
     if (profile.timing) profile.start = now();
+    profile.earlier_fallbacks = spk_fallback_count();
 }
 
 void spi_profile_leave(const char *op, bool backward) {
     if (--profile.depth > 0 || !profile.timing) return;
     double seconds = now() - profile.start;
     sp_profile_entry *line = line_of(op);
+    line->fallbacks += spk_fallback_count() > profile.earlier_fallbacks;
     *(backward ? &line->backward_calls : &line->calls) += 1;
     *(backward ? &line->backward_seconds : &line->seconds) += seconds;
 }

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "autograd/ops/operands.h"
+#include "kernels/fallback.h"
 #include "tensor/watch.h"
 
 struct sp_step {
@@ -57,7 +58,9 @@ static void run_function(sp_step *step) {
     spi_current_settings()->step = step;
     spi_current_settings()->step_writes = &step->writes;
     spi_current_settings()->device = step->device;
+    int64_t fallbacks = spk_fallback_count();
     step->function(step->context);
+    step->needs_host |= spk_fallback_count() > fallbacks;
     // A replay could not give the leaves their gradients, so no run does.
     while (step->leaf_count) {
         sp_tensor *leaf = step->leaves[--step->leaf_count];

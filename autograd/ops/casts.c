@@ -3,8 +3,9 @@
 #include "tensor/watch.h"
 
 static bool can_leave_cast(const sp_tensor *x) {
-    return x && x->view.device != SP_CPU && x->view.dtype == SP_F32 && !x->storage->bf16_thread &&
-           spi_view_is_contiguous(&x->view) && (size_t)sp_numel(x) * sizeof(float) == x->storage->block->bytes;
+    return x && spk_kernel_dtype(x->view.device, SP_BF16) == SP_BF16 && x->view.dtype == SP_F32 &&
+           !x->storage->bf16_thread && spi_view_is_contiguous(&x->view) &&
+           (size_t)sp_numel(x) * sizeof(float) == x->storage->block->bytes;
 }
 
 // A step makes its own copy, so that a replay makes it again.
@@ -24,14 +25,14 @@ static void keep_bf16(spi_storage *storage, const sp_tensor *copy) {
 static sp_tensor *same_view_of(const sp_tensor *x, spi_storage *bf16) {
     spi_view view = x->view;
     view.dtype = SP_BF16;
-    view.data = (uint16_t *)bf16->block->data + ((float *)x->view.data - (float *)x->storage->block->data);
+    view.memory = (spi_memory){bf16->block->buffer, x->view.memory.offset / 2};
     return spi_own(spi_tensor_new(bf16, &view));
 }
 
-void *spi_room_for_cast(sp_tensor *x) {
+spi_memory spi_room_for_cast(sp_tensor *x) {
     sp_tensor *copy = can_leave_cast(x) ? sp_empty(sp_shape_of(x), SP_BF16) : NULL;
     if (copy) keep_bf16(x->storage, copy);
-    return spi_data_of(copy);
+    return spi_memory_of(copy);
 }
 
 sp_tensor *spi_cast_cached(sp_tensor *x, sp_dtype dtype) {
@@ -41,7 +42,7 @@ sp_tensor *spi_cast_cached(sp_tensor *x, sp_dtype dtype) {
         return sp_cast(x, dtype);
     if (!is_current(storage, storage->bf16)) {
         spi_view whole = x->view;
-        whole.data = storage->block->data;
+        whole.memory.offset = 0;
         spi_view_set_contiguous(&whole, SP_SHAPE((int64_t)(storage->block->bytes / sizeof(float))));
         keep_bf16(storage, NULL);  // so that the new copy can have its memory
         keep_bf16(storage, spi_copy_as(spi_alias(x, &whole), SP_BF16));

@@ -11,7 +11,7 @@ static sp_tensor *number(const void *value, sp_dtype dtype) {
     settings->device = SP_CPU;
     sp_tensor *x = sp_empty(SP_NO_AXES, dtype);
     settings->device = device;
-    if (!x || !spi_upload(SP_CPU, x->view.data, value, spi_bytes_of(x))) return NULL;
+    if (!x || !spi_upload(SP_CPU, x->view.memory, value, spi_bytes_of(x))) return NULL;
     x->is_number = true;
     return x;
 }
@@ -39,7 +39,7 @@ sp_tensor *sp_from_array(const void *array, sp_shape shape, sp_dtype dtype) {
     if (!op) return NULL;
     sp_tensor *out = spi_check_outside_step("reading an array") ? sp_empty(shape, dtype) : NULL;
     if (out && sp_numel(out) && spi_present(array, "the array")) {
-        spi_upload(out->view.device, out->view.data, array, spi_bytes_of(out));
+        spi_upload(out->view.device, out->view.memory, array, spi_bytes_of(out));
     }
     return sp_op_end(op, out);
 }
@@ -52,8 +52,12 @@ bool sp_to_array(sp_tensor *x, void *array, int64_t count, sp_dtype dtype) {
         sp_fail("the array holds %" PRId64 " elements, but the tensor is %s", count, SPI_SHAPE_TEXT(x));
     if (count) spi_present(array, "the array");
     spi_check_outside_step("a read-back");
+    if (!sp_error() && spi_check_dtype(dtype) && !spi_holds_dtype(x->view.device, dtype)) {
+        x = sp_to_device(x, SP_CPU);
+        sp_use_device(SP_CPU);
+    }
     x = spi_contiguous_as(x, dtype);
-    if (x) spi_download(x->view.device, array, x->view.data, spi_bytes_of(x));
+    if (x) spi_download(x->view.device, array, x->view.memory, spi_bytes_of(x));
     sp_scope_close(scope);
     return !sp_error();
 }
@@ -87,8 +91,9 @@ sp_tensor *sp_to_device(sp_tensor *x, sp_device device) {
     x = spi_contiguous_as(x, x->view.dtype);
     sp_use_device(device);
     sp_tensor *out = sp_empty(sp_shape_of(x), sp_dtype_of(x));
-    if (out && device == SP_CPU) spi_download(x->view.device, out->view.data, x->view.data, spi_bytes_of(x));
-    if (out && device != SP_CPU) spi_upload(device, out->view.data, x->view.data, spi_bytes_of(x));
+    if (out && device == SP_CPU) spi_download(x->view.device, spi_host_data(out), x->view.memory, spi_bytes_of(x));
+    if (out && device != SP_CPU) x = sp_to_device(x, SP_CPU);  // one end of a transfer is the host
+    if (out && device != SP_CPU) spi_upload(device, out->view.memory, spi_host_data(x), spi_bytes_of(out));
     return sp_op_end(op, out);
 }
 
@@ -107,7 +112,9 @@ bool sp_copy_into(sp_tensor *destination, sp_tensor *source) {
     const char *obstacle = spi_write_obstacle(destination);
     if (obstacle) return spi_op_fail(op, "%s", obstacle);
     if (spi_present(source, "the source")) {
-        if (!source->is_number) source = sp_to_device(source, destination->view.device);
+        if (!source->is_number && !spi_holds_dtype(destination->view.device, source->view.dtype))
+            source = sp_cast(source, destination->view.dtype);
+        if (source && !source->is_number) source = sp_to_device(source, destination->view.device);
         if (source && source->storage == destination->storage) source = sp_clone(source);  // the two may overlap
         spi_store(destination, source, false);
     }

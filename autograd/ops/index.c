@@ -2,8 +2,8 @@
 #include "kernels/index.h"
 #include "autograd/ops/operands.h"
 
-// Runs either kernel. `table` is contiguous. `index` has its axes, or has one axis and picks whole slices.
-static void run(bool scatter, sp_tensor *table, int axis, sp_tensor *index, sp_tensor *picked) {
+// `table` is contiguous. `index` has its axes, or has one axis and picks whole slices.
+static void gather_or_scatter(bool scatter, sp_tensor *table, int axis, sp_tensor *index, sp_tensor *picked) {
     if (sp_error()) return;
     spi_view table_view = spi_around_axis(table, axis), picked_view = picked->view;
     int64_t outer = table_view.size[0], inner = table_view.size[2];
@@ -13,7 +13,7 @@ static void run(bool scatter, sp_tensor *table, int axis, sp_tensor *index, sp_t
     spi_view_set_contiguous(&picked_view, shape);
     spk_indexing indexing = {&table_view, spi_view_of(index), &picked_view, spi_state_on(table_view.device)};
     if (sp_error()) return;
-    const spk_index_kernels *kernels = spk_index(table_view.device, table_view.dtype);
+    const spk_index_kernels *kernels = spk_kernels_for(table_view.device, table_view.dtype).index;
     (scatter ? kernels->scatter_add : kernels->gather)(&indexing);
     spi_after_checking_kernel(table_view.device);
 }
@@ -29,7 +29,7 @@ static sp_tensor *addressed_part(sp_tensor *x, int axis, const sp_tensor *index)
 
 static sp_tensor *gathered(sp_tensor *x, int axis, sp_tensor *index, sp_shape shape) {
     sp_tensor *picked = sp_empty(shape, sp_dtype_of(x));
-    run(false, sp_contiguous(addressed_part(x, axis, index)), axis, index, picked);
+    gather_or_scatter(false, sp_contiguous(addressed_part(x, axis, index)), axis, index, picked);
     return picked;
 }
 
@@ -37,7 +37,7 @@ static sp_tensor *gathered(sp_tensor *x, int axis, sp_tensor *index, sp_shape sh
 static void scatter_into(sp_tensor *table, int axis, sp_tensor *index, sp_tensor *source) {
     sp_dtype dtype = spi_is_float(sp_dtype_of(table)) ? spi_sum_dtype(sp_dtype_of(table)) : SP_I64;
     sp_tensor *part = addressed_part(table, axis, index), *sums = spi_contiguous_as(part, dtype);
-    run(true, sums, axis, index, spi_contiguous_as(source, dtype));
+    gather_or_scatter(true, sums, axis, index, spi_contiguous_as(source, dtype));
     if (sums != part) spi_store(part, sums, false);
 }
 

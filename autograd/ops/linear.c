@@ -21,7 +21,7 @@ static int weight_input(int linear) { return FIRST_WEIGHT + 2 * linear; }
 static int bias_input(int linear) { return weight_input(linear) + 1; }
 
 static bool run_joint_product(const spk_joint_product *product) {
-    const spk_matmul_kernels *kernels = spk_matmul(product->x.device, product->x.dtype);
+    const spk_matmul_kernels *kernels = spk_kernels_for(product->x.device, product->x.dtype).matmul;
     return kernels->joint_product && kernels->joint_product(product);
 }
 
@@ -29,7 +29,7 @@ static bool run_joint_product(const spk_joint_product *product) {
 
 // Whether one kernel has taken all the parameters' gradients. It wants them all in f32, and none of the weights frozen.
 static bool add_joint_gradients(sp_op *op, sp_tensor *x, sp_tensor *const *upstreams) {
-    const spk_matmul_kernels *kernels = spk_matmul(op->device, sp_dtype_of(x));
+    const spk_matmul_kernels *kernels = spk_kernels_for(op->device, sp_dtype_of(x)).matmul;
     if (sp_error() || !kernels->joint_gradients || !sp_numel(x) || sp_stride(x, 1) != 1) return false;
     spk_linear_gradients joint = {.x = x->view, .count = op->output_count};
     for (int i = 0; i < joint.count; i++) {
@@ -41,8 +41,8 @@ static bool add_joint_gradients(sp_op *op, sp_tensor *x, sp_tensor *const *upstr
     }
     if (!kernels->joins_gradients(&joint)) return false;
     for (int i = 0; i < joint.count; i++) {
-        joint.weights[i].data = spi_data_of(sp_op_grad_buffer(op, weight_input(i), &joint.weights[i].accumulate));
-        joint.biases[i].data = spi_data_of(sp_op_grad_buffer(op, bias_input(i), &joint.biases[i].accumulate));
+        joint.weights[i].memory = spi_memory_of(sp_op_grad_buffer(op, weight_input(i), &joint.weights[i].accumulate));
+        joint.biases[i].memory = spi_memory_of(sp_op_grad_buffer(op, bias_input(i), &joint.biases[i].accumulate));
     }
     if (!sp_error()) kernels->joint_gradients(&joint);
     return true;
@@ -52,8 +52,9 @@ static bool add_joint_gradients(sp_op *op, sp_tensor *x, sp_tensor *const *upstr
 static void add_gradient_through_gelu(sp_op *op, sp_tensor *upstream, sp_tensor *weight, sp_tensor *before_gelu) {
     sp_tensor *grad = sp_empty(sp_shape_of(before_gelu), sp_dtype_of(before_gelu));
     if (!grad) return;
-    spk_joint_product joint = {upstream->view,  1, {weight->view}, {NULL}, {grad->view.data}, before_gelu->view.data,
-                               SPK_THROUGH_GELU};
+    spk_joint_product joint = {
+        upstream->view,  1, {weight->view}, {{NULL, 0}}, {grad->view.memory}, before_gelu->view.memory,
+        SPK_THROUGH_GELU};
     if (grad->view.dtype != upstream->view.dtype || !run_joint_product(&joint)) {
         spi_multiply(upstream, weight, NULL, NULL, grad);
         spi_map_gradient(SPK_OP_gelu, grad, before_gelu);
@@ -93,17 +94,17 @@ static void multiply_all(sp_tensor *left, sp_tensor *const *weights, const linea
     sp_tensor *residual = call->residual ? spi_contiguous_as(call->residual, sp_dtype_of(outs[0])) : NULL;
     left = spi_as_matrix(left);
     spk_joint_product joint = {.count = call->count,
-                               .other = spi_data_of(residual ? residual : gelu),
-                               .finish = residual ? SPK_ADD_RESIDUAL
-                                         : gelu   ? SPK_ALSO_GELU
-                                                  : SPK_STORE};
+                               .other = spi_memory_of(residual ? residual : gelu),
+                               .epilogue = residual ? SPK_ADD_RESIDUAL
+                                           : gelu   ? SPK_ALSO_GELU
+                                                    : SPK_STORE};
     for (int i = 0; i < call->count; i++) {
         matrices[i] = spi_transposed(weights[i]);
         biases[i] = call->linears[i].bias ? spi_cast_cached(call->linears[i].bias, sp_dtype_of(outs[i])) : NULL;
         if (biases[i]) biases[i] = spi_contiguous_as(biases[i], sp_dtype_of(outs[i]));
         if (sp_error()) return;
-        joint.matrices[i] = matrices[i]->view, joint.biases[i] = spi_data_of(biases[i]),
-        joint.outs[i] = outs[i]->view.data;
+        joint.matrices[i] = matrices[i]->view, joint.biases[i] = spi_memory_of(biases[i]),
+        joint.outs[i] = outs[i]->view.memory;
     }
     joint.x = left->view;
     if ((!residual || residual->view.dtype == SP_F32) && run_joint_product(&joint)) return;

@@ -24,15 +24,15 @@ static void add_chunk(const problem *p, int64_t first, int64_t end) {
     logits = spi_for_kernel(logits);
     sp_tensor *log_sums = sp_empty(SP_SHAPE(end - first), sum_dtype), *totals = sp_empty(SP_SHAPE(2), sum_dtype);
     sp_tensor *mean = sp_select(totals, 0, 0), *count = sp_select(totals, 0, 1);
-    spk_cross_entropy loss = {spi_view_of(logits), sp_data(sp_slice(p->target, 0, first, end)), spi_data_of(log_sums),
-                              spi_data_of(totals), spi_state_on(sp_current_device())};
-    const spk_softmax_kernels *kernels = spk_softmax(sp_current_device(), dtype);
+    spk_cross_entropy loss = {spi_view_of(logits), spi_memory_of(sp_slice(p->target, 0, first, end)),
+                              spi_memory_of(log_sums), spi_memory_of(totals), spi_state_on(sp_current_device())};
+    const spk_softmax_kernels *kernels = spk_kernels_for(sp_current_device(), dtype).softmax;
     if (!sp_error()) {
         kernels->cross_entropy(&loss);
         spi_after_checking_kernel(sp_current_device());
     }
     if (!sp_error() && (p->grads[X] || p->grads[WEIGHT] || p->grads[BIAS])) {
-        kernels->cross_entropy_backward(&loss, count->view.data, logits->view.data);  // the count undoes the mean
+        kernels->cross_entropy_backward(&loss, count->view.memory, logits->view.memory);  // the count undoes the mean
         sp_tensor *g = sp_cast(logits, dtype), *dweight = p->grads[WEIGHT];
         if (p->grads[X]) spi_multiply(g, p->weight, NULL, NULL, sp_slice(spi_as_matrix(p->grads[X]), 0, first, end));
         if (dweight) spi_multiply(spi_transposed(g), x, NULL, first ? dweight : NULL, dweight);
@@ -82,5 +82,9 @@ sp_tensor *spi_cross_entropy_in_chunks(sp_tensor *x, spi_affine linear, sp_tenso
 }
 
 sp_tensor *sp_cross_entropy_of_linear(sp_tensor *x, sp_tensor *weight, sp_tensor *bias, sp_tensor *target) {
+    if (x && !sp_error() && !spk_kernels_for(x->view.device, SP_F32).softmax) {
+        sp_scope scope = sp_scope_open();
+        return sp_scope_return(scope, sp_cross_entropy(sp_apply_linear(x, weight, bias), target));
+    }
     return spi_cross_entropy_in_chunks(x, (spi_affine){weight, bias}, target, MOST_LOGITS);
 }

@@ -33,18 +33,18 @@ static sp_tensor *with_one_batch_axis(sp_tensor *x, sp_shape batch) {
 // Checks the shapes, and finds those of the batch and of the result.
 static bool product_shape(const sp_tensor *a, const sp_tensor *b, sp_shape *batch, sp_shape *shape) {
     sp_shape left = sp_shape_of(a), right = sp_shape_of(b);
-    const char *fault = NULL;
+    const char *mismatch = NULL;
     if (!left.ndim || !right.ndim) {
-        fault = "each needs at least one axis";
+        mismatch = "each needs at least one axis";
     } else if (left.size[left.ndim - 1] != right.size[right.ndim > 1 ? right.ndim - 2 : 0]) {
-        fault = "inner sizes differ";
+        mismatch = "inner sizes differ";
     } else if (!spi_broadcast(sp_make_shape((int)spi_max(left.ndim - 2, 0), left.size),
                               sp_make_shape((int)spi_max(right.ndim - 2, 0), right.size), batch)) {
-        fault = "batch sizes do not broadcast";
+        mismatch = "batch sizes do not broadcast";
     } else if (!spi_is_float(spi_promote(a->view.dtype, b->view.dtype))) {
-        fault = "neither is of a float dtype";
+        mismatch = "neither is of a float dtype";
     }
-    if (fault) return sp_fail("matmul: %s x %s: %s", SPI_SHAPE_TEXT(a), SPI_SHAPE_TEXT(b), fault);
+    if (mismatch) return sp_fail("matmul: %s x %s: %s", SPI_SHAPE_TEXT(a), SPI_SHAPE_TEXT(b), mismatch);
     *shape = *batch;
     if (left.ndim > 1) shape->size[shape->ndim++] = left.size[left.ndim - 2];
     if (right.ndim > 1) shape->size[shape->ndim++] = right.size[right.ndim - 1];

@@ -2,78 +2,90 @@
 #include <math.h>
 
 #include "autograd/ops/operands.h"
+#include "autograd/ops/plain.h"
 #include "kernels/norm.h"
 
 enum { X, WEIGHT, BIAS };
 
 typedef struct {
-    spk_normalisation norm;  // its pointers, but for x, are into saved tensors
-    bool mixed;
+    bool centred, mixed;
+    double eps;
 } norm_call;
+
+enum { SAVED_X, SAVED_WEIGHT, SAVED_STATISTICS };
 
 // The kernel adds straight into a gradient of its own dtype. For any other it fills a spare, which is added afterwards.
 static sp_tensor *gradient_for(sp_op *op, int input, sp_dtype dtype, spk_gradient *gradient) {
     if (!sp_op_wants_grad(op, input)) return NULL;
     sp_tensor *grad = op->inputs[input].dtype == dtype ? sp_op_grad_buffer(op, input, &gradient->accumulate)
                                                        : sp_empty(sp_op_input_shape(op, input), dtype);
-    gradient->data = spi_data_of(grad);
+    gradient->memory = spi_memory_of(grad);
     return grad;
 }
 
 static void norm_backward(sp_op *op) {
     norm_call call = *(const norm_call *)sp_op_attributes(op);
-    spi_view x = spi_as_rows(sp_op_saved(op, 0));
-    call.norm.x = &x;
+    spi_view x = spi_as_rows(sp_op_saved(op, SAVED_X));
+    spk_normalisation norm = {&x, spi_memory_of(sp_op_saved(op, SAVED_WEIGHT)), .centred = call.centred, call.eps,
+                              spi_memory_of(sp_op_saved(op, SAVED_STATISTICS))};
     sp_tensor *upstream = spi_for_kernel(sp_op_upstream(op, 0)), *grads[3];
-    spk_gradient to[3] = {{NULL, false}};
+    spk_gradient to[3] = {{{NULL, 0}, false}};
     for (int input = X; input <= BIAS; input++)
         grads[input] = gradient_for(op, input, input == X ? x.dtype : spi_sum_dtype(x.dtype), &to[input]);
     // In a residual stream the next op back is a Linear.
-    call.norm.rounded = call.mixed ? spi_room_for_cast(grads[X]) : NULL;
+    if (call.mixed) norm.rounded = spi_room_for_cast(grads[X]);
     if (sp_error()) return;
     spi_view dy = spi_as_rows(upstream);
-    spk_norm(x.device, x.dtype)->backward(&call.norm, &dy, to[X], to[WEIGHT], to[BIAS]);
+    spk_kernels_for(x.device, x.dtype).norm->backward(&norm, &dy, to[X], to[WEIGHT], to[BIAS]);
     for (int input = X; input <= BIAS; input++) {
         if (grads[input] && grads[input] != op->inputs[input].buffer) sp_op_add_grad(op, input, grads[input]);
     }
 }
 
-static sp_tensor *per_feature(sp_tensor *vector, const char *what, const sp_tensor *x, sp_dtype dtype) {
-    if (!vector) return NULL;
-    if (spi_same_shape(sp_shape_of(vector), SP_SHAPE(sp_size(x, -1)))) return spi_contiguous_as(vector, dtype);
-    return sp_fail("a %s of %s for an input of %s", what, SPI_SHAPE_TEXT(vector), SPI_SHAPE_TEXT(x));
+static bool check_per_feature(const sp_tensor *vector, const char *what, const sp_tensor *x) {
+    return !vector || spi_same_shape(sp_shape_of(vector), SP_SHAPE(sp_size(x, -1))) ||
+           sp_fail("a %s of %s for an input of %s", what, SPI_SHAPE_TEXT(vector), SPI_SHAPE_TEXT(x));
 }
 
-// Under mixed precision the result is of `mixed_dtype`.
-static sp_tensor *normalise(bool centred, sp_tensor *x, sp_tensor *weight, sp_tensor *bias, double eps,
-                            sp_dtype mixed_dtype) {
+static bool check_arguments(const sp_tensor *x, const sp_tensor *weight, const sp_tensor *bias, double eps) {
+    if (!spi_check_float(x, "the input")) return false;
+    if (!x->view.ndim) return sp_fail("the input has no axis");
+    if (!(eps >= 0 && isfinite(eps))) return sp_fail("eps is %g, but must be finite and at least 0", eps);
+    return check_per_feature(weight, "weight", x) && check_per_feature(bias, "bias", x);
+}
+
+// Under mixed precision the result is f32, or with `autocast` what a matmul would cast it to.
+static sp_tensor *normalise(bool centred, sp_tensor *x, sp_tensor *weight, sp_tensor *bias, double eps, bool autocast) {
+    const char *name = centred ? "layer_norm" : "rms_norm";
     bool mixed = spi_current_settings()->mixed_precision;
-    sp_op *op = sp_op_begin(centred ? "layer_norm" : "rms_norm", norm_backward, SP_TENSORS(x));
+    sp_dtype dtype = spi_product_dtype(SP_TENSORS(x, weight, bias)), sum_dtype = spi_sum_dtype(dtype);
+    if (mixed && !autocast) dtype = sum_dtype;
+    if (x && !sp_error() && !spk_kernels_for(x->view.device, sum_dtype).norm) {
+        sp_scope scope = spi_fallback_begin(name, x);
+        x = check_arguments(x, weight, bias, eps) ? spi_plain_norm(centred, x, weight, bias, eps) : NULL;
+        return sp_scope_return(scope, sp_cast(x, dtype));
+    }
+    sp_op *op = sp_op_begin(name, norm_backward, SP_TENSORS(x));
     if (!op) return NULL;
     sp_op_add_input(op, weight);
     sp_op_add_input(op, bias);
-    if (!x->view.ndim) return spi_op_fail(op, "the input has no axis");
-    if (!(eps >= 0 && isfinite(eps))) return spi_op_fail(op, "eps is %g, but must be finite and at least 0", eps);
-    spi_check_float(x, "the input");
-    sp_dtype dtype = spi_product_dtype(SP_TENSORS(x, weight, bias)), sum_dtype = spi_sum_dtype(dtype);
-    if (mixed && dtype != SP_F64) dtype = mixed_dtype;
+    if (!check_arguments(x, weight, bias, eps)) return sp_op_end(op, NULL);
 
-    weight = per_feature(weight, "weight", x, sum_dtype);
-    bias = per_feature(bias, "bias", x, sum_dtype);
+    if (weight) weight = spi_contiguous_as(weight, sum_dtype);
+    if (bias) bias = spi_contiguous_as(bias, sum_dtype);
     x = spi_for_kernel(dtype == SP_F64 ? sp_cast(x, SP_F64) : x);
     if (!x) return sp_op_end(op, NULL);
     spi_view rows = spi_as_rows(x);
     sp_tensor *statistics = sp_empty(SP_SHAPE(rows.size[0], 2), sum_dtype);
     sp_tensor *y = sp_empty(sp_shape_of(x), spk_kernel_dtype(rows.device, dtype));
-    void *rounded = mixed ? spi_room_for_cast(y) : NULL;
+    spi_memory rounded = spi_room_for_cast(mixed ? y : NULL);
     if (sp_error()) return sp_op_end(op, NULL);
 
-    spk_normalisation norm = {&rows,  spi_data_of(weight), spi_data_of(bias), centred, eps, statistics->view.data,
+    spk_normalisation norm = {&rows,  spi_memory_of(weight), spi_memory_of(bias), centred, eps, statistics->view.memory,
                               rounded};
     spi_view y_rows = spi_as_rows(y);
-    spk_norm(rows.device, rows.dtype)->forward(&norm, &y_rows);
-    norm.bias = NULL;  // the backward pass does not read it
-    sp_op_set_attributes(op, &(norm_call){norm, mixed}, sizeof(norm_call));
+    spk_kernels_for(rows.device, rows.dtype).norm->forward(&norm, &y_rows);
+    sp_op_set_attributes(op, &(norm_call){centred, mixed, eps}, sizeof(norm_call));
     sp_op_save(op, x);
     sp_op_save(op, weight);
     sp_op_save(op, statistics);
@@ -81,13 +93,13 @@ static sp_tensor *normalise(bool centred, sp_tensor *x, sp_tensor *weight, sp_te
 }
 
 sp_tensor *sp_apply_layer_norm(sp_tensor *x, sp_tensor *weight, sp_tensor *bias, double eps) {
-    return normalise(true, x, weight, bias, eps, SP_F32);
+    return normalise(true, x, weight, bias, eps, false);
 }
 
 sp_tensor *spi_layer_norm_for_matmul(sp_tensor *x, sp_tensor *weight, sp_tensor *bias, double eps) {
-    return normalise(true, x, weight, bias, eps, SP_BF16);
+    return normalise(true, x, weight, bias, eps, true);
 }
 
 sp_tensor *sp_apply_rms_norm(sp_tensor *x, sp_tensor *weight, double eps) {
-    return normalise(false, x, weight, NULL, eps, SP_F32);
+    return normalise(false, x, weight, NULL, eps, false);
 }

@@ -6,6 +6,11 @@ sp_scope spi_composite_begin(const char *name, const sp_tensor *x) {
     return scope;
 }
 
+sp_scope spi_fallback_begin(const char *name, const sp_tensor *x) {
+    spi_profile_fallback(name);
+    return spi_composite_begin(name, x);
+}
+
 void spi_pass_gradient(sp_op *op) { sp_op_add_grad(op, 0, sp_op_upstream(op, 0)); }
 
 bool spi_check_float(const sp_tensor *x, const char *what) {
@@ -62,8 +67,11 @@ sp_tensor *spi_as_index(sp_tensor *index) {
 
 sp_dtype spi_product_dtype(sp_tensors inputs) {
     sp_dtype dtype = SP_BOOL;
+    bool mixed = spi_current_settings()->mixed_precision;
     for (int i = 0; i < inputs.count; i++) {
-        if (inputs.items[i]) dtype = spi_promote(dtype, inputs.items[i]->view.dtype);
+        if (!inputs.items[i]) continue;
+        dtype = spi_promote(dtype, inputs.items[i]->view.dtype);
+        mixed &= spi_holds_dtype(inputs.items[i]->view.device, SP_BF16);
     }
-    return dtype == SP_F32 && spi_current_settings()->mixed_precision ? SP_BF16 : dtype;
+    return dtype == SP_F32 && mixed ? SP_BF16 : dtype;
 }

@@ -6,9 +6,12 @@
 
 #include "autograd/tape.h"
 #include "kernels/pointwise.h"
+#include "kernels/table.h"
 
 // Opens a named scope for a function made of recorded ops, on the device of x. Check sp_error() before using x.
 sp_scope spi_composite_begin(const char *name, const sp_tensor *x);
+// The same for the plain form of a fused op, which the profiler counts as a fallback.
+sp_scope spi_fallback_begin(const char *name, const sp_tensor *x);
 // Records an error, and ends the op. Returns NULL.
 #define spi_op_fail(op, ...) sp_op_end(op, sp_fail(__VA_ARGS__))
 // The backward function of an op that only moves, casts or broadcasts its input, all of which sp_op_add_grad undoes.
@@ -54,8 +57,9 @@ sp_dtype spi_product_dtype(sp_tensors inputs);
 // sp_cast, which reuses a parameter's bf16 copy until the parameter is written.
 sp_tensor *spi_cast_cached(sp_tensor *x, sp_dtype dtype);
 // For a kernel that is about to write all of x: room for the same values in bf16, which the next cast of x will take
-// instead of making a pass of its own. NULL if x is no f32 tensor on a GPU that fills its storage.
-void *spi_room_for_cast(sp_tensor *x);
+// instead of making a pass of its own. None unless x is f32, fills its storage, and is on a device whose kernels take
+// bf16.
+spi_memory spi_room_for_cast(sp_tensor *x);
 
 // Sums x over the axes along which `shape` was broadcast to make it. bf16 then gives f32.
 sp_tensor *spi_sum_to_shape(sp_tensor *x, sp_shape shape);

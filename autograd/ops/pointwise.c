@@ -27,15 +27,15 @@ static sp_dtype compute_dtype(sp_dtype dtype) { return spi_is_float(dtype) ? spi
 
 static spk_operand number_operand(const sp_tensor *number) {
     if (number->view.dtype == SP_I64) {
-        int64_t value = *(const int64_t *)number->view.data;
+        int64_t value = *(const int64_t *)spi_host_data(number);
         return (spk_operand){.real = (double)value, .integer = value};
     }
-    double value = *(const double *)number->view.data;
+    double value = *(const double *)spi_host_data(number);
     return (spk_operand){.real = value, .integer = fabs(value) < 0x1p63 ? (int64_t)value : INT64_MIN};
 }
 
 // The operands are a, b and g, each of which may be NULL or a number, and must broadcast to the shape of `out`.
-static void run(spk_pointwise_op op, spk_pointwise_part part, sp_dtype dtype, sp_tensor *out, sp_tensors operands) {
+static void run_map(spk_pointwise_op op, spk_pointwise_part part, sp_dtype dtype, sp_tensor *out, sp_tensors operands) {
     if (!spi_present(out, "the result")) return;
     spk_map map = {.op = op, .part = part, .compute = compute_dtype(dtype), .out = &out->view};
     spi_view views[SPK_OPERANDS];
@@ -51,18 +51,18 @@ static void run(spk_pointwise_op op, spk_pointwise_part part, sp_dtype dtype, sp
             return;
         }
     }
-    spk_pointwise(out->view.device, map.compute)->map(&map);
+    spk_kernels_for(out->view.device, map.compute).pointwise->map(&map);
 }
 
 void spi_map(spk_pointwise_op op, sp_tensor *out, sp_tensor *a, sp_tensor *b) {
-    if (!sp_mutable_data(out) || !spi_present(a, "an operand")) return;
+    if (!spi_memory_to_write(out).buffer || !spi_present(a, "an operand")) return;
     // A copy is made in its source's dtype, so that the store alone rounds.
-    run(op, SPK_VALUE, op == SPK_OP_copy ? a->view.dtype : out->view.dtype, out, SP_TENSORS(a, b));
+    run_map(op, SPK_VALUE, op == SPK_OP_copy ? a->view.dtype : out->view.dtype, out, SP_TENSORS(a, b));
 }
 
 void spi_map_gradient(spk_pointwise_op op, sp_tensor *g, sp_tensor *a) {
-    if (sp_mutable_data(g) && spi_present(a, "an operand"))
-        run(op, SPK_GRAD_A, g->view.dtype, g, SP_TENSORS(a, NULL, g));
+    if (spi_memory_to_write(g).buffer && spi_present(a, "an operand"))
+        run_map(op, SPK_GRAD_A, g->view.dtype, g, SP_TENSORS(a, NULL, g));
 }
 
 // ---- Dtypes and shapes ----
@@ -108,7 +108,7 @@ static void pointwise_backward(sp_op *op) {
         sp_tensor *grad = g;
         if (strcmp(ops[which].gradients[i], "g") != 0) {
             grad = sp_empty(sp_shape_of(g), g->view.dtype);
-            run(which, SPK_GRAD_A + i, g->view.dtype, grad, SP_TENSORS(sp_op_saved(op, 0), sp_op_saved(op, 1), g));
+            run_map(which, SPK_GRAD_A + i, g->view.dtype, grad, SP_TENSORS(sp_op_saved(op, 0), sp_op_saved(op, 1), g));
         }
         sp_op_add_grad(op, i, grad);
     }
@@ -139,7 +139,7 @@ static sp_tensor *pointwise(spk_pointwise_op which, sp_tensors operands) {
     }
 
     sp_tensor *out = sp_empty(shape, kind == TEST ? SP_BOOL : dtype);
-    run(which, SPK_VALUE, dtype, out, SP_TENSORS(a, b));
+    run_map(which, SPK_VALUE, dtype, out, SP_TENSORS(a, b));
 
     // Only what the wanted gradients read is kept.
     sp_tensor *variables[] = {kind == REAL_RESULT ? out : a, b};
@@ -194,7 +194,7 @@ sp_tensor *sp_where(sp_tensor *condition, sp_tensor *if_true, sp_tensor *if_fals
     }
     sp_dtype dtype = result_dtype(if_true, if_false);
     sp_tensor *out = sp_empty(shape, dtype);
-    run(SPK_OP_where, SPK_VALUE, dtype, out, SP_TENSORS(if_true, if_false, condition));
+    run_map(SPK_OP_where, SPK_VALUE, dtype, out, SP_TENSORS(if_true, if_false, condition));
     sp_op_save(op, condition);
     return sp_op_end(op, out);
 }

@@ -37,7 +37,7 @@ static bool kernel_matrix(sp_tensor *x, sp_dtype dtype, spi_view *view) {
     }
     x = sp_clone(x);
     if (x) spi_view_set_contiguous(view, spi_view_shape(view));
-    view->data = spi_data_of(x);
+    view->memory = spi_memory_of(x);
     return x;
 }
 
@@ -52,8 +52,9 @@ void spi_multiply(sp_tensor *a, sp_tensor *b, sp_tensor *bias, sp_tensor *addend
     if (!kernel_matrix(a, dtype, &left) || !kernel_matrix(b, dtype, &right)) return;
     spi_view product = result->view;
     spi_view_set_contiguous(&product, SP_SHAPE(left.size[0], left.size[1], right.size[2]));
-    spk_matmul(left.device, dtype)
-        ->multiply(&(spk_product){&left, &right, &product, spi_data_of(bias), direct ? spi_data_of(addend) : NULL});
+    spk_kernels_for(left.device, dtype)
+        .matmul->multiply(
+            &(spk_product){&left, &right, &product, spi_memory_of(bias), spi_memory_of(direct ? addend : NULL)});
     if (!direct) spi_map(addend ? SPK_OP_add : SPK_OP_copy, out, result, addend);
 }
 

@@ -9,7 +9,7 @@ static sp_tensor *fill(const char *name, sp_shape shape, sp_dtype dtype, spk_dra
     sp_tensor *out = sp_empty(shape, dtype == SP_BF16 ? SP_F32 : dtype);
     draw.state = spi_state_on(device);
     if (out && draw.distribution != SPK_COUNTING) draw.draw = spi_next_draw(device);
-    if (out && !sp_error()) spk_random(device, dtype)->fill(&draw, &out->view);
+    if (out && !sp_error()) spk_kernels_for(device, dtype).random->fill(&draw, &out->view);
     return sp_op_end(op, sp_cast(out, dtype));
 }
 

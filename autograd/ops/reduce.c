@@ -5,9 +5,9 @@
 
 // A contiguous x about one axis, or as a single run.
 static spk_reduction reduction_of(const sp_tensor *x, int axis) {
-    if (axis == SP_ALL_AXES) return (spk_reduction){x->view.dtype, x->view.data, 1, sp_numel(x), 1};
+    if (axis == SP_ALL_AXES) return (spk_reduction){x->view.dtype, x->view.memory, 1, sp_numel(x), 1};
     spi_view view = spi_around_axis(x, axis);
-    return (spk_reduction){view.dtype, view.data, view.size[0], view.size[1], view.size[2]};
+    return (spk_reduction){view.dtype, view.memory, view.size[0], view.size[1], view.size[2]};
 }
 
 // Checks the axis, and makes it positive. Returns the shape that is left.
@@ -30,7 +30,7 @@ static sp_tensor *sum_along(sp_tensor *x, int axis, sp_shape shape, double scale
     sp_tensor *out = sp_empty(shape, dtype == SP_BF16 ? SP_F32 : dtype);
     if (!out) return NULL;
     spk_reduction reduction = reduction_of(x, axis);
-    spk_reduce(x->view.device, dtype)->sum(&reduction, scale, false, out->view.data);
+    spk_kernels_for(x->view.device, dtype).reduce->sum(&reduction, scale, false, out->view.memory);
     return out;
 }
 
@@ -63,7 +63,7 @@ void spi_add_row_sum_to_grad(sp_op *op, int input, sp_tensor *x) {
     bool accumulate = false;
     sp_tensor *grad = sp_op_grad_buffer(op, input, &accumulate);
     spk_reduction reduction = reduction_of(x, 0);
-    if (grad) spk_reduce(x->view.device, x->view.dtype)->sum(&reduction, 1, accumulate, grad->view.data);
+    if (grad) spk_kernels_for(x->view.device, x->view.dtype).reduce->sum(&reduction, 1, accumulate, grad->view.memory);
 }
 
 typedef struct {
@@ -114,7 +114,7 @@ static sp_tensor *arg_extreme(const char *name, sp_tensor *x, int axis, bool sma
     if (!x) return sp_op_end(op, NULL);
     spk_reduction reduction = reduction_of(x, axis);
     if (!reduction.length) return spi_op_fail(op, "%s has nothing to choose from", SPI_SHAPE_TEXT(x));
-    spk_reduce(x->view.device, x->view.dtype)->arg_extreme(&reduction, smallest, out->view.data);
+    spk_kernels_for(x->view.device, x->view.dtype).reduce->arg_extreme(&reduction, smallest, out->view.memory);
     return sp_op_end(op, out);
 }
 
@@ -142,7 +142,7 @@ sp_tensor *sp_argsort(sp_tensor *x, int axis, bool descending) {
     sp_tensor *order = sp_empty(sp_shape_of(x), SP_I64);
     if (order) {
         spi_view rows = spi_as_rows(x);
-        spk_sort(rows.device, rows.dtype)->argsort(&rows, descending, order->view.data);
+        spk_kernels_for(rows.device, rows.dtype).sort->argsort(&rows, descending, order->view.memory);
     }
     return sp_op_end(op, sp_transpose(order, axis, -1));
 }

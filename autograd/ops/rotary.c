@@ -4,7 +4,7 @@
 #include "autograd/ops/operands.h"
 #include "kernels/rotary.h"
 
-static sp_tensor *turned(sp_tensor *x, const spk_rotation *rotation) {
+static sp_tensor *rotated(sp_tensor *x, const spk_rotation *rotation) {
     sp_shape shape = sp_shape_of(x);
     int64_t tokens = sp_size(x, -2), width = sp_size(x, -1), heads = shape.ndim > 2 ? sp_size(x, -3) : 1;
     int64_t batch = spi_product(shape.size, shape.ndim - 3);
@@ -12,11 +12,11 @@ static sp_tensor *turned(sp_tensor *x, const spk_rotation *rotation) {
     sp_tensor *from = sp_reshape(sp_cast(x, dtype), SP_SHAPE(batch, heads, tokens, width));
     if (from && from->view.stride[3] != 1) from = sp_clone(from);
     sp_tensor *to = spi_empty_heads_like(from, width);
-    if (to) spk_rotary(x->view.device, dtype)->turn(rotation, &from->view, &to->view);
+    if (to) spk_kernels_for(x->view.device, dtype).rotary->rotate(rotation, &from->view, &to->view);
     return sp_reshape(sp_cast(to, x->view.dtype), shape);
 }
 
-static void rotary_backward(sp_op *op) { sp_op_add_grad(op, 0, turned(sp_op_upstream(op, 0), sp_op_attributes(op))); }
+static void rotary_backward(sp_op *op) { sp_op_add_grad(op, 0, rotated(sp_op_upstream(op, 0), sp_op_attributes(op))); }
 
 sp_tensor *sp_rotary(sp_tensor *x, int64_t width, int64_t first, double base) {
     sp_op *op = sp_op_begin("rotary", rotary_backward, SP_TENSORS(x));
@@ -28,5 +28,5 @@ sp_tensor *sp_rotary(sp_tensor *x, int64_t width, int64_t first, double base) {
     if (!(base > 0 && isfinite(base))) return spi_op_fail(op, "the base is %g, but must be finite and above 0", base);
     if (!spi_check_float(x, "the input")) return sp_op_end(op, NULL);
     sp_op_set_attributes(op, &(spk_rotation){width, first, base, true}, sizeof(spk_rotation));
-    return sp_op_end(op, turned(x, &(spk_rotation){width, first, base, false}));
+    return sp_op_end(op, rotated(x, &(spk_rotation){width, first, base, false}));
 }

@@ -1,6 +1,11 @@
 // Softmax and the losses.
 #include "kernels/softmax.h"
 #include "autograd/ops/operands.h"
+#include "autograd/ops/plain.h"
+
+static bool lacks_kernels(const sp_tensor *x) {
+    return x && !sp_error() && spi_is_float(x->view.dtype) && !spk_kernels_for(x->view.device, x->view.dtype).softmax;
+}
 
 // ---- Softmax: the kernels work along the last axis, to which another is first swapped ----
 
@@ -16,11 +21,15 @@ static void softmax_backward(sp_op *op) {
     sp_tensor *dx = sp_empty(sp_shape_of(y), y->view.dtype);
     if (!dx) return;
     spi_view rows = spi_as_rows(y);
-    spk_softmax(rows.device, rows.dtype)->backward(&rows, form->take_log, dy->view.data, dx->view.data);
+    spk_kernels_for(rows.device, rows.dtype).softmax->backward(&rows, form->take_log, dy->view.memory, dx->view.memory);
     sp_op_add_grad(op, 0, sp_transpose(dx, form->axis, -1));
 }
 
 static sp_tensor *softmax(const char *name, sp_tensor *x, softmax_form form) {
+    if (lacks_kernels(x)) {
+        sp_scope scope = spi_fallback_begin(name, x);
+        return sp_scope_return(scope, spi_plain_softmax(x, form.axis, form.take_log));
+    }
     sp_op *op = sp_op_begin(name, softmax_backward, SP_TENSORS(x));
     if (!op) return NULL;
     spi_check_float(x, "the input");
@@ -28,7 +37,7 @@ static sp_tensor *softmax(const char *name, sp_tensor *x, softmax_form form) {
     sp_tensor *y = sp_empty(sp_shape_of(swapped), sp_dtype_of(swapped));
     if (!y) return sp_op_end(op, NULL);
     spi_view rows = spi_as_rows(swapped);
-    spk_softmax(rows.device, rows.dtype)->forward(&rows, form.take_log, y->view.data);
+    spk_kernels_for(rows.device, rows.dtype).softmax->forward(&rows, form.take_log, y->view.memory);
     sp_op_save(op, y);
     sp_op_set_attributes(op, &form, sizeof form);
     return sp_op_end(op, sp_transpose(sp_cast(y, x->view.dtype), form.axis, -1));
@@ -44,32 +53,42 @@ _Static_assert(SP_IGNORE == SPK_IGNORED_TARGET, "the kernels ignore the public v
 static void cross_entropy_backward(sp_op *op) {
     sp_tensor *logits = sp_op_saved(op, 0), *g = sp_op_upstream(op, 0);
     spi_view rows = spi_as_rows(logits);
-    spk_cross_entropy loss = {&rows, sp_data(sp_op_saved(op, 1)), spi_data_of(sp_op_saved(op, 2)),
-                              spi_data_of(sp_op_saved(op, 3)), spi_state_on(rows.device)};
+    spk_cross_entropy loss = {&rows, spi_memory_of(sp_op_saved(op, 1)), spi_memory_of(sp_op_saved(op, 2)),
+                              spi_memory_of(sp_op_saved(op, 3)), spi_state_on(rows.device)};
     sp_tensor *dlogits = sp_empty(sp_shape_of(logits), rows.dtype);
-    if (dlogits) spk_softmax(rows.device, rows.dtype)->cross_entropy_backward(&loss, g->view.data, dlogits->view.data);
+    if (dlogits)
+        spk_kernels_for(rows.device, rows.dtype)
+            .softmax->cross_entropy_backward(&loss, g->view.memory, dlogits->view.memory);
     sp_op_add_grad(op, 0, dlogits);
 }
 
+static bool check_targets(const sp_tensor *logits, const sp_tensor *target) {
+    if (!spi_check_float(logits, "the logits") || !spi_present(target, "the target")) return false;
+    int ndim = logits->view.ndim;
+    if (ndim && spi_same_shape(sp_make_shape(ndim - 1, logits->view.size), sp_shape_of(target))) return true;
+    return sp_fail("logits of %s and targets of %s: wanted [..., classes] and [...]", SPI_SHAPE_TEXT(logits),
+                   SPI_SHAPE_TEXT(target));
+}
+
 sp_tensor *sp_cross_entropy(sp_tensor *logits, sp_tensor *target) {
+    if (lacks_kernels(logits)) {
+        sp_scope scope = spi_fallback_begin("cross_entropy", logits);
+        return sp_scope_return(
+            scope, check_targets(logits, target) ? spi_plain_cross_entropy(logits, spi_as_index(target)) : NULL);
+    }
     sp_op *op = sp_op_begin("cross_entropy", cross_entropy_backward, SP_TENSORS(logits, target));
     if (!op) return NULL;
-    if (!logits->view.ndim ||
-        !spi_same_shape(sp_make_shape(logits->view.ndim - 1, logits->view.size), sp_shape_of(target))) {
-        return spi_op_fail(op, "logits of %s and targets of %s: wanted [..., classes] and [...]",
-                           SPI_SHAPE_TEXT(logits), SPI_SHAPE_TEXT(target));
-    }
-    spi_check_float(logits, "the logits");
+    if (!check_targets(logits, target)) return sp_op_end(op, NULL);
     sp_dtype dtype = spi_sum_dtype(logits->view.dtype);
     sp_tensor *log_sums = sp_empty(sp_shape_of(target), dtype), *totals = sp_empty(SP_SHAPE(2), dtype);
-    spi_device_state *state = spi_state_on(logits->view.device);
+    spi_memory state = spi_state_on(logits->view.device);
     logits = spi_for_kernel(logits);
     target = sp_contiguous(spi_as_index(target));
     if (sp_error()) return sp_op_end(op, NULL);
 
     spi_view rows = spi_as_rows(logits);
-    spk_cross_entropy loss = {&rows, target->view.data, log_sums->view.data, totals->view.data, state};
-    spk_softmax(rows.device, rows.dtype)->cross_entropy(&loss);
+    spk_cross_entropy loss = {&rows, target->view.memory, log_sums->view.memory, totals->view.memory, state};
+    spk_kernels_for(rows.device, rows.dtype).softmax->cross_entropy(&loss);
     spi_after_checking_kernel(rows.device);
     sp_op_save(op, logits);
     sp_op_save(op, target);

@@ -175,7 +175,7 @@ sp_tensor *sp_apply_rms_norm(sp_tensor *x, sp_tensor *weight, double eps);
 sp_tensor *sp_softmax(sp_tensor *x, int axis);
 sp_tensor *sp_log_softmax(sp_tensor *x, int axis);
 
-// Rotary positions. Turns the last `width` features of x [..., N, D], whose row n is at position first + n: feature i
+// Rotary positions. Rotates the last `width` features of x [..., N, D], whose row n is at position first + n: feature i
 // of them pairs with i + width / 2, at an angle of position * base^(-2 i / width). The width is even.
 sp_tensor *sp_rotary(sp_tensor *x, int64_t width, int64_t first, double base);
 

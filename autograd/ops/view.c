@@ -138,8 +138,7 @@ sp_tensor *sp_slice_step(sp_tensor *x, int axis, int64_t start, int64_t stop, in
     start = clamped_bound(start, view.size[axis]);
     stop = clamped_bound(stop, view.size[axis]);
     view.size[axis] = stop > start ? (stop - start - 1) / step + 1 : 0;
-    if (spi_view_numel(&view))
-        view.data = (char *)view.data + start * view.stride[axis] * (int64_t)sp_dtype_size(view.dtype);
+    if (spi_view_numel(&view)) view.memory.offset += start * view.stride[axis] * (int64_t)sp_dtype_size(view.dtype);
     if (view.size[axis] > 1) view.stride[axis] *= step;
     sp_op_set_attributes(op, &(slice){axis, start, stop, step}, sizeof(slice));
     return sp_op_end(op, spi_alias(x, &view));

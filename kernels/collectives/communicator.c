@@ -2,13 +2,15 @@
 #include "kernels/collectives/communicator.h"
 
 #ifdef SPOOL_MPI
-const spi_host_link *const spi_link_of_hosts = &spi_mpi_link;
+const spk_host_communicator *const spk_hosts = &spk_mpi_communicator;
 #else
-const spi_host_link *const spi_link_of_hosts = NULL;
+const spk_host_communicator *const spk_hosts = NULL;
 #endif
 
+const spk_device_communicator *spk_communicator_of(sp_device device) {
 #ifdef SPOOL_NCCL
-const spi_gpu_link *const spi_link_of_gpus = &spi_nccl_link;
-#else
-const spi_gpu_link *const spi_link_of_gpus = NULL;
+    if (device == SP_CUDA) return &spk_nccl_communicator;
 #endif
+    (void)device;
+    return NULL;
+}

@@ -1,4 +1,5 @@
-// The host link, over MPI. It polls non-blocking collectives, since a blocking one would wait for a lost rank for ever.
+// The hosts' communicator, over MPI. It polls non-blocking collectives, since a blocking one would wait for a lost rank
+// for ever.
 #include <limits.h>
 #include <mpi.h>
 #include <sched.h>
@@ -78,7 +79,7 @@ static bool mpi_gather(const void *own, void *all, size_t bytes) {
            mpi_wait();
 }
 
-static bool mpi_open(spi_place *place) {
+static bool mpi_open(spk_rank_place *place) {
     int started = 0;
     MPI_Initialized(&started);
     mpi.program_owns_mpi = started;
@@ -101,7 +102,7 @@ static bool mpi_close(void) {
     return succeeded(MPI_Comm_free(&mpi.all)) && (mpi.program_owns_mpi || succeeded(MPI_Finalize()));
 }
 
-const spi_host_link spi_mpi_link = {
+const spk_host_communicator spk_mpi_communicator = {
     .open = mpi_open,
     .close = mpi_close,
     .begin_sum = mpi_begin_sum,

@@ -1,4 +1,5 @@
-// The GPU link, over NCCL. The sums run on a stream of their own, which forks from the caller's and joins it again.
+// The GPUs' communicator, over NCCL. The sums run on a stream of their own, which forks from the caller's and joins it
+// again.
 //
 // The communicator lasts as long as the process: destroying it would wait for every graph that has captured a sum.
 #include <nccl.h>
@@ -18,7 +19,7 @@ enum { IDLE, SUMMING, SEEN_SUMMING };
 // Pinned host memory, which the watchdog shares with the stream.
 typedef struct {
     int64_t activity;  // the stream writes IDLE and SUMMING, and the watchdog SEEN_SUMMING
-    int64_t fault;
+    int64_t error;
 } signals;
 
 static struct {
@@ -50,7 +51,7 @@ static void *watch(void *unused) {
                                     __ATOMIC_SEQ_CST);
         ticks = seen == SEEN_SUMMING ? ticks + 1 : 0;
     }
-    __atomic_store_n(&nccl.signals->fault, SPI_RANKS_LOST, __ATOMIC_SEQ_CST);
+    __atomic_store_n(&nccl.signals->error, SPI_RANKS_LOST, __ATOMIC_SEQ_CST);
     ncclCommAbort(nccl.all);
     return unused;
 }
@@ -80,7 +81,7 @@ typedef struct {
 } gpu_name;
 
 // The answer is rank 0's.
-static bool any_gpu_is_shared(const spi_place *place) {
+static bool any_gpu_is_shared(const spk_rank_place *place) {
     gpu_name own = {0}, *all = spi_calloc((size_t)place->count, sizeof own);
     const char *machine = getenv("NCCL_HOSTID");
     if (machine) snprintf(own.machine, sizeof own.machine, "%s", machine);
@@ -89,7 +90,7 @@ static bool any_gpu_is_shared(const spi_place *place) {
     bool shared = false;
     if (all && cuda_succeeded(cudaGetDevice(&device)) &&
         cuda_succeeded(cudaDeviceGetPCIBusId(own.bus, sizeof own.bus, device)) &&
-        spi_link_of_hosts->gather(&own, all, sizeof own)) {
+        spk_hosts->gather(&own, all, sizeof own)) {
         for (int i = 0; i < place->count; i++) {
             for (int j = 0; j < i; j++) shared |= memcmp(&all[i], &all[j], sizeof own) == 0;
         }
@@ -98,13 +99,13 @@ static bool any_gpu_is_shared(const spi_place *place) {
     return shared;
 }
 
-static bool nccl_open(const spi_place *place) {
+static bool nccl_open(const spk_rank_place *place) {
     struct {
         bool shared;
         ncclUniqueId id;
     } plan = {.shared = any_gpu_is_shared(place)};
     if (!sp_error() && place->rank == 0 && !plan.shared) nccl_succeeded(ncclGetUniqueId(&plan.id));
-    if (sp_error() || !spi_link_of_hosts->broadcast(&plan, sizeof plan) || plan.shared) return false;
+    if (sp_error() || !spk_hosts->broadcast(&plan, sizeof plan) || plan.shared) return false;
 
     // At the highest priority, a sum gets multiprocessors as soon as the backward pass frees any.
     int lowest = 0, highest = 0;
@@ -122,8 +123,9 @@ static bool follow(cudaStream_t follower, cudaStream_t leader, cudaEvent_t event
     return cuda_succeeded(cudaEventRecord(event, leader)) && cuda_succeeded(cudaStreamWaitEvent(follower, event, 0));
 }
 
-static bool nccl_begin_sum(void *values, int64_t count, sp_dtype dtype, void *stream) {
-    if (__atomic_load_n(&nccl.signals->fault, __ATOMIC_SEQ_CST))
+static bool nccl_begin_sum(spi_memory memory, int64_t count, sp_dtype dtype, void *stream) {
+    void *values = spi_address(memory);
+    if (__atomic_load_n(&nccl.signals->error, __ATOMIC_SEQ_CST))
         return sp_fail("another rank did not answer in %g s", nccl.timeout_seconds);
     bool first = !nccl.forked;
     if (!follow(nccl.stream, stream, nccl.fork)) return false;
@@ -133,11 +135,13 @@ static bool nccl_begin_sum(void *values, int64_t count, sp_dtype dtype, void *st
                                         ncclSum, nccl.all, nccl.stream));
 }
 
-static bool nccl_wait(int64_t *fault, void *stream) {
+static bool nccl_wait(spi_memory flag, void *stream) {
+    int64_t *error = spi_address(flag);
     bool joined = !nccl.forked || (tell_watchdog(IDLE) && follow(stream, nccl.stream, nccl.join));
     nccl.forked = false;
-    return joined && (!fault || cuda_succeeded(cudaMemcpyAsync(fault, &nccl.signals->fault, sizeof *fault,
+    return joined && (!error || cuda_succeeded(cudaMemcpyAsync(error, &nccl.signals->error, sizeof *error,
                                                                cudaMemcpyHostToDevice, stream)));
 }
 
-const spi_gpu_link spi_nccl_link = {.open = nccl_open, .begin_sum = nccl_begin_sum, .wait = nccl_wait};
+const spk_device_communicator spk_nccl_communicator = {
+    .open = nccl_open, .begin_sum = nccl_begin_sum, .wait = nccl_wait};

@@ -50,7 +50,7 @@ static inline int64_t panel_reals(int64_t tile_keys, int64_t width) {
 
 // For each row of [B, H, Nq] the forward pass saves the two numbers that give its weights, exp(logit - shift) * factor.
 // One log-sum-exp would round the factor away under a mask of -1e9 on every key.
-static inline real *shifts_of(const dense_sizes *s) { return s->problem->log_sums; }
+static inline real *shifts_of(const dense_sizes *s) { return spi_address(s->problem->log_sums); }
 static inline real *factors_of(const dense_sizes *s) { return shifts_of(s) + s->batch * s->heads * s->queries; }
 static inline int64_t first_row(const dense_sizes *s, const dense_block *block) {
     return (block->b * s->heads + block->h) * s->queries + block->query;
@@ -117,11 +117,11 @@ static inline void block_mix(const dense_block *block, const real *weights, int6
 ALWAYS_INLINE void scale_and_mask(const spi_view *mask, int64_t offset, int64_t step, real scale, real *x,
                                   int64_t count) {
     if (mask->dtype == SP_BOOL) {
-        const uint8_t *keep = (const uint8_t *)mask->data + offset;
+        const uint8_t *keep = (const uint8_t *)spk_data(mask) + offset;
 #pragma omp simd
         for (int64_t j = 0; j < count; j++) x[j] = keep[j * step] ? x[j] * scale : -INFINITY;
     } else {
-        const real *added = (const real *)mask->data + offset;
+        const real *added = (const real *)spk_data(mask) + offset;
 #pragma omp simd
         for (int64_t j = 0; j < count; j++) x[j] = x[j] * scale + added[j * step];
     }

@@ -175,10 +175,11 @@ ALWAYS_INLINE void visit_rows(const head *h, const visit *s, int64_t l, int rows
 // `ddecay` points at the entry of this head's cell 0, or is NULL.
 ALWAYS_INLINE void visit_cells(const spk_grid_problem *p, head h, int64_t first, int64_t end, bool backward,
                                real *ddecay) {
+    const int32_t *readers = spi_address(p->readers.cells), *starts = spi_address(p->readers.starts);
     for (int64_t cell = 0; cell < p->cells; cell++) {
         visit s = {.cell = cell, .own = cell >= first && cell < end};
-        s.readers = s.own_readers = p->readers.cells + p->readers.starts[cell];
-        s.end = s.own_end = p->readers.cells + p->readers.starts[cell + 1];
+        s.readers = s.own_readers = readers + starts[cell];
+        s.end = s.own_end = readers + starts[cell + 1];
         if (!s.own && (s.readers == s.end || s.readers[0] >= end || s.end[-1] < first)) continue;
         while (s.own_readers < s.own_end && s.own_readers[0] < first) s.own_readers++;
         while (s.own_readers < s.own_end && s.own_end[-1] >= end) s.own_end--;
@@ -195,7 +196,9 @@ ALWAYS_INLINE void visit_cells(const spk_grid_problem *p, head h, int64_t first,
 
 // ---- Tasks ----
 
-static real *advance(const void *array, int64_t offset) { return array ? (real *)array + offset : NULL; }
+static real *advance(spi_memory array, int64_t offset) {
+    return array.buffer ? (real *)spi_address(array) + offset : NULL;
+}
 
 static void zero_cells(real *array, int64_t size, int64_t first, int64_t end) {
     if (array) memset(array + first * size, 0, (end - first) * size * sizeof(real));
@@ -206,12 +209,12 @@ static int64_t state_elements(const spk_grid_problem *p) {
 }
 
 // `written` is the array of the state's shape that the pass fills.
-static head head_of(const spk_grid_problem *p, int64_t pair, const void *written) {
+static head head_of(const spk_grid_problem *p, int64_t pair, spi_memory written) {
     return (head){.latent = p->latent,
                   .width = p->width,
-                  .decay = ((const real *)p->decay)[p->shared_decay ? 0 : pair % p->heads],
+                  .decay = ((const real *)spi_address(p->decay))[p->shared_decay ? 0 : pair % p->heads],
                   .streams = state_elements(p) * sizeof(real) >= STREAM_BYTES && p->width % LINE_REALS == 0 &&
-                             (uintptr_t)written % 64 == 0,
+                             (uintptr_t)spi_address(written) % 64 == 0,
                   .q = advance(p->q, pair * p->cells * p->latent),
                   .v = advance(p->v, (p->shared_v ? pair / p->heads : pair) * p->cells * p->width),
                   .state = advance(p->state, pair * p->cells * p->latent * p->width)};
@@ -224,7 +227,7 @@ static int64_t count_runs(const spk_grid_problem *p) {
     return spi_min(threads, spi_ceil_div(p->cells, 16));
 }
 
-static void forward(const spk_grid_problem *p, void *context, void *next) {
+static void forward(const spk_grid_problem *p, spi_memory context, spi_memory next) {
     const int64_t runs = count_runs(p), cells = p->cells;
 #pragma omp parallel for schedule(guided) if (state_elements(p) >= PARALLEL_ELEMENTS)
     for (int64_t task = 0; task < p->batch * p->heads * runs; task++) {

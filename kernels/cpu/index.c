@@ -10,11 +10,13 @@ static int64_t run_length(const spi_view *index) { return index->stride[2] == 0 
 // The offset in the table for picked[outer, at, inner], or -1 for a bad index.
 static inline int64_t locate(const spk_indexing *indexing, int64_t outer, int64_t at, int64_t inner) {
     const int64_t *stride = indexing->index->stride, *size = indexing->table->size;
-    int64_t index = ((const int64_t *)indexing->index->data)[outer * stride[0] + at * stride[1] + inner * stride[2]];
+    int64_t index =
+        ((const int64_t *)spk_data(indexing->index))[outer * stride[0] + at * stride[1] + inner * stride[2]];
     if (index >= 0 && index < size[1]) return (outer * size[1] + index) * size[2] + inner;
-    __atomic_store_n(&indexing->state->fault, SPI_BAD_INDEX, __ATOMIC_RELAXED);  // any thread's will do
-    __atomic_store_n(&indexing->state->bad_index, index, __ATOMIC_RELAXED);
-    __atomic_store_n(&indexing->state->limit, size[1], __ATOMIC_RELAXED);
+    spi_device_state *state = spi_address(indexing->state);
+    __atomic_store_n(&state->error, SPI_BAD_INDEX, __ATOMIC_RELAXED);  // any thread's will do
+    __atomic_store_n(&state->bad_index, index, __ATOMIC_RELAXED);
+    __atomic_store_n(&state->limit, size[1], __ATOMIC_RELAXED);
     return -1;
 }
 
@@ -25,12 +27,12 @@ static void gather(const spk_indexing *indexing) {
     for (int64_t outer = 0; outer < size[0]; outer++) {
         for (int64_t at = 0; at < size[1]; at++) {
             for (int64_t inner = 0; inner < size[2]; inner += run) {
-                char *to = (char *)indexing->picked->data + ((outer * size[1] + at) * size[2] + inner) * element;
+                char *to = (char *)spk_data(indexing->picked) + ((outer * size[1] + at) * size[2] + inner) * element;
                 int64_t from = locate(indexing, outer, at, inner);
                 if (from < 0) {
                     memset(to, 0, (size_t)(run * element));
                 } else {
-                    memcpy(to, (const char *)indexing->table->data + from * element, (size_t)(run * element));
+                    memcpy(to, (const char *)spk_data(indexing->table) + from * element, (size_t)(run * element));
                 }
             }
         }
@@ -46,11 +48,11 @@ static void scatter_add(const spk_indexing *indexing) {
         for (int64_t first = 0; first < size[2]; first += COLUMNS) {
             int64_t end = spi_min(first + COLUMNS, size[2]), run = spi_min(run_length(indexing->index), end - first);
             for (int64_t at = 0; at < size[1]; at++) {
-                const real *row = (const real *)indexing->picked->data + (outer * size[1] + at) * size[2];
+                const real *row = (const real *)spk_data(indexing->picked) + (outer * size[1] + at) * size[2];
                 for (int64_t inner = first; inner < end; inner += run) {
                     int64_t to = locate(indexing, outer, at, inner);
                     for (int64_t i = 0; to >= 0 && i < run; i++)
-                        ((real *)indexing->table->data)[to + i] += row[inner + i];
+                        ((real *)spk_data(indexing->table))[to + i] += row[inner + i];
                 }
             }
         }

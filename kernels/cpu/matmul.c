@@ -34,16 +34,16 @@ static matrices matrices_of(const spk_product *product, int64_t batch) {
     matrices x = {.m = a->size[1],
                   .n = b->size[2],
                   .k = a->size[2],
-                  .bias = product->bias,
-                  .a = (const real *)a->data + batch * a->stride[0],
+                  .bias = spi_address(product->bias),
+                  .a = (const real *)spk_data(a) + batch * a->stride[0],
                   .a_row = a->stride[1],
                   .a_step = a->stride[2],
-                  .b = (const real *)b->data + batch * b->stride[0],
+                  .b = (const real *)spk_data(b) + batch * b->stride[0],
                   .b_row = b->stride[1],
                   .b_column = b->stride[2],
                   .c_row = b->size[2],
-                  .accumulate = product->addend != NULL};
-    x.c = (real *)product->out->data + batch * x.m * x.n;
+                  .accumulate = spi_address(product->addend) != NULL};
+    x.c = (real *)spk_data(product->out) + batch * x.m * x.n;
     if (x.n > 1 || x.a_step == 1 || x.bias) return x;
     // A column-major matrix times a vector runs along memory as the vector times the transpose.
     return (matrices){.m = 1,
@@ -251,7 +251,7 @@ static void multiply_tiled(const spk_product *product) {
     const int64_t area = first.m * first.n, panels_size = b_panels_size(&first) + a_panels_size(&first);
     real *panels = spk_scratch(SP_CPU, (size_t)(team * panels_size + batch * (by.k - 1) * area) * sizeof(real));
     if (!panels) return;
-    real *partials = panels + team * panels_size, *out = product->out->data;
+    real *partials = panels + team * panels_size, *out = spk_data(product->out);
 
 #pragma omp parallel if (team > 1)
     {
@@ -310,18 +310,20 @@ static bool multiply_by_blas(const spk_product *product) {
     int lda = 0, ldb = 0;
     if (k == 0 || batch > omp_get_max_threads() || !team_is_certain()) return false;
     if (!blas_layout(a, &a_transposed, &lda) || !blas_layout(b, &b_transposed, &ldb)) return false;
-    const real *bias = product->bias;
+    const real *bias = spi_address(product->bias);
     for (int64_t at = 0; at < batch; at++) {
-        real *c = (real *)product->out->data + at * m * n;
+        real *c = (real *)spk_data(product->out) + at * m * n;
         if (bias) {
 #pragma omp parallel for if (m * n >= PARALLEL_ELEMENTS)
             for (int64_t i = 0; i < m; i++) {
-                for (int64_t j = 0; j < n; j++) c[i * n + j] = bias[j] + (product->addend ? c[i * n + j] : 0);
+                for (int64_t j = 0; j < n; j++)
+                    c[i * n + j] = bias[j] + (spi_address(product->addend) ? c[i * n + j] : 0);
             }
         }
         GEMM(CblasRowMajor, a_transposed ? CblasTrans : CblasNoTrans, b_transposed ? CblasTrans : CblasNoTrans, (int)m,
-             (int)n, (int)k, 1, (const real *)a->data + at * a->stride[0], lda,
-             (const real *)b->data + at * b->stride[0], ldb, bias || product->addend ? 1 : 0, c, (int)n);
+             (int)n, (int)k, 1, (const real *)spk_data(a) + at * a->stride[0], lda,
+             (const real *)spk_data(b) + at * b->stride[0], ldb, bias || spi_address(product->addend) ? 1 : 0, c,
+             (int)n);
     }
     return true;
 }
@@ -331,8 +333,8 @@ static bool multiply_by_blas(const spk_product *product) {
 static void multiply(const spk_product *product) {
     const int64_t count = spi_view_numel(product->out);
     if (count == 0) return;
-    real *out = product->out->data;
-    const real *addend = product->addend;
+    real *out = spk_data(product->out);
+    const real *addend = spi_address(product->addend);
     if (addend && addend != out) {
 #pragma omp parallel for simd if (parallel : count >= PARALLEL_ELEMENTS)
         for (int64_t i = 0; i < count; i++) out[i] = addend[i];

@@ -3,8 +3,8 @@
 #include "kernels/cpu/maths.h"
 
 // The given [width] vector, or one of `value` in its place, which spares the loops a case.
-static const real *or_constant(const void *given, int64_t width, real value) {
-    if (given) return given;
+static const real *or_constant(spi_memory given, int64_t width, real value) {
+    if (given.buffer) return spi_address(given);
     real *vector = spk_scratch(SP_CPU, (size_t)width * sizeof *vector);
     for (int64_t i = 0; vector && i < width; i++) vector[i] = value;
     return vector;
@@ -30,8 +30,8 @@ static void forward(const spk_normalisation *norm, const spi_view *output) {
     if (!weight || !bias) return;
 #pragma omp parallel for if (rows * width >= PARALLEL_ELEMENTS)
     for (int64_t row = 0; row < rows; row++) {
-        const real *x = (const real *)norm->x->data + row * width;
-        real *y = (real *)output->data + row * width, *statistics = (real *)norm->statistics + 2 * row;
+        const real *x = (const real *)spk_data(norm->x) + row * width;
+        real *y = (real *)spk_data(output) + row * width, *statistics = (real *)spi_address(norm->statistics) + 2 * row;
         real mean = norm->centred ? moment(x, width, 0, false) : 0;
         real scale = 1 / spk_sqrt(moment(x, width, mean, true) + (real)norm->eps);
 #pragma omp simd
@@ -45,7 +45,8 @@ static void forward(const spk_normalisation *norm, const spi_view *output) {
 static void backward_row(const spk_normalisation *norm, int64_t row, const real *weight, const real *dy,
                          spk_gradient dx, real *dweight, real *dbias) {
     int64_t width = norm->x->size[1];
-    const real *x = (const real *)norm->x->data + row * width, *statistics = (const real *)norm->statistics + 2 * row;
+    const real *x = (const real *)spk_data(norm->x) + row * width,
+               *statistics = (const real *)spi_address(norm->statistics) + 2 * row;
     real mean = statistics[0], scale = statistics[1], sum_g = 0, sum_gn = 0;
 #pragma omp simd reduction(+ : sum_g, sum_gn)
     for (int64_t i = 0; i < width; i++) {
@@ -55,8 +56,8 @@ static void backward_row(const spk_normalisation *norm, int64_t row, const real 
         dweight[i] += dy[i] * n;
         dbias[i] += dy[i];
     }
-    if (!dx.data) return;
-    real *out = (real *)dx.data + row * width;
+    if (!dx.memory.buffer) return;
+    real *out = (real *)spi_address(dx.memory) + row * width;
     real mean_g = norm->centred ? sum_g / (real)width : 0, slope = scale * sum_gn / (real)width;
     if (!dx.accumulate) memset(out, 0, (size_t)width * sizeof *out);
 #pragma omp simd
@@ -64,7 +65,7 @@ static void backward_row(const spk_normalisation *norm, int64_t row, const real 
 }
 
 static void add_partials(const real *partials, int64_t count, int64_t stride, int64_t width, spk_gradient gradient) {
-    real *out = gradient.data;
+    real *out = spi_address(gradient.memory);
     if (out && !gradient.accumulate) memset(out, 0, (size_t)width * sizeof *out);
     for (int64_t part = 0; out && part < count; part++) {
         for (int64_t i = 0; i < width; i++) out[i] += partials[part * stride + i];
@@ -83,7 +84,7 @@ static void backward(const spk_normalisation *norm, const spi_view *dy, spk_grad
     for (int64_t part = 0; part < parts; part++) {
         real *own = memset(partials + part * 2 * padded, 0, (size_t)(2 * padded) * sizeof *own);
         for (int64_t row = part * rows / parts; row < (part + 1) * rows / parts; row++) {
-            backward_row(norm, row, weight, (const real *)dy->data + row * width, dx, own, own + padded);
+            backward_row(norm, row, weight, (const real *)spk_data(dy) + row * width, dx, own, own + padded);
         }
     }
     add_partials(partials, parts, 2 * padded, width, dweight);

@@ -3,11 +3,12 @@
 #include "kernels/cpu/maths.h"
 
 static void adamw(const spk_parameter *parameter, const spk_update_rule *rule, double rate) {
-    real *value = parameter->value, *first = parameter->first_moment, *second = parameter->second_moment;
-    const real *grad = parameter->grad;
-    double step = (double)*parameter->step;
+    real *value = spi_address(parameter->value), *first = spi_address(parameter->first_moment),
+         *second = spi_address(parameter->second_moment);
+    const real *grad = spi_address(parameter->grad);
+    double step = (double)*(const int64_t *)spi_address(parameter->step);
     real shrink = (real)(1 - rate * parameter->weight_decay), eps = (real)rule->eps;
-    const real *direction = parameter->direction;
+    const real *direction = spi_address(parameter->direction);
     real step_size = direction ? (real)rate : (real)(rate / (1 - pow(rule->beta1, step)));
     real correction = (real)(1 / sqrt(1 - pow(rule->beta2, step)));
     real first_share = (real)(1 - rule->beta1), second_share = (real)(1 - rule->beta2);
@@ -21,11 +22,11 @@ static void adamw(const spk_parameter *parameter, const spk_update_rule *rule, d
 }
 
 static void sgd(const spk_parameter *parameter, const spk_update_rule *rule, double rate) {
-    real *value = parameter->value, *velocity = parameter->first_moment;
+    real *value = spi_address(parameter->value), *velocity = spi_address(parameter->first_moment);
     real decay = (real)parameter->weight_decay, momentum = (real)rule->beta1;
 #pragma omp parallel for if (parameter->count >= PARALLEL_ELEMENTS)
     for (int64_t i = 0; i < parameter->count; i++) {
-        real direction = ((const real *)parameter->grad)[i] + decay * value[i];
+        real direction = ((const real *)spi_address(parameter->grad))[i] + decay * value[i];
         if (velocity) {
             velocity[i] = momentum * velocity[i] + direction;
             direction = rule->nesterov ? direction + momentum * velocity[i] : velocity[i];
@@ -36,9 +37,11 @@ static void sgd(const spk_parameter *parameter, const spk_update_rule *rule, dou
 
 static void step(sp_dtype dtype, const spk_parameter *parameters, int count, const spk_update_rule *rule) {
     (void)dtype;
+    if (((const spi_device_state *)spi_address(rule->state))->error) return;
+    double rate = *(const double *)spi_address(rule->rate);
     for (int i = 0; i < count; i++) {
-        ++*parameters[i].step;
-        (rule->adamw ? adamw : sgd)(&parameters[i], rule, *rule->rate * parameters[i].rate_scale);
+        ++*(int64_t *)spi_address(parameters[i].step);
+        (rule->adamw ? adamw : sgd)(&parameters[i], rule, rate * parameters[i].rate_scale);
     }
 }
 
@@ -58,15 +61,15 @@ static double sum_of_squares(const real *x, int64_t count) {
     return total;
 }
 
-static void clip(sp_dtype dtype, const spk_parameter *parameters, int count, double max_norm, void *norm) {
+static void clip(sp_dtype dtype, const spk_parameter *parameters, int count, double max_norm, spi_memory norm) {
     (void)dtype;
     double squares = 0;
-    for (int i = 0; i < count; i++) squares += sum_of_squares(parameters[i].grad, parameters[i].count);
-    *(real *)norm = (real)sqrt(squares);
+    for (int i = 0; i < count; i++) squares += sum_of_squares(spi_address(parameters[i].grad), parameters[i].count);
+    *(real *)spi_address(norm) = (real)sqrt(squares);
     real scale = (real)(max_norm / (sqrt(squares) + 1e-6));
     if (scale >= 1) return;
     for (int i = 0; i < count; i++) {
-        real *grad = parameters[i].grad;
+        real *grad = spi_address(parameters[i].grad);
 #pragma omp parallel for if (parameters[i].count >= PARALLEL_ELEMENTS)
         for (int64_t at = 0; at < parameters[i].count; at++) grad[at] *= scale;
     }

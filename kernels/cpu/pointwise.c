@@ -50,17 +50,17 @@ static inline uint16_t to_bf16(float value) {
 }
 
 // A loop of its own for a stride of 1 lets the compiler vectorise that one.
-#define FOR_EACH_ELEMENT(type, statement)                             \
-    if (stride == 1) {                                                \
-        for (int64_t i = 0; i < count; i++) {                         \
-            type *element = (type *)view->data + offset + i;          \
-            statement;                                                \
-        }                                                             \
-    } else {                                                          \
-        for (int64_t i = 0; i < count; i++) {                         \
-            type *element = (type *)view->data + offset + i * stride; \
-            statement;                                                \
-        }                                                             \
+#define FOR_EACH_ELEMENT(type, statement)                                 \
+    if (stride == 1) {                                                    \
+        for (int64_t i = 0; i < count; i++) {                             \
+            type *element = (type *)spk_data(view) + offset + i;          \
+            statement;                                                    \
+        }                                                                 \
+    } else {                                                              \
+        for (int64_t i = 0; i < count; i++) {                             \
+            type *element = (type *)spk_data(view) + offset + i * stride; \
+            statement;                                                    \
+        }                                                                 \
     }
 
 static void load(const spi_view *view, int64_t offset, int64_t count, T *restrict chunk) {
@@ -115,7 +115,7 @@ static void map_range(const spk_map *map, const spi_view *views, int64_t first, 
             if (v > 0 && !map->operands[v - 1].view) continue;
             for (int axis = 0; axis <= last; axis++) offsets[v] += position[axis] * views[v].stride[axis];
             if (usable_in_place(&views[v])) {
-                chunks[v] = (T *)views[v].data + offsets[v];
+                chunks[v] = (T *)spk_data(&views[v]) + offsets[v];
             } else if (v > 0) {
                 load(&views[v], offsets[v], count, buffers[v]);
             }

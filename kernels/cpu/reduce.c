@@ -37,7 +37,7 @@ static void finish(real *out, total sum, double scale, bool accumulate) {
     *out = (accumulate ? *out : 0) + (real)(REAL_DTYPE == SP_I64 ? sum : (total)(scale * (double)sum));
 }
 
-static void sum(const spk_reduction *reduction, double scale, bool accumulate, void *result) {
+static void sum(const spk_reduction *reduction, double scale, bool accumulate, spi_memory result) {
     int64_t length = reduction->length, inner = reduction->inner, outputs = reduction->outer * inner;
     int64_t tiles = spi_ceil_div(inner, COLUMNS), tasks = reduction->outer * tiles;
     bool parallel = outputs * length >= PARALLEL_ELEMENTS;
@@ -46,7 +46,7 @@ static void sum(const spk_reduction *reduction, double scale, bool accumulate, v
     int64_t piece_length = spi_ceil_div(length, pieces);
     total *partial = pieces > 1 ? spk_scratch(SP_CPU, (size_t)(pieces * outputs) * sizeof(total)) : NULL;
     if (pieces > 1 && !partial) return;
-    real *out = result;
+    real *out = spi_address(result);
 
 #pragma omp parallel for collapse(2) if (parallel)
     for (int64_t piece = 0; piece < pieces; piece++) {
@@ -54,7 +54,7 @@ static void sum(const spk_reduction *reduction, double scale, bool accumulate, v
             int64_t outer = task / tiles, column = task % tiles * COLUMNS, columns = spi_min(COLUMNS, inner - column);
             int64_t first = spi_min(piece * piece_length, length), at = outer * inner + column;
             total own[COLUMNS];
-            sum_columns((const real *)reduction->x + (outer * length + first) * inner + column,
+            sum_columns((const real *)spi_address(reduction->x) + (outer * length + first) * inner + column,
                         spi_min(piece_length, length - first), columns, inner,
                         partial ? partial + piece * outputs + at : own);
             for (int64_t c = 0; !partial && c < columns; c++) finish(out + at + c, own[c], scale, accumulate);
@@ -66,11 +66,12 @@ static void sum(const spk_reduction *reduction, double scale, bool accumulate, v
     }
 }
 
-static void arg_extreme(const spk_reduction *reduction, bool smallest, int64_t *out) {
+static void arg_extreme(const spk_reduction *reduction, bool smallest, spi_memory out_memory) {
+    int64_t *out = spi_address(out_memory);
     int64_t length = reduction->length, inner = reduction->inner, outputs = reduction->outer * inner;
 #pragma omp parallel for if (outputs * length >= PARALLEL_ELEMENTS)
     for (int64_t i = 0; i < outputs; i++) {
-        const real *x = (const real *)reduction->x + i / inner * length * inner + i % inner;
+        const real *x = (const real *)spi_address(reduction->x) + i / inner * length * inner + i % inner;
         real best = x[0];
         out[i] = 0;
         for (int64_t at = 1; at < length && !is_nan(best); at++) {

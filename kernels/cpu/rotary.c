@@ -2,7 +2,7 @@
 
 #include "kernels/cpu/maths.h"
 
-static void turn(const spk_rotation *rotation, const spi_view *x, const spi_view *out) {
+static void rotate(const spk_rotation *rotation, const spi_view *x, const spi_view *out) {
     int64_t tokens = x->size[2], half = rotation->width / 2, kept = x->size[3] - rotation->width;
     // A position's cosines and sines serve all its batches and heads.
     real *table = spk_scratch(SP_CPU, (size_t)(tokens * rotation->width) * sizeof *table);
@@ -34,4 +34,4 @@ static void turn(const spk_rotation *rotation, const spi_view *x, const spi_view
     }
 }
 
-CPU_KERNELS(rotary) = {turn};
+CPU_KERNELS(rotary) = {rotate};

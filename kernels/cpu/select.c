@@ -151,7 +151,7 @@ static void rank_chunk(const workspace *w, real *scores, int64_t count, int64_t 
 // ---- All queries ----
 
 static const real *token_of(const spi_view *x, int64_t batch, int64_t row) {
-    return (const real *)x->data + batch * x->stride[0] + row * x->stride[1];
+    return (const real *)spk_data(x) + batch * x->stride[0] + row * x->stride[1];
 }
 
 static int64_t key_count(const spk_selection *s) { return s->scores ? s->scores->size[2] : s->sk->size[1]; }
@@ -179,7 +179,7 @@ static void score_chunk(const spk_selection *s, const workspace *w, int64_t batc
 }
 
 static void select_block(const spk_selection *s, const workspace *w, int64_t batch, int64_t first, int64_t queries) {
-    int32_t *index = (int32_t *)s->index->data + (batch * s->index->size[1] + first) * w->topk;
+    int32_t *index = (int32_t *)spk_data(s->index) + (batch * s->index->size[1] + first) * w->topk;
     ranking best[MOST_QUERIES];
     for (int64_t i = 0; i < queries; i++) best[i] = (ranking){index + i * w->topk, w->kept + i * w->topk, 0, -REAL_MAX};
 

@@ -34,26 +34,26 @@ static real divergence(const workspace *w, real *scores, int64_t count, real sca
 static int64_t run_queries(const spk_selector_problem *p, const workspace *w, int64_t at, int64_t most, real *dsk) {
     const int64_t batch = at / p->sq->size[1], number = at % p->sq->size[1], width = p->sq->size[2];
     const int64_t listed = p->index->size[2], sq_row = p->sq->stride[1], sk_row = p->sk->stride[1];
-    const int32_t *index = (const int32_t *)p->index->data + at * listed;
+    const int32_t *index = (const int32_t *)spk_data(p->index) + at * listed;
     const int64_t run = run_length(index, listed, spi_min(spi_min(most, w->longest_run), p->sq->size[1] - number));
     const key_list list = list_keys(index, listed, p->ordered, w->spare);
-    const real *sq = (const real *)p->sq->data + batch * p->sq->stride[0] + number * sq_row;
-    const real *sk = (const real *)p->sk->data + batch * p->sk->stride[0];
+    const real *sq = (const real *)spk_data(p->sq) + batch * p->sq->stride[0] + number * sq_row;
+    const real *sk = (const real *)spk_data(p->sk) + batch * p->sk->stride[0];
 
     tile_dots(&(tile){run, list.count, width, .a = sq, .a_row = sq_row, .b = sk, .b_row = sk_row, .b_index = list.keys,
                       .c = w->scores, .c_row = w->row});
     for (int64_t r = 0; r < run; r++) {
-        const real *target = (const real *)p->target + (at + r) * listed;
+        const real *target = (const real *)spi_address(p->target) + (at + r) * listed;
         if (list.places) {
             for (int64_t i = 0; i < list.count; i++) w->target[i] = target[list.places[i]];
         } else {
             memcpy(w->target, target, (size_t)list.count * sizeof(real));
         }
-        ((real *)p->losses)[at + r] = divergence(w, w->scores + r * w->row, list.count, (real)p->scale);
+        ((real *)spi_address(p->losses))[at + r] = divergence(w, w->scores + r * w->row, list.count, (real)p->scale);
     }
     if (!dsk) return run;
     tile_product(&(tile){run, width, list.count, .a = w->scores, .a_row = w->row, .a_step = 1, .b = sk, .b_row = sk_row,
-                         .b_index = list.keys, .c = (real *)p->dsq + at * width, .c_row = width});
+                         .b_index = list.keys, .c = (real *)spi_address(p->dsq) + at * width, .c_row = width});
     tile_product(&(tile){list.count, width, run, .a = w->scores, .a_row = 1, .a_step = w->row, .b = sq, .b_row = sq_row,
                          .c = dsk, .c_row = width, .c_index = list.keys, .accumulate = true});
     return run;
@@ -61,25 +61,26 @@ static int64_t run_queries(const spk_selector_problem *p, const workspace *w, in
 
 static void run_part(const spk_selector_problem *p, const workspace *w, partition cut, int64_t part, real *copies) {
     const int64_t size = p->sk->size[1] * p->sk->size[2], start = part_start(cut, part);
-    if (p->dsk && part_has_copy(cut, part)) memset(copies + (part - 1) * size, 0, (size_t)size * sizeof(real));
+    if (p->dsk.buffer && part_has_copy(cut, part)) memset(copies + (part - 1) * size, 0, (size_t)size * sizeof(real));
     for (int64_t at = start, end = part_start(cut, part + 1); at < end;) {
         const int64_t batch = at / cut.queries;
         real *dsk = NULL;
-        if (p->dsk) dsk = batch * cut.queries < start ? copies + (part - 1) * size : (real *)p->dsk + batch * size;
+        if (p->dsk.buffer)
+            dsk = batch * cut.queries < start ? copies + (part - 1) * size : (real *)spi_address(p->dsk) + batch * size;
         at += run_queries(p, w, at, end - at, dsk);
     }
 }
 
-static void run(const spk_selector_problem *p) {
+static void over_listed_keys(const spk_selector_problem *p) {
     const int64_t batches = p->sq->size[0], queries = p->sq->size[1], keys = p->sk->size[1], width = p->sq->size[2];
     const int64_t listed = p->index->size[2], row = spi_round_up(listed, LINE_REALS), size = keys * width;
     int64_t parts = batches * queries * listed < PARALLEL_ELEMENTS / 4 ? 1 : omp_get_max_threads();
     // Clearing and adding the copies may cost a quarter of what the queries add to them.
-    if (p->dsk) parts = spi_min(parts, affordable_parts(batches, queries, size, listed * width / 4));
+    if (p->dsk.buffer) parts = spi_min(parts, affordable_parts(batches, queries, size, listed * width / 4));
     const partition cut = {batches, queries, parts};
     const int64_t longest = longest_run(row), own_size = (4 + longest) * row;
     real *memory =
-        spk_scratch(SP_CPU, (size_t)(parts * own_size + (p->dsk ? copies_of(cut) * size : 0)) * sizeof(real));
+        spk_scratch(SP_CPU, (size_t)(parts * own_size + (p->dsk.buffer ? copies_of(cut) * size : 0)) * sizeof(real));
     if (!memory) return;
     real *copies = memory + parts * own_size;
 
@@ -96,14 +97,15 @@ static void run(const spk_selector_problem *p) {
                                  .scores = own + 4 * row};
             run_part(p, &w, cut, part, copies);
         }
-        for (int64_t batch = 0; batch < batches && p->dsk; batch++) {
+        for (int64_t batch = 0; batch < batches && p->dsk.buffer; batch++) {
             if (!group_has_copies(cut, batch)) continue;
 #pragma omp for schedule(static) nowait
             for (int64_t key = 0; key < keys; key++) {
-                add_copies(cut, batch, (real *)p->dsk + batch * size + key * width, copies + key * width, size, width);
+                add_copies(cut, batch, (real *)spi_address(p->dsk) + batch * size + key * width, copies + key * width,
+                           size, width);
             }
         }
     }
 }
 
-CPU_KERNELS(selector_loss) = {.run = run};
+CPU_KERNELS(selector_loss) = {.over_listed_keys = over_listed_keys};

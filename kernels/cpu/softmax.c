@@ -22,12 +22,12 @@ static real sum_of_exponentials(const real *x, int64_t length, real shift) {
     return (real)sum;
 }
 
-static void forward(const spi_view *input, bool take_log, void *output) {
+static void forward(const spi_view *input, bool take_log, spi_memory output) {
     int64_t rows = input->size[0], length = input->size[1];
 #pragma omp parallel for if (rows * length >= PARALLEL_ELEMENTS / 4)
     for (int64_t row = 0; row < rows; row++) {
-        const real *x = (const real *)input->data + row * length;
-        real *y = (real *)output + row * length;
+        const real *x = (const real *)spk_data(input) + row * length;
+        real *y = (real *)spi_address(output) + row * length;
         real shift = shift_of(x, length), sum = sum_of_exponentials(x, length, shift);
         if (sum == 0) sum = 1;
         if (take_log) {
@@ -41,12 +41,13 @@ static void forward(const spi_view *input, bool take_log, void *output) {
     }
 }
 
-static void backward(const spi_view *output, bool take_log, const void *upstream, void *gradient) {
+static void backward(const spi_view *output, bool take_log, spi_memory upstream, spi_memory gradient) {
     int64_t rows = output->size[0], length = output->size[1];
 #pragma omp parallel for if (rows * length >= PARALLEL_ELEMENTS / 4)
     for (int64_t row = 0; row < rows; row++) {
-        const real *y = (const real *)output->data + row * length, *dy = (const real *)upstream + row * length;
-        real *dx = (real *)gradient + row * length;
+        const real *y = (const real *)spk_data(output) + row * length,
+                   *dy = (const real *)spi_address(upstream) + row * length;
+        real *dx = (real *)spi_address(gradient) + row * length;
         double sum = 0;
 #pragma omp simd reduction(+ : sum)
         for (int64_t i = 0; i < length; i++) sum += take_log ? dy[i] : dy[i] * y[i];
@@ -61,8 +62,10 @@ static void backward(const spi_view *output, bool take_log, const void *upstream
 
 static void cross_entropy(const spk_cross_entropy *loss) {
     int64_t rows = loss->logits->size[0], classes = loss->logits->size[1];
-    const real *logits = loss->logits->data;
-    real *log_sums = loss->log_sums, *totals = loss->totals;
+    const real *logits = spk_data(loss->logits);
+    const int64_t *targets = spi_address(loss->target);
+    spi_device_state *state = spi_address(loss->state);
+    real *log_sums = spi_address(loss->log_sums), *totals = spi_address(loss->totals);
 #pragma omp parallel for if (rows * classes >= PARALLEL_ELEMENTS / 4)
     for (int64_t row = 0; row < rows; row++) {
         real shift = shift_of(logits + row * classes, classes);
@@ -70,34 +73,36 @@ static void cross_entropy(const spk_cross_entropy *loss) {
     }
     double sum = 0, counted = 0;
     for (int64_t row = 0; row < rows; row++) {
-        int64_t target = loss->target[row];
+        int64_t target = targets[row];
         if (target >= 0 && target < classes) {
             sum += log_sums[row] - logits[row * classes + target];
             counted++;
         } else if (target != SPK_IGNORED_TARGET) {
-            loss->state->fault = SPI_BAD_INDEX;
-            loss->state->bad_index = target;
-            loss->state->limit = classes;
+            state->error = SPI_BAD_INDEX;
+            state->bad_index = target;
+            state->limit = classes;
         }
     }
     totals[0] = (real)(sum / counted);
     totals[1] = (real)counted;
 }
 
-static void cross_entropy_backward(const spk_cross_entropy *loss, const void *upstream, void *dlogits) {
+static void cross_entropy_backward(const spk_cross_entropy *loss, spi_memory upstream, spi_memory dlogits) {
     int64_t rows = loss->logits->size[0], classes = loss->logits->size[1];
-    real scale = *(const real *)upstream / ((const real *)loss->totals)[1];
+    const int64_t *targets = spi_address(loss->target);
+    real scale = *(const real *)spi_address(upstream) / ((const real *)spi_address(loss->totals))[1];
 #pragma omp parallel for if (rows * classes >= PARALLEL_ELEMENTS / 4)
     for (int64_t row = 0; row < rows; row++) {
-        const real *x = (const real *)loss->logits->data + row * classes, log_sum = ((const real *)loss->log_sums)[row];
-        real *dx = (real *)dlogits + row * classes;
-        if (loss->target[row] == SPK_IGNORED_TARGET) {
+        const real *x = (const real *)spk_data(loss->logits) + row * classes,
+                   log_sum = ((const real *)spi_address(loss->log_sums))[row];
+        real *dx = (real *)spi_address(dlogits) + row * classes;
+        if (targets[row] == SPK_IGNORED_TARGET) {
             memset(dx, 0, (size_t)classes * sizeof *dx);
             continue;
         }
 #pragma omp simd
         for (int64_t i = 0; i < classes; i++) dx[i] = scale * spk_exp(x[i] - log_sum);
-        dx[loss->target[row]] -= scale;
+        dx[targets[row]] -= scale;
     }
 }
 

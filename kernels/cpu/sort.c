@@ -29,14 +29,15 @@ static void sort_row(const real *x, int64_t length, bool descending, int64_t *or
     if (from != order) memcpy(order, from, (size_t)length * sizeof *order);
 }
 
-static void argsort(const spi_view *x, bool descending, int64_t *order) {
+static void argsort(const spi_view *x, bool descending, spi_memory order_memory) {
+    int64_t *order = spi_address(order_memory);
     int64_t rows = x->size[0], length = x->size[1];
     int threads = rows * length >= PARALLEL_ELEMENTS / 8 ? (int)spi_min(rows, omp_get_max_threads()) : 1;
     int64_t *spare = spk_scratch(SP_CPU, (size_t)(threads * length) * sizeof *spare);
     if (!spare) return;
 #pragma omp parallel for num_threads(threads)
     for (int64_t row = 0; row < rows; row++) {
-        sort_row((const real *)x->data + row * length, length, descending, order + row * length,
+        sort_row((const real *)spk_data(x) + row * length, length, descending, order + row * length,
                  spare + omp_get_thread_num() * length);
     }
 }

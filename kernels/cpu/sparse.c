@@ -73,7 +73,7 @@ static int64_t threads_for(const job *j) {
 // Takes up to `most` queries. `spare` has room for two rows of the index.
 static query query_at(const job *j, int64_t head, int64_t number, int64_t most, int32_t *spare) {
     const int64_t batch = head / j->kv_heads;
-    const int32_t *row = (const int32_t *)j->problem->index->data + (batch * j->queries + number) * j->listed;
+    const int32_t *row = (const int32_t *)spk_data(j->problem->index) + (batch * j->queries + number) * j->listed;
     const int64_t run = run_length(row, j->listed, spi_min(spi_min(most, j->longest_run), j->queries - number));
     return (query){batch, head % j->kv_heads, number,
                    run,   run * j->group,     list_keys(row, j->listed, j->problem->ordered, spare),
@@ -82,13 +82,13 @@ static query query_at(const job *j, int64_t head, int64_t number, int64_t most, 
 
 // The query's first row in q, out or their gradients.
 static real *query_rows(const job *j, const spi_view *x, const query *at) {
-    return (real *)x->data + at->batch * x->stride[0] + at->kv_head * j->group * x->stride[1] +
+    return (real *)spk_data(x) + at->batch * x->stride[0] + at->kv_head * j->group * x->stride[1] +
            at->number * x->stride[2];
 }
 
 // The first row that it may read in k, v or their gradients.
 static real *key_rows(const spi_view *x, const query *at) {
-    return (real *)x->data + at->batch * x->stride[0] + at->kv_head * x->stride[1];
+    return (real *)spk_data(x) + at->batch * x->stride[0] + at->kv_head * x->stride[1];
 }
 
 static real *saved_weights(const job *j, const query *at) {
@@ -175,9 +175,10 @@ static void forward_block(const job *j, int64_t head, int64_t first, int64_t end
     }
 }
 
-static void forward(const spk_sparse_problem *problem, void *mean_weights) {
+static void forward(const spk_sparse_problem *problem, spi_memory mean_weights_memory) {
+    real *mean_weights = spi_address(mean_weights_memory);
     job j = job_of(problem);
-    if (saved_bytes(problem) > 0) j.saved = problem->saved;
+    if (saved_bytes(problem) > 0) j.saved = spi_address(problem->saved);
     check_runs(&j, problem->heads.out);
     const int64_t threads = threads_for(&j), size = spi_round_up(2 * j.row + j.longest_run * j.area, LINE_REALS);
     real *memory = spk_scratch(SP_CPU, (size_t)(threads * size) * sizeof(real));
@@ -325,7 +326,7 @@ static void merge_copies(const backward_job *b) {
 static void backward(const spk_sparse_problem *problem, const spk_heads *gradients) {
     backward_job b = {job_of(problem), .gradients = gradients};
     const job *j = &b.job;
-    if (saved_bytes(problem) > 0) b.job.saved = problem->saved;
+    if (saved_bytes(problem) > 0) b.job.saved = spi_address(problem->saved);
     const int64_t threads = threads_for(j), groups = j->batches * j->kv_heads, width = j->key_width + j->value_width;
     // The copies may take half the memory of q and dO.
     const int64_t affordable = affordable_parts(groups, j->queries, j->keys * width, j->group * width / 2);

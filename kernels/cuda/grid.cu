@@ -14,6 +14,28 @@ constexpr int kRows = 4;   // of a cell's L rows, at a time
 constexpr int kCells = 2;  // of the run, for each thread
 constexpr int kMaxThreads = 768;
 
+struct CellLists {
+    const int32_t *starts, *cells;
+
+    explicit CellLists(const spk_cell_lists &lists)
+        : starts(static_cast<const int32_t *>(spi_address(lists.starts))),
+          cells(static_cast<const int32_t *>(spi_address(lists.cells))) {}
+};
+
+// The structs of kernels/grid.h, with addresses.
+struct Problem {
+    sp_dtype dtype;
+    int64_t batch, heads, cells, latent, width;
+    bool shared_v, shared_decay;
+    CellLists sources, readers;
+    const void *q, *v, *state, *decay;
+};
+
+struct Gradients {
+    const void *dcontext, *dnext;
+    void *dq, *dv, *dstate, *ddecay;
+};
+
 struct Layout {
     int run, runs;    // cells in a run, and runs in the grid
     bool q_in_quads;  // whether kRows values of q can be loaded as one vector
@@ -72,14 +94,14 @@ template <typename T, int N, int Lanes>
 struct Walk {
     static constexpr int kSlice = Lanes * N;
 
-    const spk_grid_problem &p;
+    const Problem &p;
     const Layout &layout;
     const int64_t pair;      // b * H + h
     const int first, count;  // the run
     const int latent, width;
     int l = 0, e = 0;  // this step's first row, and this thread's first column
 
-    __device__ Walk(const spk_grid_problem &p, const Layout &layout)
+    __device__ Walk(const Problem &p, const Layout &layout)
         : p(p),
           layout(layout),
           pair(blockIdx.x / layout.runs),
@@ -180,8 +202,7 @@ struct Walk {
 // ---- The kernels ----
 
 template <typename T, int N, int Lanes>
-__global__ void __launch_bounds__(kMaxThreads)
-    forward_kernel(spk_grid_problem p, Layout layout, void *context, void *next) {
+__global__ void __launch_bounds__(kMaxThreads) forward_kernel(Problem p, Layout layout, void *context, void *next) {
     Walk<T, N, Lanes> w(p, layout);
     const T decay = p.state ? w.decay() : T(0), *all_v = w.v_of_head();
 
@@ -225,9 +246,9 @@ struct CellSums {
 
 // One step for cell t: writes its dstate, and adds this thread's columns to the rest. The spare row holds dcontext.
 template <typename T, int N, int Lanes>
-__device__ __forceinline__ void backward_step(const Walk<T, N, Lanes> &w, const spk_grid_gradients &d, T decay,
-                                              const T *all_v, int t, T (&dq)[kRows], CellSums<T, N> &sums) {
-    const spk_grid_problem &p = w.p;
+__device__ __forceinline__ void backward_step(const Walk<T, N, Lanes> &w, const Gradients &d, T decay, const T *all_v,
+                                              int t, T (&dq)[kRows], CellSums<T, N> &sums) {
+    const Problem &p = w.p;
     T r[kRows][N] = {}, x[kRows][N], q[kRows], y[N];
     if (d.dnext) w.load_rows(r, d.dnext, t);  // on its way while the neighbours are read
     if (p.state && d.dcontext && d.dq) {
@@ -266,8 +287,7 @@ __device__ __forceinline__ void backward_step(const Walk<T, N, Lanes> &w, const 
 }
 
 template <typename T, int N, int Lanes>
-__global__ void __launch_bounds__(kMaxThreads)
-    backward_kernel(spk_grid_problem p, Layout layout, spk_grid_gradients d) {
+__global__ void __launch_bounds__(kMaxThreads) backward_kernel(Problem p, Layout layout, Gradients d) {
     Walk<T, N, Lanes> w(p, layout);
     const T decay = w.decay(), *all_v = w.v_of_head();
     CellSums<T, N> sums[kCells] = {};
@@ -311,7 +331,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 // `shared_rows` is how many rows of each cell the kernel keeps in shared memory.
 template <typename T, int N, int Lanes, typename Kernel, typename... Args>
-void launch_runs(Kernel kernel, const spk_grid_problem &p, int shared_rows, Args... args) {
+void launch_runs(Kernel kernel, const Problem &p, int shared_rows, Args... args) {
     const size_t cell_bytes = shared_rows * Lanes * N * sizeof(T);
     const int64_t longest = std::min<int64_t>(shared_limit() / cell_bytes, kMaxThreads / Lanes * kCells);
     const int64_t run = ceil_div(p.cells, ceil_div(p.cells, longest)), runs = ceil_div(p.cells, run);
@@ -327,17 +347,17 @@ void launch_runs(Kernel kernel, const spk_grid_problem &p, int shared_rows, Args
 
 template <typename T, int N, int Lanes>
 struct Shape {
-    static void forward(const spk_grid_problem &p, void *context, void *next) {
+    static void forward(const Problem &p, void *context, void *next) {
         launch_runs<T, N, Lanes>(forward_kernel<T, N, Lanes>, p, 2 * kRows, context, next);
     }
-    static void backward(const spk_grid_problem &p, const spk_grid_gradients &d) {
+    static void backward(const Problem &p, const Gradients &d) {
         launch_runs<T, N, Lanes>(backward_kernel<T, N, Lanes>, p, 2 * kRows + 1, d);
     }
 };
 
 // Calls `run` with the Shape that suits the problem. `arrays` are the pass's others whose rows are E wide.
 template <typename Run, typename... Pointers>
-void with_shape(const spk_grid_problem &p, Run run, Pointers... arrays) {
+void with_shape(const Problem &p, Run run, Pointers... arrays) {
     const bool aligned = is_aligned(p.v, 16) && is_aligned(p.state, 16) && (is_aligned(arrays, 16) && ...);
     if (p.dtype == SP_F64) return run(Shape<double, 1, 16>());
     if (p.width % 4 != 0 || !aligned) return run(Shape<float, 1, 16>());
@@ -345,14 +365,36 @@ void with_shape(const spk_grid_problem &p, Run run, Pointers... arrays) {
     run(Shape<float, 4, 16>());
 }
 
-void forward(const spk_grid_problem *p, void *context, void *next) {
-    with_shape(
-        *p, [&](auto shape) { shape.forward(*p, context, next); }, context, next);
+Problem with_addresses(const spk_grid_problem &p) {
+    return {p.dtype,
+            p.batch,
+            p.heads,
+            p.cells,
+            p.latent,
+            p.width,
+            p.shared_v,
+            p.shared_decay,
+            CellLists(p.sources),
+            CellLists(p.readers),
+            spi_address(p.q),
+            spi_address(p.v),
+            spi_address(p.state),
+            spi_address(p.decay)};
 }
 
-void backward(const spk_grid_problem *p, const spk_grid_gradients *d) {
+void forward(const spk_grid_problem *problem, spi_memory context_memory, spi_memory next_memory) {
+    const Problem p = with_addresses(*problem);
+    void *context = spi_address(context_memory), *next = spi_address(next_memory);
     with_shape(
-        *p, [&](auto shape) { shape.backward(*p, *d); }, d->dcontext, d->dnext, d->dv, d->dstate);
+        p, [&](auto shape) { shape.forward(p, context, next); }, context, next);
+}
+
+void backward(const spk_grid_problem *problem, const spk_grid_gradients *g) {
+    const Problem p = with_addresses(*problem);
+    const Gradients d = {spi_address(g->dcontext), spi_address(g->dnext),  spi_address(g->dq),
+                         spi_address(g->dv),       spi_address(g->dstate), spi_address(g->ddecay)};
+    with_shape(
+        p, [&](auto shape) { shape.backward(p, d); }, d.dcontext, d.dnext, d.dv, d.dstate);
 }
 
 }  // namespace

@@ -33,13 +33,13 @@ struct Picks {
 // `inner` may count wider words than the elements, where whole rows are picked.
 Picks picks_of(const spk_indexing &indexing, int64_t inner) {
     const spi_view &index = *indexing.index;
-    return {static_cast<const int64_t *>(index.data),
+    return {static_cast<const int64_t *>(spi_address(index.memory)),
             {index.stride[0], index.stride[1], index.size[2] > 1 ? index.stride[2] : 0},
             indexing.table->size[1],
             index.size[0] * index.size[1] * inner,
             Divisor(index.size[1]),
             Divisor(inner),
-            indexing.state};
+            static_cast<spi_device_state *>(spi_address(indexing.state))};
 }
 
 template <typename Word>
@@ -51,8 +51,8 @@ __global__ void gather_words(Picks picks, const Word *table, Word *picked) {
 }
 
 void gather(const spk_indexing *indexing) {
-    const void *table = indexing->table->data;
-    void *picked = indexing->picked->data;
+    const void *table = spk_data(indexing->table);
+    void *picked = spk_data(indexing->picked);
     size_t bytes = sp_dtype_size(indexing->table->dtype), row_bytes = indexing->picked->size[2] * bytes;
     auto run = [&](auto word) {
         using Word = decltype(word);
@@ -161,8 +161,8 @@ void scatter_in_order(const Picks &picks, int64_t outer, T *table, const T *pick
     int64_t total = outer * lines_per_outer * count, *lines = scratch<int64_t>(2 * total);
     if (!lines) return;
     launch(list_lines, grid_for(total, kThreads), kThreads, 0, picks, total, Divisor(lines_per_outer), lines);
-    spi_view view = {lines, SP_I64, SP_CUDA, 2, {outer * lines_per_outer, count}, {count, 1}};
-    spk_sort_cuda.argsort(&view, false, lines + total);
+    spi_view view = {spi_memory_at(lines), SP_I64, SP_CUDA, 2, {outer * lines_per_outer, count}, {count, 1}};
+    spk_sort_cuda.argsort(&view, false, spi_memory_at(lines + total));
     if (sp_error()) return;
     launch(scatter_runs<T>, grid_for(picks.total, kThreads), kThreads, 0, picks, lines, lines + total, table, picked);
 }
@@ -171,8 +171,8 @@ template <typename T>
 void scatter_add_as(const spk_indexing &indexing) {
     Picks picks = picks_of(indexing, indexing.picked->size[2]);
     int64_t outer = indexing.picked->size[0];
-    T *table = static_cast<T *>(indexing.table->data);
-    const T *picked = static_cast<const T *>(indexing.picked->data);
+    T *table = static_cast<T *>(spk_data(indexing.table));
+    const T *picked = static_cast<const T *>(spk_data(indexing.picked));
     if (picks.total == 0) return;
     if constexpr (std::is_floating_point_v<T>) {  // integers have the same sum in any order
         bool deterministic = spi_current_settings()->deterministic, crowded = picks.count.value >= 16 * picks.length;

@@ -26,11 +26,11 @@ Rows<X> rows_of(const spk_normalisation &norm) {
     using A = Acc<X>;
     return {norm.x->size[0],
             norm.x->size[1],
-            static_cast<const X *>(norm.x->data),
-            static_cast<const A *>(norm.weight),
-            static_cast<const A *>(norm.bias),
-            static_cast<A *>(norm.statistics),
-            static_cast<bf16 *>(norm.rounded),
+            static_cast<const X *>(spk_data(norm.x)),
+            static_cast<const A *>(spi_address(norm.weight)),
+            static_cast<const A *>(spi_address(norm.bias)),
+            static_cast<A *>(spi_address(norm.statistics)),
+            static_cast<bf16 *>(spi_address(norm.rounded)),
             A(norm.eps),
             norm.centred};
 }
@@ -161,7 +161,8 @@ void with_types(const spk_normalisation &norm, const spi_view *y, const void *dx
     std::integral_constant<int, 1> one;
     if (y->dtype == SP_F64) return body(double(), double(), one);
     bool wide = y->size[1] % 4 == 0;
-    for (const void *data : std::initializer_list<const void *>{norm.x->data, norm.weight, norm.bias, y->data, dx})
+    for (const void *data : std::initializer_list<const void *>{spk_data(norm.x), spi_address(norm.weight),
+                                                                spi_address(norm.bias), spk_data(y), dx})
         wide = wide && is_aligned(data, 16);
     auto with_width = [&](auto x, auto y) { wide ? body(x, y, std::integral_constant<int, 4>()) : body(x, y, one); };
     auto with_y = [&](auto x) { y->dtype == SP_F32 ? with_width(x, float()) : with_width(x, bf16()); };
@@ -174,13 +175,14 @@ void forward(const spk_normalisation *norm, const spi_view *y) {
         using Y = decltype(y_element);
         Rows<X> rows = rows_of<X>(*norm);
         dim3 block = teams_for(rows.width / n.value, kForwardBatch);
-        launch(norm_forward<n.value, X, Y>, grid_for(rows.count, block.y), block, 0, rows, static_cast<Y *>(y->data));
+        launch(norm_forward<n.value, X, Y>, grid_for(rows.count, block.y), block, 0, rows,
+               static_cast<Y *>(spk_data(y)));
     });
 }
 
 void backward(const spk_normalisation *norm, const spi_view *dy, spk_gradient dx, spk_gradient dweight,
               spk_gradient dbias) {
-    with_types(*norm, dy, dx.data, [&](auto x_element, auto y_element, auto n) {
+    with_types(*norm, dy, spi_address(dx.memory), [&](auto x_element, auto y_element, auto n) {
         using X = decltype(x_element);
         using Y = decltype(y_element);
         using A = Acc<X>;
@@ -194,9 +196,10 @@ void backward(const spk_normalisation *norm, const spi_view *dy, spk_gradient dx
         if (!unordered && !(partials = scratch<A>(blocks * 2 * rows.width))) return;
         ParameterGradients<A> gradients = {{}, dweight, dbias, rows.width};
         launch(norm_backward<n.value, X, Y>, blocks, block, in_shared ? shared_bytes : 0, rows,
-               static_cast<const Y *>(dy->data), static_cast<X *>(dx.data), dx.accumulate, gradients, partials,
-               in_shared);
-        if (!unordered && (dweight.data || dbias.data)) reduce(gradients, partials, 1, blocks, 2 * rows.width);
+               static_cast<const Y *>(spk_data(dy)), static_cast<X *>(spi_address(dx.memory)), dx.accumulate, gradients,
+               partials, in_shared);
+        if (!unordered && (dweight.memory.buffer || dbias.memory.buffer))
+            reduce(gradients, partials, 1, blocks, 2 * rows.width);
     });
 }
 

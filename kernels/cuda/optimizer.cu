@@ -7,11 +7,34 @@ namespace {
 
 constexpr int kThreads = 256, kBatch = 4, kBlockElements = 4096, kCapacity = 256;
 
+// spk_parameter, with addresses.
+struct Parameter {
+    void *value, *grad, *first_moment, *second_moment, *direction, *step;
+    int64_t count;
+    double rate_scale, weight_decay;
+};
+
+Parameter with_addresses(const spk_parameter &p) {
+    return {spi_address(p.value),
+            spi_address(p.grad),
+            spi_address(p.first_moment),
+            spi_address(p.second_moment),
+            spi_address(p.direction),
+            spi_address(p.step),
+            p.count,
+            p.rate_scale,
+            p.weight_decay};
+}
+
+__device__ bool has_error(const spk_update_rule &rule) {
+    return static_cast<const spi_device_state *>(spi_address(rule.state))->error;
+}
+
 // Arguments past 4 KB need CUDA 12.1.
 struct Table {
     int count;
     unsigned first_block[kCapacity + 1];
-    spk_parameter parameters[kCapacity];
+    Parameter parameters[kCapacity];
 
     // The parameter that this block has a piece of.
     __device__ int find() const {
@@ -42,7 +65,7 @@ template <typename Body>
 void for_each_table(const spk_parameter *parameters, int count, Body body) {
     Table table = {};
     for (int i = 0; i < count; i++) {
-        table.parameters[table.count] = parameters[i];
+        table.parameters[table.count] = with_addresses(parameters[i]);
         table.first_block[table.count + 1] =
             table.first_block[table.count] + ceil_div(parameters[i].count, kBlockElements);
         if (++table.count < kCapacity && i + 1 < count) continue;
@@ -61,9 +84,10 @@ struct Factors {
 
 template <typename T>
 __global__ void count_step(const __grid_constant__ Table table, spk_update_rule rule, Factors<T> *factors) {
-    if (rule.state->fault) return;
-    const spk_parameter &parameter = table.parameters[threadIdx.x];
-    double step = double(++*parameter.step), rate = *rule.rate * parameter.rate_scale;
+    if (has_error(rule)) return;
+    const Parameter &parameter = table.parameters[threadIdx.x];
+    double step = double(++*static_cast<int64_t *>(parameter.step)),
+           rate = *static_cast<const double *>(spi_address(rule.rate)) * parameter.rate_scale;
     if (rule.adamw) {
         factors[threadIdx.x] = {T(parameter.direction ? rate : rate / (1 - pow(rule.beta1, step))),
                                 T(1 - rate * parameter.weight_decay), T(1 / sqrt(1 - pow(rule.beta2, step)))};
@@ -75,9 +99,9 @@ __global__ void count_step(const __grid_constant__ Table table, spk_update_rule 
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
     update(const __grid_constant__ Table table, spk_update_rule rule, const Factors<T> *all_factors) {
-    if (rule.state->fault) return;
+    if (has_error(rule)) return;
     int found = table.find();
-    const spk_parameter &parameter = table.parameters[found];
+    const Parameter &parameter = table.parameters[found];
     Factors<T> factors = all_factors[found];
     T *value = static_cast<T *>(parameter.value), *grad = static_cast<T *>(parameter.grad);
     T *first = static_cast<T *>(parameter.first_moment), *second = static_cast<T *>(parameter.second_moment);
@@ -173,8 +197,8 @@ void clip_as(const spk_parameter *parameters, int count, double max_norm, void *
     });
 }
 
-void clip(sp_dtype dtype, const spk_parameter *parameters, int count, double max_norm, void *norm) {
-    (dtype == SP_F64 ? clip_as<double> : clip_as<float>)(parameters, count, max_norm, norm);
+void clip(sp_dtype dtype, const spk_parameter *parameters, int count, double max_norm, spi_memory norm) {
+    (dtype == SP_F64 ? clip_as<double> : clip_as<float>)(parameters, count, max_norm, spi_address(norm));
 }
 
 }  // namespace

@@ -49,7 +49,7 @@ Arrays describe(const spk_map &map) {
     Arrays arrays = {spi_view_numel(views), views->ndim, views->ndim == 1};
     for (int d = 0; d < arrays.ndim; d++) arrays.axis[d].size = Divisor(views->size[arrays.ndim - 1 - d]);
     for (int v = 0; v < count; v++) {
-        arrays.data[array_of[v]] = views[v].data;
+        arrays.data[array_of[v]] = spi_address(views[v].memory);
         arrays.dtype[array_of[v]] = views[v].dtype;
         arrays.contiguous = arrays.contiguous && views[v].stride[0] == 1;
         for (int d = 0; d < arrays.ndim; d++) arrays.axis[d].stride[array_of[v]] = views[v].stride[arrays.ndim - 1 - d];

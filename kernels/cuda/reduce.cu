@@ -18,11 +18,12 @@ struct ScaledSum : Summing<A> {
     }
 };
 
-void sum(const spk_reduction *reduction, double scale, bool accumulate, void *out) {
+void sum(const spk_reduction *reduction, double scale, bool accumulate, spi_memory out_memory) {
+    void *out = spi_address(out_memory);
     with_number_type(reduction->dtype, [&](auto element) {
         using T = decltype(element);
         constexpr int N = sizeof(T) == 8 ? 1 : 16 / sizeof(T);
-        const T *x = static_cast<const T *>(reduction->x);
+        const T *x = static_cast<const T *>(spi_address(reduction->x));
         ScaledSum<Acc<T>> reducer = {{}, static_cast<Acc<T> *>(out), reduction->inner, scale, accumulate};
         if (reduction->inner % N == 0 && is_aligned(x, 16)) {
             reduce<N>(reducer, x, reduction->outer, reduction->length, reduction->inner);
@@ -58,11 +59,12 @@ struct Extreme {
     }
 };
 
-void arg_extreme(const spk_reduction *reduction, bool smallest, int64_t *out) {
+void arg_extreme(const spk_reduction *reduction, bool smallest, spi_memory out_memory) {
+    int64_t *out = static_cast<int64_t *>(spi_address(out_memory));
     with_number_type(reduction->dtype, [&](auto element) {
         using T = decltype(element);
-        reduce(Extreme<Acc<T>>{out, reduction->inner, smallest}, static_cast<const T *>(reduction->x), reduction->outer,
-               reduction->length, reduction->inner);
+        reduce(Extreme<Acc<T>>{out, reduction->inner, smallest}, static_cast<const T *>(spi_address(reduction->x)),
+               reduction->outer, reduction->length, reduction->inner);
     });
 }
 

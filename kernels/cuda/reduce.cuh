@@ -111,13 +111,13 @@ struct Summing {
 // Whether blocks may add their sums to the gradient in any order, which spares the reduction's launch. That is the case
 // of a weight that is used again and again.
 inline bool takes_sums_unordered(spk_gradient gradient) {
-    return !spi_current_settings()->deterministic && (!gradient.data || gradient.accumulate);
+    return !spi_current_settings()->deterministic && (!gradient.memory.buffer || gradient.accumulate);
 }
 
 // For a `finish`. Even where one thread alone adds to an element, an atomic spares it the wait for the old value.
 template <typename A>
 __device__ __forceinline__ void store_gradient(spk_gradient gradient, int64_t at, A sum) {
-    A *to = static_cast<A *>(gradient.data);
+    A *to = static_cast<A *>(spi_address(gradient.memory));
     if (to && gradient.accumulate) atomicAdd(to + at, sum);
     if (to && !gradient.accumulate) to[at] = sum;
 }

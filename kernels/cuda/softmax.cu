@@ -115,13 +115,14 @@ __global__ void __launch_bounds__(kMaxTeam)
                typename MeanLoss<Acc<T>>::State *losses) {
     using A = Acc<T>;
     for_each_row(rows, 1, [&](int64_t row, bool present) {
-        int64_t target = loss.target[row];
+        int64_t target = static_cast<const int64_t *>(spi_address(loss.target))[row];
         bool counts = present && target >= 0 && target < classes;
         Exponentials<A> total = sum_exponentials<N>(logits + row * classes, counts ? classes : 0);
         if (!present || threadIdx.x > 0) return;
-        if (!counts && target != SPK_IGNORED_TARGET) report_bad_index(loss.state, target, classes);
+        if (!counts && target != SPK_IGNORED_TARGET)
+            report_bad_index(static_cast<spi_device_state *>(spi_address(loss.state)), target, classes);
         A log_sum = total.sum == 0 ? 0 : log(total.sum);
-        static_cast<A *>(loss.log_sums)[row] = total.shift + log_sum;
+        static_cast<A *>(spi_address(loss.log_sums))[row] = total.shift + log_sum;
         losses[row] = {counts ? total.shift - A(logits[row * classes + target]) + log_sum : 0, counts};
     });
 }
@@ -131,13 +132,13 @@ __global__ void __launch_bounds__(kMaxTeam)
     logit_gradients(int64_t rows, int64_t classes, const T *logits, spk_cross_entropy loss, const Acc<T> *upstream,
                     T *dlogits) {
     using A = Acc<T>;
-    A scale = *upstream / static_cast<const A *>(loss.totals)[1];
+    A scale = *upstream / static_cast<const A *>(spi_address(loss.totals))[1];
     for_each_row(rows, classes, [&](int64_t row, int64_t length) {
-        int64_t target = loss.target[row];
+        int64_t target = static_cast<const int64_t *>(spi_address(loss.target))[row];
         const T *from = logits + row * classes;
         T *to = dlogits + row * classes;
         if (target < 0 || target >= classes) return map_row<N>(to, from, length, [](int64_t, A) { return A(0); });
-        A log_sum = static_cast<const A *>(loss.log_sums)[row];
+        A log_sum = static_cast<const A *>(spi_address(loss.log_sums))[row];
         map_row<N>(to, from, length,
                    [&](int64_t c, A logit) { return scale * (exp_below_one(logit - log_sum) - A(c == target)); });
     });
@@ -151,10 +152,11 @@ void with_rows(const spi_view *x, const void *second, const void *third, Body bo
         using T = decltype(element);
         constexpr int kWide = sizeof(T) == 8 ? 1 : 16 / sizeof(T);
         int64_t rows = x->size[0], width = x->size[1];
-        bool wide = width % kWide == 0 && is_aligned(x->data, 16) && is_aligned(second, 16) && is_aligned(third, 16);
+        bool wide =
+            width % kWide == 0 && is_aligned(spk_data(x), 16) && is_aligned(second, 16) && is_aligned(third, 16);
         dim3 block = teams_for(wide ? width / kWide : width, kBatch);
         auto run = [&](auto kernel, auto... arguments) {
-            launch(kernel, grid_for(rows, block.y), block, 0, rows, width, static_cast<const T *>(x->data),
+            launch(kernel, grid_for(rows, block.y), block, 0, rows, width, static_cast<const T *>(spk_data(x)),
                    arguments...);
         };
         wide ? body(element, std::integral_constant<int, kWide>(), run)
@@ -162,14 +164,17 @@ void with_rows(const spi_view *x, const void *second, const void *third, Body bo
     });
 }
 
-void forward(const spi_view *x, bool take_log, void *y) {
+void forward(const spi_view *x, bool take_log, spi_memory y_memory) {
+    void *y = spi_address(y_memory);
     with_rows(x, y, nullptr, [&](auto element, auto n, auto run) {
         using T = decltype(element);
         run(softmax_forward<n.value, T>, static_cast<T *>(y), take_log);
     });
 }
 
-void backward(const spi_view *y, bool take_log, const void *dy, void *dx) {
+void backward(const spi_view *y, bool take_log, spi_memory dy_memory, spi_memory dx_memory) {
+    const void *dy = spi_address(dy_memory);
+    void *dx = spi_address(dx_memory);
     with_rows(y, dy, dx, [&](auto element, auto n, auto run) {
         using T = decltype(element);
         run(softmax_backward<n.value, T>, static_cast<const T *>(dy), static_cast<T *>(dx), take_log);
@@ -183,11 +188,13 @@ void cross_entropy(const spk_cross_entropy *loss) {
         auto *losses = scratch<typename MeanLoss<Acc<T>>::State>(rows);
         if (!losses) return;
         run(row_losses<n.value, T>, *loss, losses);
-        reduce(MeanLoss<Acc<T>>{static_cast<Acc<T> *>(loss->totals)}, losses, 1, rows, 1);
+        reduce(MeanLoss<Acc<T>>{static_cast<Acc<T> *>(spi_address(loss->totals))}, losses, 1, rows, 1);
     });
 }
 
-void cross_entropy_backward(const spk_cross_entropy *loss, const void *upstream, void *dlogits) {
+void cross_entropy_backward(const spk_cross_entropy *loss, spi_memory upstream_memory, spi_memory dlogits_memory) {
+    const void *upstream = spi_address(upstream_memory);
+    void *dlogits = spi_address(dlogits_memory);
     with_rows(loss->logits, dlogits, nullptr, [&](auto element, auto n, auto run) {
         using T = decltype(element);
         run(logit_gradients<n.value, T>, *loss, static_cast<const Acc<T> *>(upstream), static_cast<T *>(dlogits));

@@ -75,14 +75,15 @@ __global__ void merge_runs(const Entry *entries, int64_t count, Divisor length, 
     }
 }
 
-void argsort(const spi_view *x, bool descending, int64_t *order) {
+void argsort(const spi_view *x, bool descending, spi_memory order_memory) {
+    int64_t *order = static_cast<int64_t *>(spi_address(order_memory));
     int64_t length = x->size[1], count = x->size[0] * length;
     Entry *buffer = nullptr;
     if (length > kFirstRun && !(buffer = scratch<Entry>(2 * count))) return;
     unsigned grid = grid_for(count, kThreads);
     with_number_type(x->dtype, [&](auto element) {
         using T = decltype(element);
-        launch(sort_runs<T>, grid, kThreads, 0, static_cast<const T *>(x->data), count, Divisor(length), descending,
+        launch(sort_runs<T>, grid, kThreads, 0, static_cast<const T *>(spk_data(x)), count, Divisor(length), descending,
                Target{buffer, order});
     });
     for (int64_t run = kFirstRun, from = 0; run < length; run *= 2, from = count - from) {

@@ -38,9 +38,10 @@ static void dense_backward(sp_op *op) {
     spk_dense_problem problem = *(const spk_dense_problem *)sp_op_attributes(op);
     problem.heads = spi_head_views(saved);
     problem.mask = expanded(mask, &problem.heads, &mask_view);
+    problem.log_sums = spi_memory_of(sp_op_saved(op, SAVED_LOG_SUMS));
     spk_heads gradient_views = spi_head_views(gradients);
-    spk_dense(op->device, problem.heads.q->dtype)
-        ->backward(&problem, &gradient_views, expanded(dmask, &problem.heads, &dmask_view));
+    spk_kernels_for(op->device, problem.heads.q->dtype)
+        .dense->backward(&problem, &gradient_views, expanded(dmask, &problem.heads, &dmask_view));
     for (int i = SPI_Q; i <= SPI_V; i++) sp_op_add_grad(op, i, gradients[i]);
     if (dmask) sp_op_add_grad(op, MASK_INPUT, dmask);
 }
@@ -58,10 +59,10 @@ static sp_tensor *fused_dense(const spi_heads *heads, sp_attention_options optio
     if (sp_error()) return sp_op_end(op, NULL);
 
     spi_view mask_view;
-    spk_dense_problem problem = {spi_head_views(tensors), heads->scale,       options.causal, NULL,
-                                 options.cpu_tile,        log_sums->view.data};
+    spk_dense_problem problem = {spi_head_views(tensors), heads->scale,         options.causal, NULL,
+                                 options.cpu_tile,        log_sums->view.memory};
     problem.mask = expanded(mask, &problem.heads, &mask_view);
-    spk_dense(op->device, problem.heads.q->dtype)->forward(&problem);
+    spk_kernels_for(op->device, problem.heads.q->dtype).dense->forward(&problem);
     for (int i = SPI_Q; i <= SPI_OUT; i++) sp_op_save(op, tensors[i]);
     sp_op_save(op, mask);
     sp_op_save(op, log_sums);
@@ -72,10 +73,11 @@ static sp_tensor *fused_dense(const spi_heads *heads, sp_attention_options optio
 spk_path spi_dense_path(const spi_heads *heads, sp_attention_options options) {
     spi_view views[3], mask_view;
     spk_dense_problem problem = {
-        spi_heads_outline(heads, views), heads->scale, options.causal, NULL, options.cpu_tile, NULL};
+        spi_heads_outline(heads, views), heads->scale, options.causal, NULL, options.cpu_tile, {NULL, 0}};
     problem.mask = expanded(options.mask, &problem.heads, &mask_view);
     if (options.mask) mask_view.dtype = kernel_mask_dtype(options.mask, heads->dtype);
-    return spk_dense(views->device, views->dtype)->path(&problem);
+    const spk_dense_kernels *kernels = spk_kernels_for(views->device, views->dtype).dense;
+    return kernels ? kernels->path(&problem) : SPI_NO_KERNEL;
 }
 
 sp_tensor *spi_dense_attention(const spi_heads *heads, sp_attention_options options) {

@@ -76,6 +76,9 @@ static spi_key_lists keys_of(const call *call, bool fused) {
     const sp_dsa_options *options = &call->options;
     if (options->indices) return given_keys(call);
     if (call->covers) return spi_all_keys(call->batch, call->queries, call->keys, options->causal);
+    if (fused && !spk_kernels_for(sp_current_device(), SP_F32).select) {
+        fused = spi_runs_fused("select_keys", SPI_NO_KERNEL);
+    }
     if (fused && call->batch && call->queries) return spi_fused_select(*options);
     sp_tensor *scores = options->scores ? options->scores : spi_reference_scores(options->sq, options->sk);
     return (spi_key_lists){spi_reference_select(scores, options->topk, options->causal), true};
@@ -96,6 +99,8 @@ static sp_attention_options dense_options(const call *call) {
 static bool is_empty(const spi_heads *heads, const call *call) { return spi_heads_are_empty(heads) || !call->listed; }
 
 static spk_path path_of(const spi_heads *heads, const call *call) {
+    if (call->options.return_loss && !spk_kernels_for(sp_current_device(), heads->dtype).selector_loss)
+        return SPI_NO_KERNEL;
     spk_path sparse = spi_sparse_path(heads, call->listed, !call->options.indices);
     if (!goes_dense(call) || !heads->v || (call->options.return_loss && !sparse.accepts)) return sparse;
     return spi_dense_path(heads, dense_options(call));
@@ -130,7 +135,7 @@ static sp_dsa_result run_fused(const spi_heads *heads, const call *call) {
 }
 
 // Without v there is only the loss.
-static sp_dsa_result run(sp_tensor *q, sp_tensor *k, sp_tensor *v, sp_dsa_options options) {
+static sp_dsa_result attend(sp_tensor *q, sp_tensor *k, sp_tensor *v, sp_dsa_options options) {
     spi_heads heads;
     call call;
     if (!check_call(q, k, v, options, &heads, &call)) return (sp_dsa_result){0};
@@ -154,7 +159,7 @@ sp_dsa_options sp_dsa_options_defaults(int64_t topk) { return (sp_dsa_options){.
 sp_dsa_result sp_dsa_attention_with(sp_tensor *q, sp_tensor *k, sp_tensor *v, sp_dsa_options options) {
     sp_scope scope = spi_scope_open_named("dsa_attention");
     spi_present(v, "v");
-    return spi_return_dsa_result(scope, run(q, k, v, options));
+    return spi_return_dsa_result(scope, attend(q, k, v, options));
 }
 
 sp_tensor *sp_dsa_attention(sp_tensor *q, sp_tensor *k, sp_tensor *v, sp_tensor *sq, sp_tensor *sk, int64_t topk) {
@@ -176,7 +181,7 @@ sp_tensor *sp_dsa_selector_loss(sp_tensor *q, sp_tensor *k, sp_dsa_options optio
     sp_scope scope = spi_scope_open_named("selector_loss");
     options.return_loss = true;
     options.return_indices = false;
-    return sp_scope_return(scope, run(q, k, NULL, options).selector_loss);
+    return sp_scope_return(scope, attend(q, k, NULL, options).selector_loss);
 }
 
 sp_tensor *sp_dsa_select(sp_dsa_options options) {

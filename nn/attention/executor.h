@@ -8,6 +8,8 @@
 // For a problem with a size of zero: plain ops get its zeros right, whatever the setting, and that is no fallback.
 #define SPI_EMPTY_PROBLEM ((sp_executor_choice){SP_REFERENCE, "a size is zero, so there is nothing to fuse"})
 
+#define SPI_NO_KERNEL ((spk_path){false, "the device has no kernel for it"})
+
 // What the current setting makes of a kernel's answer. A refusal under SP_FUSED is an error.
 static inline sp_executor_choice spi_choose_executor(spk_path path) {
     sp_executor setting = spi_current_settings()->executor;

@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-static const char *fault_in(const int64_t *q, const int64_t *k, const int64_t *v) {
+static const char *mismatch_in(const int64_t *q, const int64_t *k, const int64_t *v) {
     if (q[0] != k[0] || k[0] != v[0]) return "their batch sizes differ";
     if (q[3] != k[3]) return "the widths of q and k differ";
     if (k[1] != v[1] || k[2] != v[2]) return "k and v differ in their heads or tokens";
@@ -16,21 +16,21 @@ bool spi_check_heads(sp_tensor *q, sp_tensor *k, sp_tensor *v, double scale, spi
     const sp_tensor *values = v ? v : k;
     int ndim = q->view.ndim;
     *heads = (spi_heads){.q = q, .k = k, .v = v, .dtype = spi_product_dtype(SP_TENSORS(q, k, v))};
-    const char *fault = NULL;
+    const char *mismatch = NULL;
     if ((ndim != 3 && ndim != 4) || k->view.ndim != ndim || values->view.ndim != ndim) {
-        fault = "wanted [B, H, N, D] or [B, N, D] for all";
+        mismatch = "wanted [B, H, N, D] or [B, N, D] for all";
     } else if (k->view.device != q->view.device || values->view.device != q->view.device) {
-        fault = "they are on different devices";
+        mismatch = "they are on different devices";
     } else {
         if (ndim == 3)
             *heads = (spi_heads){sp_unsqueeze(q, 1), sp_unsqueeze(k, 1), v ? sp_unsqueeze(v, 1) : NULL,
                                  .dtype = heads->dtype};
         if (sp_error()) return false;
-        fault = fault_in(heads->q->view.size, heads->k->view.size, (v ? heads->v : heads->k)->view.size);
+        mismatch = mismatch_in(heads->q->view.size, heads->k->view.size, (v ? heads->v : heads->k)->view.size);
     }
-    if (fault)
+    if (mismatch)
         return sp_fail("q %s, k %s%s%s: %s", SPI_SHAPE_TEXT(q), SPI_SHAPE_TEXT(k), v ? ", v " : "",
-                       v ? SPI_SHAPE_TEXT(v) : "", fault);
+                       v ? SPI_SHAPE_TEXT(v) : "", mismatch);
 
     heads->batch = sp_size(q, 0);
     heads->heads = sp_size(heads->q, 1);
@@ -62,7 +62,7 @@ sp_tensor *spi_rows_for_kernel(sp_tensor *x, sp_dtype dtype) {
     int last = view->ndim - 1;
     bool fits = view->stride[last] == 1;
     if (view->dtype == SP_BF16 && view->size[last] % 8 == 0) {
-        fits &= (uintptr_t)view->data % 16 == 0;
+        fits &= spi_is_aligned(x, 16);
         for (int axis = 0; axis < last; axis++) fits &= view->size[axis] == 1 || view->stride[axis] % 8 == 0;
     }
     return fits ? x : sp_clone(x);

@@ -23,7 +23,7 @@ spi_key_lists spi_fused_select(sp_dsa_options options) {
     sp_tensor *index = sp_empty(SP_SHAPE(sp_size(rows, 0), sp_size(rows, 1), options.topk), SP_I32);
     if (index) {
         spk_selection selection = {spi_view_of(scores), spi_view_of(sq), spi_view_of(sk), options.causal, &index->view};
-        spk_select(op->device, rows->view.dtype)->select(&selection);
+        spk_kernels_for(op->device, rows->view.dtype).select->select(&selection);
     }
     return (spi_key_lists){sp_op_end(op, index), true};
 }
@@ -43,8 +43,9 @@ enum { SAVED_INDEX = SPI_HEAD_TENSORS, SAVED_BY_KERNEL };
 spk_path spi_sparse_path(const spi_heads *heads, int64_t listed, bool ordered) {
     spi_view views[3], index = {.dtype = SP_I32, .device = heads->q->view.device};
     spi_view_set_contiguous(&index, SP_SHAPE(heads->batch, heads->queries, listed));
-    spk_sparse_problem problem = {spi_heads_outline(heads, views), heads->scale, &index, ordered, NULL};
-    return spk_sparse(views->device, views->dtype)->path(&problem);
+    spk_sparse_problem problem = {spi_heads_outline(heads, views), heads->scale, &index, ordered, {NULL, 0}};
+    const spk_sparse_kernels *kernels = spk_kernels_for(views->device, views->dtype).sparse;
+    return kernels ? kernels->path(&problem) : SPI_NO_KERNEL;
 }
 
 static void sparse_backward(sp_op *op) {
@@ -53,8 +54,9 @@ static void sparse_backward(sp_op *op) {
     spk_sparse_problem problem = *(const spk_sparse_problem *)sp_op_attributes(op);
     problem.heads = spi_head_views(saved);
     problem.index = spi_view_of(sp_op_saved(op, SAVED_INDEX));
+    problem.saved = spi_memory_of(sp_op_saved(op, SAVED_BY_KERNEL));
     spk_heads gradient_views = spi_head_views(gradients);
-    spk_sparse(op->device, problem.heads.q->dtype)->backward(&problem, &gradient_views);
+    spk_kernels_for(op->device, problem.heads.q->dtype).sparse->backward(&problem, &gradient_views);
     for (int i = SPI_Q; i <= SPI_V; i++) sp_op_add_grad(op, i, gradients[i]);
 }
 
@@ -68,12 +70,12 @@ sp_tensor *spi_fused_sparse(const spi_heads *heads, spi_key_lists lists, sp_tens
         sp_transpose(sp_empty(SP_SHAPE(heads->batch, heads->queries, heads->heads, heads->value_width), dtype), 1, 2);
     if (sp_error()) return sp_op_end(op, NULL);
 
-    const spk_sparse_kernels *kernels = spk_sparse(op->device, dtype);
-    spk_sparse_problem problem = {spi_head_views(tensors), heads->scale, &lists.index->view, lists.ordered, NULL};
+    const spk_sparse_kernels *kernels = spk_kernels_for(op->device, dtype).sparse;
+    spk_sparse_problem problem = {spi_head_views(tensors), heads->scale, &lists.index->view, lists.ordered, {NULL, 0}};
     size_t saved_bytes = op->recording ? kernels->saved_bytes(&problem) : 0;
     sp_tensor *saved_by_kernel = saved_bytes ? sp_empty(SP_SHAPE((int64_t)saved_bytes), SP_BOOL) : NULL;
-    problem.saved = spi_data_of(saved_by_kernel);
-    if (!sp_error()) kernels->forward(&problem, spi_data_of(mean_weights));
+    problem.saved = spi_memory_of(saved_by_kernel);
+    if (!sp_error()) kernels->forward(&problem, spi_memory_of(mean_weights));
     for (int i = SPI_Q; i <= SPI_OUT; i++) sp_op_save(op, tensors[i]);
     sp_op_save(op, lists.index);
     sp_op_save(op, saved_by_kernel);
@@ -94,9 +96,9 @@ static spk_selector_problem loss_problem(const loss_parts *parts) {
     return (spk_selector_problem){.sq = &parts->sq->view,
                                   .sk = &parts->sk->view,
                                   .scale = 1 / sqrt((double)sp_size(parts->sq, -1)),
-                                  .losses = parts->losses->view.data,
-                                  .dsq = spi_data_of(parts->dsq),
-                                  .dsk = spi_data_of(parts->dsk)};
+                                  .losses = parts->losses->view.memory,
+                                  .dsq = spi_memory_of(parts->dsq),
+                                  .dsk = spi_memory_of(parts->dsk)};
 }
 
 static void add_losses(const loss_parts *parts, spi_key_lists lists, sp_tensor *mean_weights) {
@@ -104,25 +106,26 @@ static void add_losses(const loss_parts *parts, spi_key_lists lists, sp_tensor *
         mean_weights = sp_empty(sp_shape_of(lists.index), sp_dtype_of(parts->losses));
         if (sp_error()) return;
         spk_sparse_problem problem = {
-            {&parts->q->view, &parts->k->view, NULL, NULL}, parts->scale, &lists.index->view, lists.ordered, NULL};
-        spk_sparse(sp_current_device(), parts->q->view.dtype)->forward(&problem, mean_weights->view.data);
+            {&parts->q->view, &parts->k->view, NULL, NULL}, parts->scale, &lists.index->view, lists.ordered, {NULL, 0}};
+        spk_kernels_for(sp_current_device(), parts->q->view.dtype).sparse->forward(&problem, mean_weights->view.memory);
     }
     if (sp_error()) return;
     spk_selector_problem problem = loss_problem(parts);
     problem.index = &lists.index->view;
     problem.ordered = lists.ordered;
-    problem.target = mean_weights->view.data;
-    spk_selector_loss(sp_current_device(), parts->sq->view.dtype)->run(&problem);
+    problem.target = mean_weights->view.memory;
+    spk_kernels_for(sp_current_device(), parts->sq->view.dtype).selector_loss->over_listed_keys(&problem);
 }
 
 // Over all keys the lists would be Nq x Nk. Where no kernel does without them, they are made for a few queries at a
 // time.
 static void add_losses_over_all_keys(const loss_parts *whole, bool causal) {
     if (sp_error()) return;
-    const spk_selector_loss_kernels *kernels = spk_selector_loss(sp_current_device(), whole->sq->view.dtype);
+    const spk_selector_loss_kernels *kernels =
+        spk_kernels_for(sp_current_device(), whole->sq->view.dtype).selector_loss;
     spk_selector_problem problem = loss_problem(whole);
     spk_heads heads = {&whole->q->view, &whole->k->view, NULL, NULL};
-    if (kernels->run_over_all_keys && kernels->run_over_all_keys(&problem, &heads, whole->scale, causal)) return;
+    if (kernels->over_all_keys && kernels->over_all_keys(&problem, &heads, whole->scale, causal)) return;
 
     enum { LISTED_AT_ONCE = 1 << 22 };
     int64_t batch = sp_size(whole->sq, 0), queries = sp_size(whole->sq, 1), keys = sp_size(whole->sk, 1);

@@ -97,7 +97,7 @@ static void take_source(restoration *work, const transfer *entry, sp_tensor *sto
     if (!first->source) {
         first->source = source;
     } else if (source && first->source != destination &&
-               memcmp(first->source->view.data, source->view.data, spi_bytes_of(source)) != 0) {
+               memcmp(spi_host_data(first->source), spi_host_data(source), spi_bytes_of(source)) != 0) {
         spi_text_append(add_fault(work, TIED_BUT_DIFFERENT, first->name), " and %.100s", entry->name);
     }
 }
@@ -155,7 +155,7 @@ bool spi_archive_restore(const sp_archive *archive, sp_module *module, sp_restor
         report_faults(&work);
         for (int i = 0; i < work.count && !sp_error(); i++) {
             sp_tensor *to = work.transfers[i].destination, *from = work.transfers[i].source;
-            if (from) spi_upload(to->view.device, sp_mutable_data(to), from->view.data, spi_bytes_of(to));
+            if (from) spi_upload(to->view.device, spi_memory_to_write(to), spi_host_data(from), spi_bytes_of(to));
         }
     }
     free(work.transfers);

@@ -80,10 +80,13 @@ static sp_grid_result by_plain_ops(const sp_grid_plan *plan, sp_tensor *q, sp_te
 
 // ---- The fused node ----
 
+static spi_memory part_of(const sp_tensor *table, int64_t cells, int64_t edges, spi_table_part part) {
+    return spi_memory_after(spi_memory_of(table), spi_table_offset(cells, edges, part) * (int64_t)sizeof(int32_t));
+}
+
 // From the tensors that the node saves.
 static spk_grid_problem problem_of(sp_tensor *const inputs[], int64_t edges) {
     const int64_t *size = inputs[Q]->view.size, cells = size[2];
-    const int32_t *table = spi_data_of(inputs[TABLE]);
     return (spk_grid_problem){.dtype = sp_dtype_of(inputs[Q]),
                               .batch = size[0],
                               .heads = size[1],
@@ -92,14 +95,14 @@ static spk_grid_problem problem_of(sp_tensor *const inputs[], int64_t edges) {
                               .width = sp_size(inputs[V], 3),
                               .shared_v = sp_size(inputs[V], 1) == 1,
                               .shared_decay = sp_numel(inputs[DECAY]) == 1,
-                              .sources = {table + spi_table_offset(cells, edges, SPI_SOURCE_STARTS),
-                                          table + spi_table_offset(cells, edges, SPI_SOURCES)},
-                              .readers = {table + spi_table_offset(cells, edges, SPI_READER_STARTS),
-                                          table + spi_table_offset(cells, edges, SPI_READERS)},
-                              .q = spi_data_of(inputs[Q]),
-                              .v = spi_data_of(inputs[V]),
-                              .state = spi_data_of(inputs[STATE]),
-                              .decay = spi_data_of(inputs[DECAY])};
+                              .sources = {part_of(inputs[TABLE], cells, edges, SPI_SOURCE_STARTS),
+                                          part_of(inputs[TABLE], cells, edges, SPI_SOURCES)},
+                              .readers = {part_of(inputs[TABLE], cells, edges, SPI_READER_STARTS),
+                                          part_of(inputs[TABLE], cells, edges, SPI_READERS)},
+                              .q = spi_memory_of(inputs[Q]),
+                              .v = spi_memory_of(inputs[V]),
+                              .state = spi_memory_of(inputs[STATE]),
+                              .decay = spi_memory_of(inputs[DECAY])};
 }
 
 static sp_tensor *for_kernel(sp_tensor *x, sp_dtype dtype) { return x ? spi_contiguous_as(x, dtype) : NULL; }
@@ -117,13 +120,13 @@ static void grid_backward(sp_op *op) {
     if (dnext && sp_op_wants_grad(op, DECAY)) grads[DECAY] = sp_empty(SP_SHAPE(p.batch, p.cells, p.heads), p.dtype);
     if (sp_op_wants_grad(op, STATE)) grads[STATE] = sp_empty(state_shape(saved[Q], saved[V]), p.dtype);
     if (sp_error()) return;
-    const spk_grid_gradients d = {.dcontext = spi_data_of(dcontext),
-                                  .dnext = spi_data_of(dnext),
-                                  .dq = spi_data_of(grads[Q]),
-                                  .dv = spi_data_of(grads[V]),
-                                  .dstate = spi_data_of(grads[STATE]),
-                                  .ddecay = spi_data_of(grads[DECAY])};
-    spk_grid(sp_current_device(), p.dtype)->backward(&p, &d);
+    const spk_grid_gradients d = {.dcontext = spi_memory_of(dcontext),
+                                  .dnext = spi_memory_of(dnext),
+                                  .dq = spi_memory_of(grads[Q]),
+                                  .dv = spi_memory_of(grads[V]),
+                                  .dstate = spi_memory_of(grads[STATE]),
+                                  .ddecay = spi_memory_of(grads[DECAY])};
+    spk_kernels_for(sp_current_device(), p.dtype).grid->backward(&p, &d);
     for (int input = Q; input <= STATE; input++) {
         if (grads[input]) sp_op_add_grad(op, input, grads[input]);
     }
@@ -141,7 +144,8 @@ static sp_grid_result by_kernel(const sp_grid_plan *plan, sp_tensor *q, sp_tenso
 
     const spk_grid_problem p = problem_of(inputs, plan->edges);
     sp_tensor *context = sp_empty(context_shape(q, v), p.dtype), *next = sp_empty(state_shape(q, v), p.dtype);
-    if (!sp_error()) spk_grid(sp_current_device(), p.dtype)->forward(&p, spi_data_of(context), spi_data_of(next));
+    if (!sp_error())
+        spk_kernels_for(sp_current_device(), p.dtype).grid->forward(&p, spi_memory_of(context), spi_memory_of(next));
     // Only the gradients of q and decay read the old state, which is by far the largest input.
     if (!sp_op_wants_grad(op, Q) && !sp_op_wants_grad(op, DECAY)) inputs[STATE] = NULL;
     for (int i = Q; i <= TABLE; i++) sp_op_save(op, inputs[i]);
@@ -152,7 +156,9 @@ static sp_grid_result by_kernel(const sp_grid_plan *plan, sp_tensor *q, sp_tenso
 
 // ---- The op ----
 
-static const spk_path one_pass = {true, "one pass over the state"};
+static spk_path path_on(sp_device device) {
+    return spk_kernels_for(device, SP_F32).grid ? (spk_path){true, "one pass over the state"} : SPI_NO_KERNEL;
+}
 
 static bool is_empty(const sp_tensor *q, const sp_tensor *v) { return sp_numel(q) == 0 || sp_numel(v) == 0; }
 
@@ -160,7 +166,8 @@ sp_executor_choice sp_grid_executor(const sp_grid_plan *plan, sp_tensor *q, sp_t
                                     sp_tensor *decay) {
     sp_scope scope = spi_scope_open_named("grid_memory");
     sp_executor_choice choice = {SP_REFERENCE, NULL};
-    if (check(plan, q, v, state, decay)) choice = is_empty(q, v) ? SPI_EMPTY_PROBLEM : spi_choose_executor(one_pass);
+    if (check(plan, q, v, state, decay))
+        choice = is_empty(q, v) ? SPI_EMPTY_PROBLEM : spi_choose_executor(path_on(sp_device_of(q)));
     sp_scope_close(scope);
     return choice;
 }
@@ -169,7 +176,7 @@ sp_grid_result sp_grid_memory(const sp_grid_plan *plan, sp_tensor *q, sp_tensor 
                               sp_tensor *decay) {
     const sp_executor_choice choice = sp_grid_executor(plan, q, v, state, decay);
     if (!choice.reason) return (sp_grid_result){NULL, NULL};
-    const bool fused = choice.executor == SP_FUSED;
+    const bool fused = !is_empty(q, v) && spi_runs_fused("grid_memory", path_on(sp_device_of(q)));
     sp_scope scope = fused ? sp_scope_open() : spi_scope_open_named("grid_memory");  // the node names itself
     sp_use_device(sp_device_of(q));
     const sp_dtype dtype = result_dtype(q, v, state, decay);

@@ -29,7 +29,7 @@ sp_tensor *spi_grid_table(const sp_grid_plan *plan, sp_device device) {
 }
 
 static int32_t *part_of(const sp_grid_plan *plan, spi_table_part part) {
-    return (int32_t *)spi_data_of(plan->tables[SP_CPU]) + spi_table_offset(plan->cells, plan->edges, part);
+    return (int32_t *)spi_host_data(plan->tables[SP_CPU]) + spi_table_offset(plan->cells, plan->edges, part);
 }
 
 // A plan of the current scope, whose table is all zeros.

@@ -17,7 +17,8 @@ typedef struct {
 struct sp_optimizer {
     spi_object object;
     sp_module *module, *state;
-    sp_tensor *rate;  // on the parameters' device, where a replayed graph sees it change
+    sp_device device;
+    sp_tensor *rate;  // f64: on that device, where a replayed graph sees it change, or on the CPU if that has no f64
     spk_update_rule rule;
     int count;
     member members[];
@@ -82,7 +83,10 @@ static sp_optimizer *finish_optimizer(sp_scope scope, sp_module *module, spk_upd
         optimizer->rule = rule;
         sp_retain(optimizer->module = module);
         sp_retain(optimizer->state = sp_module_new(NULL, "optimizer"));
+        optimizer->device = sp_current_device();
+        if (!spi_holds_dtype(optimizer->device, SP_F64)) sp_use_device(SP_CPU);
         optimizer->rate = sp_module_add_buffer(optimizer->state, "learning_rate", sp_full(SP_NO_AXES, rate, SP_F64));
+        sp_use_device(optimizer->device);
         for (int i = 0; i < module->parameter_count; i++)
             optimizer->members[optimizer->count++] = member_new(optimizer, i, weight_decay);
     }
@@ -127,15 +131,15 @@ static int list_for_step(const sp_optimizer *optimizer, sp_dtype dtype, sp_tenso
     for (int i = 0; i < optimizer->count; i++) {
         const member *m = &optimizer->members[i];
         if (m->value->view.dtype != dtype || !live_grad(m->value)) continue;
-        list[count++] = (spk_parameter){sp_mutable_data(m->value),
-                                        live_grad(m->value)->view.data,
-                                        spi_data_of(m->first_moment),
-                                        spi_data_of(m->second_moment),
-                                        m->step->view.data,
+        list[count++] = (spk_parameter){spi_memory_to_write(m->value),
+                                        live_grad(m->value)->view.memory,
+                                        spi_memory_of(m->first_moment),
+                                        spi_memory_of(m->second_moment),
+                                        m->step->view.memory,
                                         sp_numel(m->value),
                                         m->rate_scale,
                                         m->weight_decay,
-                                        spi_data_of(updates[i])};
+                                        spi_memory_of(updates[i])};
     }
     return count;
 }
@@ -169,24 +173,28 @@ static sp_tensor **muon_updates(const sp_optimizer *optimizer, bool mixed) {
 
 bool sp_optimizer_step(sp_optimizer *optimizer) {
     if (!spi_present(optimizer, "optimizer_step: the optimiser")) return false;
-    bool mixed = spi_current_settings()->mixed_precision;
+    bool mixed = spi_current_settings()->mixed_precision && spi_holds_dtype(optimizer->device, SP_BF16);
     sp_op *op = sp_op_begin("optimizer_step", NULL, SP_TENSORS(optimizer->rate));
     if (!op) return false;
     for (int i = 0; i < optimizer->count; i++) {
         const member *m = &optimizer->members[i];
-        if (live_grad(m->value) && spi_grad_is_spoilt(spi_leaf_of(m->value))) {
+        if (live_grad(m->value) && spi_grad_is_invalid(spi_leaf_of(m->value))) {
             sp_fail("the gradient of %s dates from before an error; call sp_zero_grad, and run the step again", m->key);
         }
     }
     spk_update_rule rule = optimizer->rule;
-    rule.rate = optimizer->rate->view.data;
+    sp_tensor *rate = optimizer->rate;
+    if (rate->view.device != optimizer->device) rate = sp_to_device(sp_cast(rate, SP_F32), optimizer->device);
+    sp_use_device(optimizer->device);
+    rule.rate = spi_memory_of(rate);
     rule.state = spi_state_on(sp_current_device());
     spk_parameter *list = spk_scratch(SP_CPU, (size_t)optimizer->count * sizeof *list);
     sp_tensor **updates = muon_updates(optimizer, mixed);
     for (int i = 0; i < 2 && !sp_error(); i++) {
         int count = list_for_step(optimizer, parameter_dtypes[i], updates, list);
         if (count && !sp_error())
-            spk_optimizer(sp_current_device(), parameter_dtypes[i])->step(parameter_dtypes[i], list, count, &rule);
+            spk_kernels_for(sp_current_device(), parameter_dtypes[i])
+                .optimizer->step(parameter_dtypes[i], list, count, &rule);
     }
     return spi_op_close(op);
 }
@@ -250,10 +258,11 @@ sp_tensor *sp_clip_grad_norm(sp_module *module, double max_norm) {
         if (!grad) continue;
         if (count && grad->view.dtype != dtype) return spi_op_fail(op, "some gradients are f32 and others f64");
         dtype = grad->view.dtype;
-        list[count++] = (spk_parameter){.grad = sp_mutable_data(grad), .count = sp_numel(grad)};
+        list[count++] = (spk_parameter){.grad = spi_memory_to_write(grad), .count = sp_numel(grad)};
     }
     sp_tensor *norm = count ? sp_empty(SP_NO_AXES, dtype) : sp_full(SP_NO_AXES, 0, dtype);
-    if (norm && count) spk_optimizer(norm->view.device, dtype)->clip(dtype, list, count, max_norm, norm->view.data);
+    if (norm && count)
+        spk_kernels_for(norm->view.device, dtype).optimizer->clip(dtype, list, count, max_norm, norm->view.memory);
     return sp_op_end(op, norm);
 }
 

@@ -56,10 +56,10 @@ int64_t sp_loader_epoch_steps(const sp_loader *loader) {
 // Fisher and Yates's shuffle. Its draws count down from the top, so they never meet the thread's own under one seed.
 static void lay_out_order(sp_loader *loader, int64_t epoch) {
     const spi_device_state state = {.seed = loader->config.seed};
-    spk_draw draw = {.distribution = SPK_INTEGERS, .state = &state, .draw = ~(uint64_t)epoch};
+    spk_draw draw = {.distribution = SPK_INTEGERS, .draw = ~(uint64_t)epoch};
     for (int64_t row = 0; row < loader->rows; row++) {
         draw.span = row + 1;
-        int64_t place = loader->config.shuffle ? spk_random_integer(&draw, row) : row;
+        int64_t place = loader->config.shuffle ? spk_random_integer(&draw, &state, row) : row;
         loader->order[row] = loader->order[place];
         loader->order[place] = row;
     }

@@ -7,15 +7,15 @@
 #include "nn/module.h"
 
 static struct {
-    spi_place place;
+    spk_rank_place place;
     uint64_t thread;
-    bool linked, finished, out_of_step;
-    bool gpu_link_tried, gpu_link_open;
+    bool joined, finished, out_of_step;
+    bool communicator_tried, communicator_open;
 } job = {.place.count = 1};
 
 int sp_rank(void) { return job.place.rank; }
 int sp_rank_count(void) { return job.place.count; }
-bool spi_ranks_are_linked(void) { return job.linked; }
+bool spi_ranks_have_joined(void) { return job.joined; }
 
 // The step is odd and huge, so the ranks of one seed do not meet those of the next.
 uint64_t sp_rank_seed(uint64_t seed) { return seed + (uint64_t)sp_rank() * 0xD1B54A32D192ED03U; }
@@ -42,16 +42,15 @@ static int launched_count(void) {
 }
 
 static void join(int launched, double timeout_seconds) {
-    spi_place place = {.timeout_seconds = timeout_seconds};
-    if (!spi_link_of_hosts->open(&place)) return;
+    spk_rank_place place = {.timeout_seconds = timeout_seconds};
+    if (!spk_hosts->open(&place)) return;
     job.place = place;
-    job.linked = true;
+    job.joined = true;
     job.thread = spi_thread_id();
     if (place.count < launched) {
         sp_fail("%d processes were started, but MPI joins %d; under Slurm, try srun --mpi=pmix", launched, place.count);
     }
-    const spi_driver *gpus = spi_driver_of(SP_CUDA);
-    if (gpus) gpus->choose(place.local_rank);
+    spi_choose_devices(place.local_rank);
     job.out_of_step = sp_error();
 }
 
@@ -59,21 +58,21 @@ bool sp_ranks_start(double timeout_seconds) {
     sp_scope scope = spi_scope_open_named("ranks_start");
     int launched = launched_count();
     if (!(timeout_seconds > 0)) sp_fail("the timeout is %g, but must be above 0", timeout_seconds);
-    if (job.linked || job.finished) sp_fail("a process joins a job only once");
-    if (launched > 1 && !spi_link_of_hosts)
+    if (job.joined || job.finished) sp_fail("a process joins a job only once");
+    if (launched > 1 && !spk_hosts)
         sp_fail("%d processes were started, but spool was built without MPI (make MPI=1)", launched);
-    if (launched && spi_link_of_hosts && !sp_error()) join(launched, timeout_seconds);
+    if (launched && spk_hosts && !sp_error()) join(launched, timeout_seconds);
     sp_scope_close(scope);
     return !sp_error();
 }
 
 bool sp_ranks_finish(void) {
     sp_scope scope = spi_scope_open_named("ranks_finish");
-    if (job.linked && !sp_error() && sp_synchronize() && spi_collective_begin()) {
-        spi_link_of_hosts->close();
+    if (job.joined && !sp_error() && sp_synchronize() && spi_collective_begin()) {
+        spk_hosts->close();
         job.finished = spi_collective_end();
-        job.linked = !job.finished;
-        if (job.finished) job.place = (spi_place){.count = 1};
+        job.joined = !job.finished;
+        if (job.finished) job.place = (spk_rank_place){.count = 1};
     }
     sp_scope_close(scope);
     return !sp_error();
@@ -92,15 +91,16 @@ bool spi_collective_end(void) {
     return !sp_error();
 }
 
-const spi_gpu_link *spi_ranks_gpu_link(sp_device device) {
-    if (device == SP_CPU || !spi_link_of_gpus || sp_error()) return NULL;
-    if (!job.gpu_link_tried) job.gpu_link_open = spi_link_of_gpus->open(&job.place);
-    job.gpu_link_tried = true;
-    return job.gpu_link_open ? spi_link_of_gpus : NULL;
+const spk_device_communicator *spi_ranks_communicator(sp_device device) {
+    const spk_device_communicator *communicator = spk_communicator_of(device);
+    if (!communicator || sp_error()) return NULL;
+    if (!job.communicator_tried) job.communicator_open = communicator->open(&job.place);
+    job.communicator_tried = true;
+    return job.communicator_open ? communicator : NULL;
 }
 
 const char *sp_rank_engine(sp_device device) {
-    return !job.linked ? "none" : device != SP_CPU && job.gpu_link_open ? "nccl" : "mpi";
+    return !job.joined ? "none" : spk_communicator_of(device) && job.communicator_open ? "nccl" : "mpi";
 }
 
 // A contiguous copy that nothing else holds.
@@ -114,8 +114,8 @@ sp_tensor *sp_ranks_sum(sp_tensor *x) {
     spi_check_outside_step("a sum over the ranks");
     sp_dtype dtype = sp_dtype_of(x), wide = spi_is_float(dtype) ? SP_F64 : SP_I64;
     sp_tensor *sum = sp_cast(host_copy(x), wide);
-    if (job.linked && spi_collective_begin()) {
-        if (spi_link_of_hosts->begin_sum(sp_mutable_data(sum), sp_numel(sum), wide)) spi_link_of_hosts->wait();
+    if (job.joined && spi_collective_begin()) {
+        if (spk_hosts->begin_sum(sp_mutable_data(sum), sp_numel(sum), wide)) spk_hosts->wait();
         spi_collective_end();
     }
     return sp_scope_return(scope, sp_to_device(sp_cast(sum, dtype == SP_BOOL ? wide : dtype), sp_device_of(x)));
@@ -123,16 +123,16 @@ sp_tensor *sp_ranks_sum(sp_tensor *x) {
 
 bool spi_ranks_gather(sp_tensor *x, sp_tensor **all) {
     sp_tensor *own = host_copy(x), *joined = own;
-    if (job.linked && spi_collective_begin()) {
+    if (job.joined && spi_collective_begin()) {
         sp_scope scope = sp_scope_open();
         sp_use_device(SP_CPU);
         joined = sp_empty(SP_SHAPE(sp_rank() ? 0 : sp_rank_count(), sp_numel(x)), sp_dtype_of(x));
-        if (joined) spi_link_of_hosts->gather(sp_data(own), sp_mutable_data(joined), spi_bytes_of(x));
+        if (joined) spk_hosts->gather(sp_data(own), sp_mutable_data(joined), spi_bytes_of(x));
         joined = sp_scope_return(scope, joined);
         spi_collective_end();
     }
     for (int rank = 0; rank < sp_rank_count(); rank++)
-        all[rank] = sp_rank() ? NULL : job.linked ? sp_reshape(sp_select(joined, 0, rank), sp_shape_of(x)) : own;
+        all[rank] = sp_rank() ? NULL : job.joined ? sp_reshape(sp_select(joined, 0, rank), sp_shape_of(x)) : own;
     return !sp_error();
 }
 
@@ -156,24 +156,23 @@ static uint64_t hash_of_layout(const sp_module *module) {
 static int64_t count_other_layouts(const sp_module *module) {
     uint64_t own = hash_of_layout(module), first = own;
 
-    if (!spi_link_of_hosts->broadcast(&first, sizeof first)) return 0;
+    if (!spk_hosts->broadcast(&first, sizeof first)) return 0;
     int64_t others = own != first;
-    return spi_link_of_hosts->begin_sum(&others, 1, SP_I64) && spi_link_of_hosts->wait() ? others : 0;
+    return spk_hosts->begin_sum(&others, 1, SP_I64) && spk_hosts->wait() ? others : 0;
 }
 
 static void broadcast_tensor(sp_tensor *x) {
     sp_scope scope = sp_scope_open();
-    spi_ranks_gpu_link(sp_device_of(x));  // opens it, which takes seconds, before the first step
+    spi_ranks_communicator(sp_device_of(x));  // opens it, which takes seconds, before the first step
     sp_use_device(SP_CPU);
     sp_tensor *values = sp_rank() ? sp_empty(sp_shape_of(x), sp_dtype_of(x)) : host_copy(x);
-    if (values && spi_link_of_hosts->broadcast(sp_mutable_data(values), spi_bytes_of(x)) && sp_rank())
-        sp_copy_into(x, values);
+    if (values && spk_hosts->broadcast(sp_mutable_data(values), spi_bytes_of(x)) && sp_rank()) sp_copy_into(x, values);
     sp_scope_close(scope);
 }
 
 bool sp_ranks_broadcast(sp_module *module) {
     sp_scope scope = spi_scope_open_named("ranks_broadcast");
-    if (spi_present(module, "the module") && spi_check_outside_step("a broadcast") && job.linked &&
+    if (spi_present(module, "the module") && spi_check_outside_step("a broadcast") && job.joined &&
         spi_collective_begin()) {
         int64_t others = count_other_layouts(module);
         for (int i = 0; i < module->entry_count && !others && !sp_error(); i++) {

@@ -16,7 +16,7 @@ typedef struct {
     int awaited;     // members whose gradient is still to come
     int64_t numel;
     sp_dtype dtype;
-    sp_tensor *values;  // retained: where the sum is made, which is on the host unless the GPUs are linked
+    sp_tensor *values;  // retained: where the sum is made, which is on the host unless the GPUs have a communicator
 } bucket;
 
 typedef struct {
@@ -31,7 +31,7 @@ typedef struct {
 
 typedef struct exchange {
     sp_device device;
-    const spi_gpu_link *gpu_link;
+    const spk_device_communicator *communicator;
     member *members;
     bucket *buckets;
     int member_count, bucket_count, sent;
@@ -70,7 +70,7 @@ static bool plan(exchange *e, const sp_module *module) {
         if (!e->member_count) e->device = sp_device_of(parameter);
         if (sp_device_of(parameter) != e->device)
             return sp_fail("%s is not on the device of the other parameters", sp_module_parameter_key(module, i));
-        if (spi_grad_is_spoilt(spi_leaf_of(parameter)))
+        if (spi_grad_is_invalid(spi_leaf_of(parameter)))
             return sp_fail("a gradient dates from before an error; call sp_zero_grad first");
         add_member(e, parameter, bucket_bytes);
     }
@@ -91,10 +91,10 @@ static sp_tensor *pack(const exchange *e, const bucket *b) {
         if (grad) spi_map(SPK_OP_mul, place_in(values, m), grad, sp_number(1.0 / sp_rank_count()));
         if (!grad) spi_store(place_in(values, m), sp_number(0), false);
     }
-    if (e->device == SP_CPU || e->gpu_link) return values;
+    if (e->device == SP_CPU || e->communicator) return values;
     sp_use_device(SP_CPU);
     sp_tensor *on_host = sp_empty(SP_SHAPE(b->numel), b->dtype);
-    if (on_host) spi_download(e->device, on_host->view.data, values->view.data, spi_bytes_of(values));
+    if (on_host) spi_download(e->device, spi_host_data(on_host), values->view.memory, spi_bytes_of(values));
     return on_host;
 }
 
@@ -103,9 +103,10 @@ static void send_bucket(exchange *e, bucket *b) {
     sp_use_device(e->device);
     sp_release(b->values);
     sp_retain(b->values = pack(e, b));
-    void *values = sp_mutable_data(b->values);
-    if (values && e->gpu_link) e->gpu_link->begin_sum(values, b->numel, b->dtype, sp_stream());
-    if (values && !e->gpu_link) spi_link_of_hosts->begin_sum(values, b->numel, b->dtype);
+    spi_memory values = spi_memory_to_write(b->values);
+    if (values.buffer && e->communicator)
+        e->communicator->begin_sum(values, b->numel, b->dtype, spi_stream_of(e->device));
+    if (values.buffer && !e->communicator) spk_hosts->begin_sum(spi_host_data(b->values), b->numel, b->dtype);
     sp_scope_close(scope);
 }
 
@@ -117,7 +118,7 @@ static void on_gradient(sp_tensor *parameter, void *context) {
     e->buckets[m->bucket].awaited -= !m->arrived;
     m->arrived = true;
     while (e->sent < e->bucket_count && !e->buckets[e->sent].awaited) send_bucket(e, &e->buckets[e->sent++]);
-    if (!e->gpu_link && !sp_error()) spi_link_of_hosts->advance();  // MPI works only inside its calls
+    if (!e->communicator && !sp_error()) spk_hosts->advance();  // MPI works only inside its calls
 }
 
 static void backward_with_hooks(exchange *e, sp_tensor *loss) {
@@ -140,11 +141,11 @@ static void backward_with_hooks(exchange *e, sp_tensor *loss) {
 // ---- Receiving ----
 
 static void wait_for_sums(const exchange *e) {
-    if (!sp_error()) spi_link_of_hosts->wait();
-    if (!e->gpu_link) return;
-    sp_tensor *lost = sp_empty(SP_NO_AXES, SP_I64), *fault = spi_device_fault();
-    e->gpu_link->wait(spi_data_of(lost), sp_stream());
-    spi_map(SPK_OP_maximum, fault, fault, lost);
+    if (!sp_error()) spk_hosts->wait();
+    if (!e->communicator) return;
+    sp_tensor *lost = sp_empty(SP_NO_AXES, SP_I64), *flag = spi_device_error_flag();
+    e->communicator->wait(spi_memory_of(lost), spi_stream_of(e->device));
+    spi_map(SPK_OP_maximum, flag, flag, lost);
     spi_after_checking_kernel(e->device);
 }
 
@@ -152,7 +153,7 @@ static void wait_for_sums(const exchange *e) {
 static void complete_sums(exchange *e) {
     while (e->sent < e->bucket_count && !sp_error()) send_bucket(e, &e->buckets[e->sent++]);
     for (int i = 0; i < e->member_count; i++) e->votes[i] = spi_current_grad(e->members[i].parameter) != NULL;
-    if (!sp_error()) spi_link_of_hosts->begin_sum(e->votes, e->member_count + e->bucket_count, SP_I64);
+    if (!sp_error()) spk_hosts->begin_sum(e->votes, e->member_count + e->bucket_count, SP_I64);
     wait_for_sums(e);
     for (int i = 0; i < e->bucket_count && !sp_error(); i++) {
         if (!e->votes[e->member_count + i]) continue;
@@ -165,7 +166,7 @@ static void adopt_means(const exchange *e, const bucket *b) {
     sp_tensor *values = b->values;
     if (sp_device_of(values) != e->device) {
         values = sp_empty(SP_SHAPE(b->numel), b->dtype);
-        if (values) spi_upload(e->device, values->view.data, b->values->view.data, spi_bytes_of(values));
+        if (values) spi_upload(e->device, values->view.memory, spi_host_data(b->values), spi_bytes_of(values));
     }
     for (int i = b->first; i < b->end; i++) {
         const member *m = &e->members[i];
@@ -176,22 +177,22 @@ static void adopt_means(const exchange *e, const bucket *b) {
     }
 }
 
-static void run(exchange *e, sp_tensor *loss) {
+static void exchange_gradients(exchange *e, sp_tensor *loss) {
     sp_use_device(e->device);
     sp_use_grad(false);
-    e->gpu_link = spi_ranks_gpu_link(e->device);
-    if (!e->gpu_link) spi_step_forbid_capture(spi_current_settings()->step);
+    e->communicator = spi_ranks_communicator(e->device);
+    if (!e->communicator) spi_step_forbid_capture(spi_current_settings()->step);
     backward_with_hooks(e, loss);
     complete_sums(e);
     for (int i = 0; i < e->bucket_count && !sp_error(); i++) adopt_means(e, &e->buckets[i]);
 }
 
 bool sp_ranks_backward(sp_module *module, sp_tensor *loss) {
-    if (!spi_present(module, "ranks_backward: the module") || !spi_ranks_are_linked()) return sp_backward(loss);
+    if (!spi_present(module, "ranks_backward: the module") || !spi_ranks_have_joined()) return sp_backward(loss);
     sp_scope scope = spi_scope_open_named("ranks_backward");
     exchange e = {0};
     if (plan(&e, module) && spi_collective_begin()) {
-        run(&e, loss);
+        exchange_gradients(&e, loss);
         spi_collective_end();
     }
     // After a failure MPI may still write to the buckets and the votes, so they are never freed.
@@ -202,6 +203,6 @@ bool sp_ranks_backward(sp_module *module, sp_tensor *loss) {
     free(e.members);
     free(e.buckets);
     sp_scope_close(scope);
-    if (sp_error()) ++*spi_spoil_count();
+    if (sp_error()) ++*spi_failure_count();
     return !sp_error();
 }

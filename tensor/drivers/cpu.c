@@ -3,7 +3,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#include "tensor/device.h"
+#include "tensor/drivers/driver.h"
 
 enum { CACHE_LINE = 64, HUGE_PAGE = 2 << 20 };
 
@@ -18,29 +18,21 @@ static void *allocate(size_t bytes) {
     return memory;
 }
 
-static void *stream_new(void) { return NULL; }
-
-static void stream_free(void *stream) { (void)stream; }
-
-static bool copy(void *to, const void *from, size_t bytes, void *stream) {
+static bool upload(spi_memory to, const void *host, size_t bytes, void *stream) {
     (void)stream;
-    memcpy(to, from, bytes);
-    return true;
+    return memcpy(spi_address(to), host, bytes);
 }
 
-static bool synchronize(void *stream) {
-    (void)stream;
-    return true;
+static bool download(void *host, spi_memory from, size_t bytes, void *stream) {
+    return upload(spi_memory_at(host), spi_address(from), bytes, stream);
 }
 
 const spi_driver spi_cpu_driver = {
     .name = "cpu",
+    .has_addresses = true,
     .present = present,
     .allocate = allocate,
     .free = free,
-    .stream_new = stream_new,
-    .stream_free = stream_free,
-    .upload = copy,
-    .download = copy,
-    .synchronize = synchronize,
+    .upload = upload,
+    .download = download,
 };

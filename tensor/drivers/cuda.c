@@ -4,7 +4,7 @@
 #include <pthread.h>
 #include <string.h>
 
-#include "tensor/device.h"
+#include "tensor/drivers/driver.h"
 
 static bool gpu_looked_for, gpu_found;
 static int chosen_gpu = -1;  // CUDA's current device, unless one is chosen
@@ -40,7 +40,7 @@ static void *cuda_allocate(size_t bytes) {
     return NULL;
 }
 
-// cudaFree waits for the device. It fails only after an earlier fault, or while the process ends.
+// cudaFree waits for the device. It fails only after an earlier failure, or while the process ends.
 static void cuda_free(void *memory) { cudaFree(memory); }
 
 // A large copy from pageable memory would wait for the stream, so uploads pass through a ring of pinned slabs. The
@@ -84,13 +84,14 @@ static char *ring_take(size_t bytes, cudaStream_t stream) {
     return room;
 }
 
-static bool cuda_upload(void *device, const void *host, size_t bytes, void *stream) {
+static bool cuda_upload(spi_memory to, const void *host, size_t bytes, void *stream) {
+    char *device = spi_address(to);
     for (size_t done = 0; done < bytes; done += SLAB_BYTES) {
         size_t piece = bytes - done < SLAB_BYTES ? bytes - done : SLAB_BYTES;
         char *staged = ring_take(piece, stream);
         if (!staged) return false;
         memcpy(staged, (const char *)host + done, piece);
-        if (!cuda_ok(cudaMemcpyAsync((char *)device + done, staged, piece, cudaMemcpyHostToDevice, stream), "upload"))
+        if (!cuda_ok(cudaMemcpyAsync(device + done, staged, piece, cudaMemcpyHostToDevice, stream), "upload"))
             return false;
     }
     return true;
@@ -98,8 +99,8 @@ static bool cuda_upload(void *device, const void *host, size_t bytes, void *stre
 
 static bool cuda_synchronize(void *stream) { return cuda_ok(cudaStreamSynchronize(stream), "the GPU failed"); }
 
-static bool cuda_download(void *host, const void *device, size_t bytes, void *stream) {
-    return cuda_ok(cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, stream), "download") &&
+static bool cuda_download(void *host, spi_memory from, size_t bytes, void *stream) {
+    return cuda_ok(cudaMemcpyAsync(host, spi_address(from), bytes, cudaMemcpyDeviceToHost, stream), "download") &&
            cuda_synchronize(stream);
 }
 
@@ -138,6 +139,7 @@ static void cuda_graph_free(void *graph) { cudaGraphExecDestroy(graph); }
 
 const spi_driver spi_cuda_driver = {
     .name = "cuda",
+    .has_addresses = true,
     .present = cuda_present,
     .choose = cuda_choose,
     .allocate = cuda_allocate,

@@ -5,6 +5,7 @@
 #include "kernels/matmul.h"
 #include "kernels/norm.h"
 #include "kernels/selector_loss.h"
+#include "kernels/table.h"
 #include "tensor/tensor.h"
 #include "tests/support/support.h"
 
@@ -125,16 +126,17 @@ static results norms(int which, sp_dtype dtype) {
     sp_tensor *dweight = random_input(row, sums), *dbias = random_input(row, sums);
     sp_tensor *weight = random_input(row, sums), *bias = odd ? NULL : random_input(row, sums);
     spk_normalisation norm = {&x->view,
-                              weight->view.data,
-                              spi_data_of(bias),
+                              weight->view.memory,
+                              spi_memory_of(bias),
                               !odd,
                               1e-5,
-                              sp_empty(SP_SHAPE(shape.size[0], 2), sums)->view.data,
-                              NULL};
-    spk_norm(device, x_dtype)->forward(&norm, &y->view);
-    spk_norm(device, x_dtype)
-        ->backward(&norm, &dy->view, (spk_gradient){dx->view.data, odd}, (spk_gradient){dweight->view.data, odd},
-                   (spk_gradient){odd ? NULL : dbias->view.data, false});
+                              sp_empty(SP_SHAPE(shape.size[0], 2), sums)->view.memory,
+                              {NULL, 0}};
+    spk_kernels_for(device, x_dtype).norm->forward(&norm, &y->view);
+    spk_kernels_for(device, x_dtype)
+        .norm->backward(&norm, &dy->view, (spk_gradient){dx->view.memory, odd},
+                        (spk_gradient){dweight->view.memory, odd},
+                        (spk_gradient){spi_memory_of(odd ? NULL : dbias), false});
     return (results){{y, dx, dweight, dbias}};
 }
 COMPARISON(norms)
@@ -192,9 +194,9 @@ static results products(int which, sp_dtype dtype) {
                                  SP_SHAPE(size[0], -1, -1));
         sp_tensor *bias = biased ? sp_slice(random_input(SP_SHAPE(size[3] + cut), out_dtype), 0, cut, SP_END) : NULL;
         all.at[i] = random_input(SP_SHAPE(size[0], size[1], size[3]), out_dtype);
-        spk_matmul(device, dtype)
-            ->multiply(&(spk_product){&a->view, &b->view, &all.at[i]->view, spi_data_of(bias),
-                                      accumulate ? all.at[i]->view.data : NULL});
+        spk_kernels_for(device, dtype)
+            .matmul->multiply(&(spk_product){&a->view, &b->view, &all.at[i]->view, spi_memory_of(bias),
+                                             spi_memory_of(accumulate ? all.at[i] : NULL)});
     }
     return all;
 }
@@ -223,9 +225,10 @@ static results selector_losses(int which, sp_dtype dtype) {
               *sk = random_input(SP_SHAPE(2, size[1], size[2]), factors);
     sp_tensor *losses = sp_empty(SP_SHAPE(2, size[0]), sums), *dsq = sp_empty(sp_shape_of(sq), sums),
               *dsk = random_input(sp_shape_of(sk), sums);
-    spk_selector_loss(device, factors)
-        ->run(&(spk_selector_problem){&sq->view, &sk->view, 0.25, &sp_cast(index, SP_I32)->view, ordered,
-                                      target->view.data, losses->view.data, dsq->view.data, dsk->view.data});
+    spk_kernels_for(device, factors)
+        .selector_loss->over_listed_keys(
+            &(spk_selector_problem){&sq->view, &sk->view, 0.25, &sp_cast(index, SP_I32)->view, ordered,
+                                    target->view.memory, losses->view.memory, dsq->view.memory, dsk->view.memory});
     return (results){{losses, dsq, dsk}};
 }
 COMPARISON(selector_losses)

@@ -7,6 +7,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "tests/support/bare_device.h"
+
 static TCase *cases[2];  // by device
 static sp_scope test_scope;
 static bool has_gpu;
@@ -28,7 +30,7 @@ void add_gpu_test(const TTest *test, int count) {
 }
 
 const double *values_of(sp_tensor *x) {
-    const double *values = sp_data(sp_clone(sp_to_device(sp_cast(sp_detach(x), SP_F64), SP_CPU)));
+    const double *values = sp_data(sp_clone(sp_cast(sp_to_device(sp_detach(x), SP_CPU), SP_F64)));
     ck_assert_msg(values != NULL, "%s", sp_error());
     return values;
 }
@@ -87,6 +89,7 @@ static bool find_gpu(void) {
 
 int main(int argc, char **argv) {
     (void)argc;
+    if (getenv("SPOOL_TEST_BARE_DEVICE")) install_bare_device(true);
     has_gpu = find_gpu();
     Suite *suite = suite_create(argv[0]);
     for (int device = SP_CPU; device <= SP_CUDA; device++) {

@@ -13,7 +13,7 @@ bool folds_heads(const spk_dense_problem *problem) { return problem->heads.q->si
 Strided strided(const spi_view *view) {
     if (!view) return {};
     auto stride = [&](int axis) { return view->size[axis] == 1 ? 0 : view->stride[axis]; };
-    return {view->data, stride(0), stride(1), stride(2), stride(3)};
+    return {spk_data(view), stride(0), stride(1), stride(2), stride(3)};
 }
 
 // For the views that have a row for each query.
@@ -52,7 +52,7 @@ Problem describe(const spk_dense_problem *problem) {
 Problem describe_with_results(const spk_dense_problem *problem) {
     Problem p = describe(problem);
     p.out = by_query(problem, problem->heads.out);
-    p.log_sums = problem->log_sums;
+    p.log_sums = spi_address(problem->log_sums);
     p.shifts = static_cast<char *>(p.log_sums) + p.batches * p.heads * p.queries * (p.dtype == SP_F64 ? 8 : 4);
     return p;
 }

@@ -7,7 +7,7 @@
 
 #include <type_traits>
 
-#include "kernels/backend.h"
+#include "kernels/cuda/table.h"
 #include "tensor/drivers/cuda.h"
 
 using bf16 = __nv_bfloat16;
@@ -21,7 +21,8 @@ __host__ __device__ inline bool is_aligned(const void *pointer, size_t bytes) {
 
 // Whether a view with a last stride of 1 can be read n elements at a time.
 inline bool has_aligned_rows(const spi_view &view, int n) {
-    bool aligned = view.size[view.ndim - 1] % n == 0 && is_aligned(view.data, n * sp_dtype_size(view.dtype));
+    bool aligned =
+        view.size[view.ndim - 1] % n == 0 && is_aligned(spi_address(view.memory), n * sp_dtype_size(view.dtype));
     for (int d = 0; d + 1 < view.ndim; d++) aligned = aligned && (view.size[d] == 1 || view.stride[d] % n == 0);
     return aligned;
 }
@@ -106,7 +107,7 @@ T *scratch(int64_t count) {
 
 // Keeps the first bad index for the next read-back.
 __device__ inline void report_bad_index(spi_device_state *state, int64_t index, int64_t limit) {
-    if (atomicCAS(reinterpret_cast<unsigned long long *>(&state->fault), 0ull, SPI_BAD_INDEX) != 0) return;
+    if (atomicCAS(reinterpret_cast<unsigned long long *>(&state->error), 0ull, SPI_BAD_INDEX) != 0) return;
     state->bad_index = index;
     state->limit = limit;
 }

@@ -27,7 +27,8 @@ Problem::Matrix matrix_of(const spi_view &view) {
     bool row_major = view.stride[2] == 1 && view.stride[1] >= view.size[2];
     int along = row_major ? 2 : 1, across = 3 - along;
     int64_t batch_stride = view.size[0] > 1 ? view.stride[0] : 0;
-    uintptr_t address_bits = reinterpret_cast<uintptr_t>(view.data) | batch_stride * sp_dtype_size(view.dtype);
+    uintptr_t address_bits =
+        reinterpret_cast<uintptr_t>(spi_address(view.memory)) | batch_stride * sp_dtype_size(view.dtype);
     return {view.dtype,   view.size[along], view.size[across],         view.stride[across],
             batch_stride, !row_major,       alignment_of(address_bits)};
 }
@@ -160,8 +161,9 @@ bool multiply_with_library(const spi_view &a, const spi_view &b, const spi_view 
     auto scalar = [&](int i) { return a.dtype == SP_F64 ? static_cast<const void *>(doubles + i) : floats + i; };
     auto *layouts = descriptors.layouts;
     cublasStatus_t status =
-        cublasLtMatmul(shared_handle, &descriptors.op, scalar(1), b.data, &layouts[0], a.data, &layouts[1],
-                       scalar(addend != nullptr), addend ? addend : out.data, &layouts[2], out.data, &layouts[2],
+        cublasLtMatmul(shared_handle, &descriptors.op, scalar(1), spi_address(b.memory), &layouts[0],
+                       spi_address(a.memory), &layouts[1], scalar(addend != nullptr),
+                       addend ? addend : spi_address(out.memory), &layouts[2], spi_address(out.memory), &layouts[2],
                        &plan.choice.algo, workspace, workspace_bytes, static_cast<cudaStream_t>(sp_stream()));
     if (status == CUBLAS_STATUS_NOT_SUPPORTED) return false;
     if (status != CUBLAS_STATUS_SUCCESS) sp_fail("cuBLASLt: %s", cublasLtGetStatusString(status));
@@ -175,24 +177,25 @@ __global__ void multiply_plainly(spi_view a, spi_view b, spi_view out, const voi
     using A = Acc<T>;
     for (int64_t element = grid_thread(); element < out.size[0] * out.stride[0]; element += grid_threads()) {
         int64_t batch = element, j = columns.split(batch), i = rows.split(batch);
-        const T *row = static_cast<const T *>(a.data) + batch * a.stride[0] + i * a.stride[1];
-        const T *column = static_cast<const T *>(b.data) + batch * b.stride[0] + j * b.stride[2];
+        const T *row = static_cast<const T *>(spi_address(a.memory)) + batch * a.stride[0] + i * a.stride[1];
+        const T *column = static_cast<const T *>(spi_address(b.memory)) + batch * b.stride[0] + j * b.stride[2];
         double sum = bias ? load_as<A>(bias, out.dtype, j) : 0;
         for (int64_t k = 0; k < a.size[2]; k++) sum += A(row[k * a.stride[2]]) * A(column[k * b.stride[1]]);
-        store_as(out.data, out.dtype, element, addend ? sum + load_as<A>(addend, out.dtype, element) : sum);
+        store_as(spi_address(out.memory), out.dtype, element,
+                 addend ? sum + load_as<A>(addend, out.dtype, element) : sum);
     }
 }
 
 void add_bias(const spi_view &out, const void *bias) {
     spi_view repeated = out;
-    repeated.data = const_cast<void *>(bias);
+    repeated.memory = spi_memory_at(bias);
     repeated.stride[0] = repeated.stride[1] = 0;
     spk_map map = {SPK_OP_add, SPK_VALUE, spi_sum_dtype(out.dtype), &out, {{&out}, {&repeated}}};
     spk_pointwise_cuda.map(&map);
 }
 
 spi_view batches_from(int64_t first, spi_view view) {
-    view.data = static_cast<char *>(view.data) + first * view.stride[0] * sp_dtype_size(view.dtype);
+    view.memory.offset += first * view.stride[0] * sp_dtype_size(view.dtype);
     view.size[0] = spi_min(view.size[0] - first, kMaxBatch);
     return view;
 }
@@ -201,12 +204,12 @@ void multiply(const spk_product *product) {
     spi_view whole = *product->out;
     spi_view_set_contiguous(&whole, spi_view_shape(&whole));  // gives axes of size 1 their usual strides
     if (spi_view_numel(&whole) == 0) return;
-    const void *bias = product->bias;
+    const void *bias = spi_address(product->bias);
     for (int64_t first = 0; first < whole.size[0] && !sp_error(); first += kMaxBatch) {
         spi_view a = batches_from(first, *product->a), b = batches_from(first, *product->b),
                  out = batches_from(first, whole);
-        const char *addend = static_cast<const char *>(product->addend);
-        if (addend) addend += static_cast<char *>(out.data) - static_cast<char *>(whole.data);
+        const char *addend = static_cast<const char *>(spi_address(product->addend));
+        if (addend) addend += out.memory.offset - whole.memory.offset;
         if (a.size[2] > 0 && multiply_with_library(a, b, out, bias, addend)) continue;
         if (a.size[2] > 0 && bias && multiply_with_library(a, b, out, nullptr, addend)) {
             add_bias(out, bias);

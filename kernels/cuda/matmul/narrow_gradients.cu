@@ -26,7 +26,8 @@ struct Problem {
 
     explicit Problem(const spk_linear_gradients &g) : rows(g.x.size[0]), pitch(int(round_up(g.x.size[1], 8)) + 8) {
         auto columns = [](const spi_view &view, int first) {
-            return Columns{static_cast<const bf16 *>(view.data), view.stride[0], first, int(view.size[1])};
+            return Columns{static_cast<const bf16 *>(spi_address(view.memory)), view.stride[0], first,
+                           int(view.size[1])};
         };
         x = columns(g.x, 0);
         for (int i = 0; i < g.count; i++) {
@@ -106,7 +107,7 @@ __device__ __forceinline__ void add_row(const Problem &p, int out, const float (
                                         const float (&bias_sums)[4], int r) {
     int linear = p.linear_with(out), row = out - p.upstreams[linear].first;
     if (!p.upstreams[linear].has(out)) return;
-    float *weights = static_cast<float *>(p.weights[linear].data) + row * p.x.count;
+    float *weights = static_cast<float *>(spi_address(p.weights[linear].memory)) + row * p.x.count;
 #pragma unroll
     for (int n = 0; n < kSide / 8; n++) {
         int column = blockIdx.y * kSide + 8 * n + threadIdx.x % 4 * 2;
@@ -194,8 +195,8 @@ void joint_linear_gradients(const spk_linear_gradients *gradients) {
     Problem p(*gradients);
     bool unordered = p.x.count % 2 == 0;  // the blocks add pairs
     for (int i = 0; i < gradients->count; i++)
-        unordered &=
-            takes_sums_unordered(p.weights[i]) && takes_sums_unordered(p.biases[i]) && is_aligned(p.weights[i].data, 8);
+        unordered &= takes_sums_unordered(p.weights[i]) && takes_sums_unordered(p.biases[i]) &&
+                     is_aligned(spi_address(p.weights[i].memory), 8);
     dim3 grid(unsigned(ceil_div(p.outs, kSide)), unsigned(ceil_div(p.x.count, kSide)));
     // Writing a block's sums and reading them again delays the whole GPU by a twentieth of a block's step, and adding
     // them to the gradients by less.

@@ -1,5 +1,5 @@
 // The products of narrow Linears, with the pointwise op that follows. The inner axis is one tile, so a block makes a
-// single product. It then passes that through shared memory, to finish and store it along the rows.
+// single product. It then passes that through shared memory, to epilogue and store it along the rows.
 #include <utility>
 
 #include "kernels/cuda/matmul/narrow_linear.cuh"
@@ -74,10 +74,10 @@ __device__ __forceinline__ void store_piece(float *to, const float (&y)[4]) {
 }
 
 // A thread has 16 bytes of the result in every few rows.
-template <spk_finish Finish>
+template <spk_epilogue Epilogue>
 __device__ __forceinline__ void finish_rows(Shared &shared, const Problem &p, int64_t first_row, int first_column) {
-    using Out = std::conditional_t<Finish == SPK_ADD_RESIDUAL, float, bf16>;
-    constexpr bool kReadsOther = Finish == SPK_ADD_RESIDUAL || Finish == SPK_THROUGH_GELU;
+    using Out = std::conditional_t<Epilogue == SPK_ADD_RESIDUAL, float, bf16>;
+    constexpr bool kReadsOther = Epilogue == SPK_ADD_RESIDUAL || Epilogue == SPK_THROUGH_GELU;
     constexpr int kWidth = 16 / sizeof(Out), kLanes = kSide / kWidth, kRowStep = kThreads / kLanes,
                   kBatch = kReadsOther ? 8 : 2;
     int column = threadIdx.x % kLanes * kWidth, rows = int(min(p.rows - first_row, int64_t(kSide)));
@@ -100,12 +100,12 @@ __device__ __forceinline__ void finish_rows(Shared &shared, const Problem &p, in
             load_vector(y, shared.x.at(row, column) + column % 8);
 #pragma unroll
             for (int c = 0; c < kWidth; c++) {
-                if (Finish == SPK_ADD_RESIDUAL) y[c] += float(others[i].at[c]);
-                if (Finish == SPK_THROUGH_GELU)
+                if (Epilogue == SPK_ADD_RESIDUAL) y[c] += float(others[i].at[c]);
+                if (Epilogue == SPK_THROUGH_GELU)
                     y[c] = evaluate(SPK_OP_gelu, SPK_GRAD_A, float(others[i].at[c]), 0.0f, y[c]);
             }
             store_piece(out + row * part.count, y);
-            if constexpr (Finish == SPK_ALSO_GELU) {
+            if constexpr (Epilogue == SPK_ALSO_GELU) {
 #pragma unroll
                 for (float &value : y) value = evaluate(SPK_OP_gelu, SPK_VALUE, value, 0.0f, 0.0f);
                 store_piece(other + row * part.count, y);
@@ -114,10 +114,10 @@ __device__ __forceinline__ void finish_rows(Shared &shared, const Problem &p, in
     }
 }
 
-template <spk_finish Finish>
+template <spk_epilogue Epilogue>
 __global__ void __launch_bounds__(kThreads, 3) product_kernel(const __grid_constant__ Problem p) {
     if (!kHopperCode) return;
-    constexpr bool kBackward = Finish == SPK_THROUGH_GELU;
+    constexpr bool kBackward = Epilogue == SPK_THROUGH_GELU;
     Shared &shared = swizzle_aligned_shared<Shared>();
     int64_t first_row = int64_t(blockIdx.x / p.column_tiles) * kSide;
     int first_column = blockIdx.x % p.column_tiles * kSide, warp = warp_index(), lane = threadIdx.x % 32;
@@ -125,7 +125,7 @@ __global__ void __launch_bounds__(kThreads, 3) product_kernel(const __grid_const
     if (threadIdx.x < kSide) {
         const Part &part = p.part_with(first_column + threadIdx.x);
         int column = first_column + threadIdx.x - part.first;
-        sp_dtype dtype = Finish == SPK_ADD_RESIDUAL ? SP_F32 : SP_BF16;
+        sp_dtype dtype = Epilogue == SPK_ADD_RESIDUAL ? SP_F32 : SP_BF16;
         shared.bias[threadIdx.x] = part.bias && column < part.count ? load_as<float>(part.bias, dtype, column) : 0;
     }
     cp_async_wait<0>();
@@ -160,7 +160,7 @@ __global__ void __launch_bounds__(kThreads, 3) product_kernel(const __grid_const
     for (int c = 0; c < kSide; c += 16)
         stmatrix_x4(shared.x.at(16 * warp + lane % 16, c + lane / 16 * 8), rounded[c / 16]);
     __syncthreads();
-    finish_rows<Finish>(shared, p, first_row, first_column);
+    finish_rows<Epilogue>(shared, p, first_row, first_column);
 }
 
 bool has_vector_rows(spi_view matrix, bool transposed) {
@@ -173,20 +173,27 @@ bool has_vector_rows(spi_view matrix, bool transposed) {
 bool joint_product(const spk_joint_product *product) {
     constexpr int64_t kMostColumns = 1 << 16;
     const spi_view &x = product->x;
-    spk_finish finish = product->finish;
-    bool takes = x.dtype == SP_BF16 && hopper_code_runs() && (product->count > 1 || finish != SPK_STORE) &&
-                 x.size[1] > 0 && x.size[1] <= kSide && has_vector_rows(x, false) && is_aligned(product->other, 16);
-    Problem p = {static_cast<const bf16 *>(x.data), x.size[0], x.stride[0], int(x.size[1]), 0, {}, product->other};
+    spk_epilogue epilogue = product->epilogue;
+    bool takes = x.dtype == SP_BF16 && hopper_code_runs() && (product->count > 1 || epilogue != SPK_STORE) &&
+                 x.size[1] > 0 && x.size[1] <= kSide && has_vector_rows(x, false) &&
+                 is_aligned(spi_address(product->other), 16);
+    Problem p = {static_cast<const bf16 *>(spi_address(x.memory)),
+                 x.size[0],
+                 x.stride[0],
+                 int(x.size[1]),
+                 0,
+                 {},
+                 spi_address(product->other)};
     int columns = 0;
     for (Part &part : p.parts) part.first = INT32_MAX;
     for (int i = 0; takes && i < product->count; i++) {
         const spi_view &matrix = product->matrices[i];
         takes = matrix.size[1] % 8 == 0 && matrix.size[1] <= kMostColumns &&
-                has_vector_rows(matrix, finish != SPK_THROUGH_GELU);
-        p.parts[i] = {static_cast<const bf16 *>(matrix.data),
-                      product->biases[i],
-                      product->outs[i],
-                      matrix.stride[finish != SPK_THROUGH_GELU],
+                has_vector_rows(matrix, epilogue != SPK_THROUGH_GELU);
+        p.parts[i] = {static_cast<const bf16 *>(spi_address(matrix.memory)),
+                      spi_address(product->biases[i]),
+                      spi_address(product->outs[i]),
+                      matrix.stride[epilogue != SPK_THROUGH_GELU],
                       columns,
                       int(matrix.size[1])};
         if (takes) columns += p.parts[i].count;
@@ -196,6 +203,6 @@ bool joint_product(const spk_joint_product *product) {
     if (!takes || blocks > INT32_MAX) return false;
     void (*const kernels[])(Problem) = {product_kernel<SPK_STORE>, product_kernel<SPK_ADD_RESIDUAL>,
                                         product_kernel<SPK_ALSO_GELU>, product_kernel<SPK_THROUGH_GELU>};
-    launch(kernels[finish], unsigned(blocks), kThreads, sizeof(Shared), p);
+    launch(kernels[epilogue], unsigned(blocks), kThreads, sizeof(Shared), p);
     return true;
 }

@@ -92,7 +92,7 @@ struct Selection {
           keys(int(s.scores ? s.scores->size[2] : s.sk->size[1])),
           topk(int(s.index->size[2])),
           causal(s.causal),
-          index(static_cast<int *>(s.index->data)),
+          index(static_cast<int *>(spk_data(s.index))),
           capacity(round_up(spi_min(topk + topk / 2 + int64_t(64), keys), 32) + 32) {}
 
     __device__ int visible(int64_t query) const {

@@ -178,7 +178,7 @@ void run_masked(const Selector<bf16> &p) {
     });
 }
 
-void run(const spk_selector_problem *problem) {
+void over_listed_keys(const spk_selector_problem *problem) {
     if (problem->sq->dtype == SP_F64) return run_gathered<double>(*problem);
     if (problem->sq->dtype == SP_F32) return run_gathered<float>(*problem);
     Selector<bf16> p(*problem);
@@ -189,4 +189,4 @@ void run(const spk_selector_problem *problem) {
 
 }  // namespace
 
-const spk_selector_loss_kernels spk_selector_loss_cuda = {run, selector_loss_over_all_keys};
+const spk_selector_loss_kernels spk_selector_loss_cuda = {over_listed_keys, selector_loss_over_all_keys};

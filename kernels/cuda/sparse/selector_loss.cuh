@@ -23,11 +23,11 @@ struct Selector {
           slots(p.index ? p.index->size[2] : 0),
           width(p.sq->size[2]),
           scale(A(p.scale)),
-          index(p.index ? static_cast<const int *>(p.index->data) : nullptr),
-          target(static_cast<const A *>(p.target)),
-          losses(static_cast<A *>(p.losses)),
-          dsq(static_cast<A *>(p.dsq)),
-          dsk(static_cast<A *>(p.dsk)) {}
+          index(p.index ? static_cast<const int *>(spk_data(p.index)) : nullptr),
+          target(static_cast<const A *>(spi_address(p.target))),
+          losses(static_cast<A *>(spi_address(p.losses))),
+          dsq(static_cast<A *>(spi_address(p.dsq))),
+          dsk(static_cast<A *>(spi_address(p.dsk))) {}
 };
 
 // Calls store(offset, value) for the lane's values in the first `count` rows, as offsets into a contiguous matrix.

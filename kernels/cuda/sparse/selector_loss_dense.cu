@@ -25,10 +25,11 @@ const float *find_log_sums(const spi_view &q, const spi_view &k, double scale, b
     spi_view v = k, out = q;
     v.size[3] = out.size[3] = kValueWidth;
     spi_view_set_contiguous(&out, spi_view_shape(&out));
-    out.data = scratch<bf16>(rows * kValueWidth);
-    spk_dense_problem problem = {{&q, &k, &v, &out}, scale, causal, nullptr, 1, scratch<float>(2 * rows)};
+    out.memory = spi_memory_at(scratch<bf16>(rows * kValueWidth));
+    spk_dense_problem problem = {
+        {&q, &k, &v, &out}, scale, causal, nullptr, 1, spi_memory_at(scratch<float>(2 * rows))};
     if (!sp_error()) spk_dense_cuda.forward(&problem);
-    return sp_error() ? nullptr : static_cast<const float *>(problem.log_sums);
+    return sp_error() ? nullptr : static_cast<const float *>(spi_address(problem.log_sums));
 }
 
 spi_view as_one_head(spi_view view) {

@@ -27,8 +27,9 @@ size_t saved_bytes(const spk_sparse_problem *problem) {
     return spi_product(q->size, 3) * (q->dtype == SP_F64 ? sizeof(double) : sizeof(float));
 }
 
-void forward(const spk_sparse_problem *problem, void *mean_weights) {
-    void *log_sums = problem->saved ? problem->saved : spk_scratch(SP_CUDA, saved_bytes(problem));
+void forward(const spk_sparse_problem *problem, spi_memory mean_weights_memory) {
+    void *mean_weights = spi_address(mean_weights_memory);
+    void *log_sums = problem->saved.buffer ? spi_address(problem->saved) : spk_scratch(SP_CUDA, saved_bytes(problem));
     if (!log_sums) return;
     sp_dtype dtype = problem->heads.q->dtype;
     if (dtype == SP_F64) return general_forward<double>({*problem, log_sums}, static_cast<double *>(mean_weights));
@@ -41,13 +42,15 @@ void forward(const spk_sparse_problem *problem, void *mean_weights) {
 
 void backward(const spk_sparse_problem *problem, const spk_heads *gradients) {
     sp_dtype dtype = problem->heads.q->dtype;
-    if (dtype == SP_F64) return general_backward<double>({*problem, problem->saved}, Heads<double>(*gradients));
-    if (dtype == SP_F32) return general_backward<float>({*problem, problem->saved}, Heads<float>(*gradients));
+    if (dtype == SP_F64)
+        return general_backward<double>({*problem, spi_address(problem->saved)}, Heads<double>(*gradients));
+    if (dtype == SP_F32)
+        return general_backward<float>({*problem, spi_address(problem->saved)}, Heads<float>(*gradients));
     Way way = way_for(problem);
     auto run = way == Way::kMasked     ? masked_backward
                : way == Way::kGathered ? gathered_backward
                                        : general_backward<bf16>;
-    run({*problem, problem->saved}, Heads<bf16>(*gradients));
+    run({*problem, spi_address(problem->saved)}, Heads<bf16>(*gradients));
 }
 
 }  // namespace

@@ -15,7 +15,7 @@ struct Rows {
     Rows() = default;
     explicit Rows(const spi_view *view) {
         if (!view) return;
-        data = static_cast<T *>(view->data);
+        data = static_cast<T *>(spk_data(view));
         batch_stride = view->stride[0];
         head_stride = view->ndim == 4 ? view->stride[1] : 0;
         row_stride = view->stride[view->ndim - 2];
@@ -52,7 +52,7 @@ struct Sparse : Heads<T> {
           key_width(int(problem.heads.k->size[3])),
           value_width(problem.heads.v ? int(problem.heads.v->size[3]) : 0),
           scale(Acc<T>(problem.scale)),
-          index(static_cast<const int *>(problem.index->data)),
+          index(static_cast<const int *>(spk_data(problem.index))),
           ordered(problem.ordered),
           log_sums(static_cast<Acc<T> *>(log_sums)) {}
 

@@ -1,0 +1,43 @@
+#include "autograd/ops/plain.h"
+
+#include <math.h>
+
+#include "tensor/view.h"
+
+static sp_tensor *widened(sp_tensor *x) { return sp_cast(x, spi_sum_dtype(sp_dtype_of(x))); }
+
+// x with `by` in place of `value`.
+static sp_tensor *replaced(sp_tensor *x, double value, double by) {
+    return sp_where(sp_eq(x, sp_number(value)), sp_number(by), x);
+}
+
+// A row of nothing but -inf has a peak of 0 and a total of 1 here, and so gives zeros.
+sp_tensor *spi_plain_softmax(sp_tensor *x, int axis, bool take_log) {
+    sp_tensor *rows = sp_transpose(widened(x), axis, -1);
+    if (!sp_numel(x)) return sp_clone(x);
+    if (!sp_ndim(x)) rows = sp_unsqueeze(rows, 0);
+    sp_tensor *shifted = sp_sub(rows, sp_unsqueeze(replaced(sp_max(sp_detach(rows), -1), -INFINITY, 0), -1));
+    sp_tensor *powers = sp_exp(shifted), *total = sp_unsqueeze(replaced(sp_sum(powers, -1), 0, 1), -1);
+    rows = sp_cast(take_log ? sp_sub(shifted, sp_log(total)) : sp_div(powers, total), sp_dtype_of(x));
+    return sp_ndim(x) ? sp_transpose(rows, axis, -1) : sp_squeeze(rows, 0);
+}
+
+sp_tensor *spi_plain_cross_entropy(sp_tensor *logits, sp_tensor *target) {
+    target = sp_unsqueeze(target, -1);
+    sp_tensor *counts = sp_ne(target, sp_integer(SP_IGNORE)), *zero = sp_number(0);
+    sp_tensor *log_p = spi_plain_softmax(sp_where(counts, widened(logits), zero), -1, true);
+    sp_tensor *losses = sp_where(counts, sp_neg(sp_gather(log_p, -1, sp_where(counts, target, sp_integer(0)))), zero);
+    return sp_div(sp_sum(losses, SP_ALL_AXES), sp_sum(counts, SP_ALL_AXES));
+}
+
+static sp_tensor *row_mean(sp_tensor *x) { return sp_unsqueeze(sp_mean(x, -1), -1); }
+
+sp_tensor *spi_plain_norm(bool centred, sp_tensor *x, sp_tensor *weight, sp_tensor *bias, double eps) {
+    x = widened(x);
+    // Far from zero the first mean is rounded, and the second takes out what that leaves.
+    if (centred) x = sp_sub(x, row_mean(sp_detach(x)));
+    if (centred) x = sp_sub(x, row_mean(x));
+    x = sp_div(x, sp_sqrt(sp_add_scalar(row_mean(sp_mul(x, x)), eps)));
+    if (weight) x = sp_mul(x, weight);
+    return bias ? sp_add(x, bias) : x;
+}

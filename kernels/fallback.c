@@ -1,0 +1,184 @@
+#include "kernels/fallback.h"
+
+#include "kernels/index.h"
+#include "kernels/matmul.h"
+#include "kernels/optimizer.h"
+#include "kernels/pointwise.h"
+#include "kernels/random.h"
+#include "kernels/reduce.h"
+#include "kernels/rotary.h"
+#include "kernels/sort.h"
+
+static _Thread_local int64_t fallback_count;
+
+int64_t spk_fallback_count(void) { return fallback_count; }
+
+// The CPU's kernels, to run on what has been fetched; NULL if that has failed.
+static const spk_table *on_cpu(sp_dtype dtype) {
+    fallback_count++;
+    return sp_error() ? NULL : spk_cpu_backend.table_for(spk_kernel_dtype(SP_CPU, dtype));
+}
+
+// ---- Copies on the host, which last until the op ends. The op's device is the current one. ----
+
+static spi_memory fetch(spi_memory from, int64_t count, sp_dtype dtype) {
+    size_t bytes = (size_t)count * sp_dtype_size(dtype);
+    void *copy = from.buffer ? spk_scratch(SP_CPU, bytes) : NULL;
+    if (copy) spi_download(sp_current_device(), copy, from, bytes);
+    return spi_memory_at(copy);
+}
+
+static void send(spi_memory to, spi_memory copy, int64_t count, sp_dtype dtype) {
+    if (to.buffer) spi_upload(sp_current_device(), to, spi_address(copy), (size_t)count * sp_dtype_size(dtype));
+}
+
+// The elements from a view's first to its last. Outputs are fetched too, so that the gaps between theirs survive.
+static int64_t span_of(const spi_view *view) {
+    int64_t span = 1;
+    for (int axis = 0; axis < view->ndim; axis++) span += (view->size[axis] - 1) * view->stride[axis];
+    return spi_view_numel(view) ? span : 0;
+}
+
+static spi_view fetch_view(const spi_view *view) {
+    spi_view copy = *view;
+    copy.device = SP_CPU;
+    copy.memory = fetch(view->memory, span_of(view), view->dtype);
+    return copy;
+}
+
+static void send_view(const spi_view *to, const spi_view *copy) {
+    send(to->memory, copy->memory, span_of(to), to->dtype);
+}
+
+enum { STATE_WORDS = sizeof(spi_device_state) / sizeof(int64_t) };
+
+// ---- The families ----
+
+static void map(const spk_map *given) {
+    spk_map host = *given;
+    spi_view out = fetch_view(given->out), operands[SPK_OPERANDS];
+    host.out = &out;
+    for (int i = 0; i < SPK_OPERANDS; i++) {
+        if (!given->operands[i].view) continue;
+        operands[i] = fetch_view(given->operands[i].view);
+        host.operands[i].view = &operands[i];
+    }
+    const spk_table *cpu = on_cpu(given->compute);
+    if (cpu) cpu->pointwise->map(&host);
+    send_view(given->out, &out);
+}
+
+static spk_reduction fetch_reduction(spk_reduction r) {
+    r.x = fetch(r.x, r.outer * r.length * r.inner, r.dtype);
+    return r;
+}
+
+static void sum(const spk_reduction *given, double scale, bool accumulate, spi_memory out) {
+    spk_reduction host = fetch_reduction(*given);
+    spi_memory sums = fetch(out, host.outer * host.inner, host.dtype);
+    const spk_table *cpu = on_cpu(host.dtype);
+    if (cpu) cpu->reduce->sum(&host, scale, accumulate, sums);
+    send(out, sums, host.outer * host.inner, host.dtype);
+}
+
+static void arg_extreme(const spk_reduction *given, bool smallest, spi_memory out) {
+    spk_reduction host = fetch_reduction(*given);
+    spi_memory positions = fetch(out, host.outer * host.inner, SP_I64);
+    const spk_table *cpu = on_cpu(host.dtype);
+    if (cpu) cpu->reduce->arg_extreme(&host, smallest, positions);
+    send(out, positions, host.outer * host.inner, SP_I64);
+}
+
+static void gather_or_scatter(const spk_indexing *given, bool scatters) {
+    spi_view table = fetch_view(given->table), index = fetch_view(given->index), picked = fetch_view(given->picked);
+    spk_indexing host = {&table, &index, &picked, fetch(given->state, STATE_WORDS, SP_I64)};
+    const spk_table *cpu = on_cpu(table.dtype);
+    if (cpu) (scatters ? cpu->index->scatter_add : cpu->index->gather)(&host);
+    send_view(scatters ? given->table : given->picked, scatters ? &table : &picked);
+    send(given->state, host.state, STATE_WORDS, SP_I64);
+}
+
+static void gather(const spk_indexing *given) { gather_or_scatter(given, false); }
+static void scatter_add(const spk_indexing *given) { gather_or_scatter(given, true); }
+
+static void argsort(const spi_view *given, bool descending, spi_memory out) {
+    spi_view x = fetch_view(given);
+    spi_memory order = fetch(out, spi_view_numel(&x), SP_I64);
+    const spk_table *cpu = on_cpu(x.dtype);
+    if (cpu) cpu->sort->argsort(&x, descending, order);
+    send(out, order, spi_view_numel(&x), SP_I64);
+}
+
+static void fill(const spk_draw *given, const spi_view *out) {
+    spk_draw host = *given;
+    host.state = fetch(given->state, STATE_WORDS, SP_I64);
+    spi_view drawn = fetch_view(out);
+    const spk_table *cpu = on_cpu(out->dtype);
+    if (cpu) cpu->random->fill(&host, &drawn);
+    send_view(out, &drawn);
+}
+
+static void multiply(const spk_product *given) {
+    spi_view a = fetch_view(given->a), b = fetch_view(given->b), out = fetch_view(given->out);
+    spk_product host = {&a, &b, &out, fetch(given->bias, out.size[2], out.dtype),
+                        fetch(given->addend, spi_view_numel(&out), out.dtype)};
+    const spk_table *cpu = on_cpu(a.dtype);
+    if (cpu) cpu->matmul->multiply(&host);
+    send_view(given->out, &out);
+}
+
+static void rotate(const spk_rotation *rotation, const spi_view *given, const spi_view *out) {
+    spi_view x = fetch_view(given), rotated = fetch_view(out);
+    const spk_table *cpu = on_cpu(x.dtype);
+    if (cpu) cpu->rotary->rotate(rotation, &x, &rotated);
+    send_view(out, &rotated);
+}
+
+static void step(sp_dtype dtype, const spk_parameter *parameters, int count, const spk_update_rule *given) {
+    bool is_wide = spi_holds_dtype(sp_current_device(), SP_F64);
+    const void *rate = spi_address(fetch(given->rate, 1, is_wide ? SP_F64 : SP_F32));
+    spk_update_rule rule = *given;
+    rule.state = fetch(given->state, STATE_WORDS, SP_I64);
+    if (sp_error()) return;
+    double wide_rate = is_wide ? *(const double *)rate : *(const float *)rate;
+    rule.rate = spi_memory_at(&wide_rate);
+    for (const spk_parameter *p = parameters; p < parameters + count; p++) {
+        spk_parameter host = *p;
+        host.value = fetch(p->value, p->count, dtype);
+        host.grad = fetch(p->grad, p->count, dtype);
+        host.first_moment = fetch(p->first_moment, p->count, dtype);
+        host.second_moment = fetch(p->second_moment, p->count, dtype);
+        host.direction = fetch(p->direction, p->count, dtype);
+        host.step = fetch(p->step, 1, SP_I64);
+        const spk_table *cpu = on_cpu(dtype);
+        if (cpu) cpu->optimizer->step(dtype, &host, 1, &rule);
+        send(p->value, host.value, p->count, dtype);
+        send(p->first_moment, host.first_moment, p->count, dtype);
+        send(p->second_moment, host.second_moment, p->count, dtype);
+        send(p->step, host.step, 1, SP_I64);
+    }
+}
+
+static void clip(sp_dtype dtype, const spk_parameter *parameters, int count, double max_norm, spi_memory out) {
+    spk_parameter *host = spk_scratch(SP_CPU, (size_t)count * sizeof *host);
+    if (!host) return;
+    for (int i = 0; i < count; i++)
+        host[i] = (spk_parameter){.grad = fetch(parameters[i].grad, parameters[i].count, dtype),
+                                  .count = parameters[i].count};
+    spi_memory norm = fetch(out, 1, dtype);
+    const spk_table *cpu = on_cpu(dtype);
+    if (cpu) cpu->optimizer->clip(dtype, host, count, max_norm, norm);
+    for (int i = 0; i < count; i++) send(parameters[i].grad, host[i].grad, host[i].count, dtype);
+    send(out, norm, 1, dtype);
+}
+
+const spk_table spk_fallbacks = {
+    .pointwise = &(const spk_pointwise_kernels){map},
+    .reduce = &(const spk_reduce_kernels){sum, arg_extreme},
+    .index = &(const spk_index_kernels){gather, scatter_add},
+    .sort = &(const spk_sort_kernels){argsort},
+    .random = &(const spk_random_kernels){fill},
+    .matmul = &(const spk_matmul_kernels){.multiply = multiply},
+    .rotary = &(const spk_rotary_kernels){rotate},
+    .optimizer = &(const spk_optimizer_kernels){step, clip},
+};

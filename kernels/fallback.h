@@ -1,0 +1,12 @@
+// Stand-ins for the families that a device lacks: they fetch the arguments, run the CPU's kernel, and send the results.
+#ifndef SPOOL_KERNELS_FALLBACK_H
+#define SPOOL_KERNELS_FALLBACK_H
+
+#include "kernels/table.h"
+
+extern const spk_table spk_fallbacks;
+
+// How many of them the calling thread has run.
+int64_t spk_fallback_count(void);
+
+#endif

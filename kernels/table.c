@@ -1,0 +1,28 @@
+#include "kernels/table.h"
+
+#include "kernels/fallback.h"
+
+const spk_backend *spk_backends[SPI_DEVICES] = {
+    [SP_CPU] = &spk_cpu_backend,
+#ifdef SPOOL_CUDA
+    [SP_CUDA] = &spk_cuda_backend,
+#endif
+};
+
+spk_table spk_kernels_for(sp_device device, sp_dtype dtype) {
+    spk_table table = *spk_backends[device]->table_for(spk_kernel_dtype(device, dtype));
+    if (!table.pointwise) table.pointwise = spk_fallbacks.pointwise;
+    if (!table.reduce) table.reduce = spk_fallbacks.reduce;
+    if (!table.index) table.index = spk_fallbacks.index;
+    if (!table.sort) table.sort = spk_fallbacks.sort;
+    if (!table.random) table.random = spk_fallbacks.random;
+    if (!table.matmul) table.matmul = spk_fallbacks.matmul;
+    if (!table.rotary) table.rotary = spk_fallbacks.rotary;
+    if (!table.optimizer) table.optimizer = spk_fallbacks.optimizer;
+    return table;
+}
+
+sp_dtype spk_kernel_dtype(sp_device device, sp_dtype dtype) {
+    if (!spi_is_float(dtype)) return SP_I64;
+    return spk_backends[device]->takes_bf16 ? dtype : spi_sum_dtype(dtype);
+}
