@@ -6,12 +6,17 @@
 
 namespace dense {
 
+// nvcc 12.0 to 12.8 crash on an alias template that spells out an array.
+template <typename T, int N>
+struct Quads {
+    using Array = T[N][4];
+};
 // The lane's element [n][e] of f32 sums is in row lane_row(e / 2) and column lane_column(n) + e % 2.
 template <int Columns>
-using Sums = float[Columns / 8][4];
+using Sums = typename Quads<float, Columns / 8>::Array;
 // The same rows in bf16, as the left operand of a product: [n] has columns 16n .. 16n + 15.
 template <int Columns>
-using Operand = uint32_t[Columns / 16][4];
+using Operand = typename Quads<uint32_t, Columns / 16>::Array;
 
 __device__ __forceinline__ int lane_row(int half) { return threadIdx.x % 32 / 4 + 8 * half; }
 __device__ __forceinline__ int lane_column(int n) { return 8 * n + threadIdx.x % 4 * 2; }
