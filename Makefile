@@ -39,7 +39,7 @@ LIBS = $(DEPS_LDFLAGS) $(JANSSON_LIBS) -fopenmp -lm $(BACKEND_LIBS)
 
 SOURCES := $(wildcard tensor/*.c kernels/*.c autograd/*.c autograd/*/*.c nn/*.c nn/*/*.c) tensor/drivers/cpu.c \
            kernels/cpu/backend.c kernels/collectives/communicator.c
-CUDA_SOURCES := tensor/drivers/cuda.c kernels/cuda/table.c $(wildcard kernels/cuda/*.cu kernels/cuda/*/*.cu)
+CUDA_SOURCES := kernels/cuda/table.c $(wildcard tensor/drivers/cuda*.c* kernels/cuda/*.cu kernels/cuda/*/*.cu)
 
 ifeq ($(CUDA),1)
 SOURCES += $(CUDA_SOURCES)

@@ -27,9 +27,14 @@ typedef struct {
 static _Thread_local slot slots[SPI_DEVICES];
 static _Thread_local sp_random_state random_state;
 
-bool sp_has_device(sp_device device) {
-    return (unsigned)device < SPI_DEVICES && spi_drivers[device] && spi_drivers[device]->present();
+const char *sp_device_unavailable_reason(sp_device device) {
+    if ((unsigned)device >= SPI_DEVICES) return "there is no such device";
+    const spi_driver *driver = spi_drivers[device];
+    if (!driver) return "spool was built without CUDA (make CUDA=1)";
+    return driver->unavailable_reason ? driver->unavailable_reason() : NULL;
 }
+
+bool sp_has_device(sp_device device) { return !sp_device_unavailable_reason(device); }
 
 sp_device sp_best_device(void) { return sp_has_device(SP_CUDA) ? SP_CUDA : SP_CPU; }
 
@@ -39,9 +44,8 @@ const char *sp_device_name(sp_device device) {
 
 bool spi_check_device(sp_device device) {
     if (sp_has_device(device)) return true;
-    if (device != SP_CUDA) return sp_fail("there is no device %d", (int)device);
-    return sp_fail("cuda is not available: %s",
-                   spi_drivers[device] ? "no usable GPU was found" : "spool was built without it (make CUDA=1)");
+    if ((unsigned)device >= SPI_DEVICES) return sp_fail("there is no device %d", (int)device);
+    return sp_fail("%s is not available: %s", sp_device_name(device), sp_device_unavailable_reason(device));
 }
 
 bool spi_check_dtype_on(sp_device device, sp_dtype dtype) {

@@ -91,6 +91,8 @@ void sp_use_nan_search(bool on);
 // GPU tensor.
 
 bool sp_has_device(sp_device device);
+// Why not, as in "no NVIDIA driver is installed"; NULL if the device can be used. It records no error.
+const char *sp_device_unavailable_reason(sp_device device);
 sp_device sp_best_device(void);  // CUDA if the library was built with it and a GPU is present
 sp_device sp_current_device(void);
 const char *sp_device_name(sp_device device);  // "cpu", "cuda"

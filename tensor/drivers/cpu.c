@@ -7,8 +7,6 @@
 
 enum { CACHE_LINE = 64, HUGE_PAGE = 2 << 20 };
 
-static bool present(void) { return true; }
-
 static void *allocate(size_t bytes) {
     void *memory = NULL;
     if (posix_memalign(&memory, bytes >= HUGE_PAGE ? HUGE_PAGE : CACHE_LINE, bytes) != 0) return NULL;
@@ -30,7 +28,6 @@ static bool download(void *host, spi_memory from, size_t bytes, void *stream) {
 const spi_driver spi_cpu_driver = {
     .name = "cpu",
     .has_addresses = true,
-    .present = present,
     .allocate = allocate,
     .free = free,
     .upload = upload,

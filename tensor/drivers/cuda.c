@@ -1,37 +1,9 @@
 // The CUDA driver: memory, streams, copies and graphs.
 #include "tensor/drivers/cuda.h"
 
-#include <pthread.h>
 #include <string.h>
 
 #include "tensor/drivers/driver.h"
-
-static bool gpu_looked_for, gpu_found;
-static int chosen_gpu = -1;  // CUDA's current device, unless one is chosen
-
-static bool cuda_choose(int position) {
-    if (gpu_looked_for) return sp_fail("a GPU was already asked for; call this first");
-    chosen_gpu = position;
-    return true;
-}
-
-// CUDA keeps a current device for each thread.
-static bool enter_gpu(void) { return chosen_gpu < 0 || cudaSetDevice(chosen_gpu) == cudaSuccess; }
-
-static void look_for_gpu(void) {
-    int count = 0, device = 0, major = 0;
-    gpu_looked_for = true;
-    if (chosen_gpu > 0 && cudaGetDeviceCount(&count) == cudaSuccess && count) chosen_gpu %= count;
-    gpu_found = enter_gpu() && cudaGetDevice(&device) == cudaSuccess &&
-                cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device) == cudaSuccess && major >= 8;
-    cudaGetLastError();
-}
-
-static bool cuda_present(void) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, look_for_gpu);
-    return gpu_found;
-}
 
 static void *cuda_allocate(size_t bytes) {
     void *memory = NULL;
@@ -106,7 +78,7 @@ static bool cuda_download(void *host, spi_memory from, size_t bytes, void *strea
 
 static void *cuda_stream_new(void) {
     cudaStream_t stream = NULL;
-    enter_gpu();
+    spi_cuda_enter();
     return cuda_ok(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "starting the GPU") ? stream : NULL;
 }
 
@@ -140,8 +112,8 @@ static void cuda_graph_free(void *graph) { cudaGraphExecDestroy(graph); }
 const spi_driver spi_cuda_driver = {
     .name = "cuda",
     .has_addresses = true,
-    .present = cuda_present,
-    .choose = cuda_choose,
+    .unavailable_reason = spi_cuda_unavailable_reason,
+    .choose = spi_cuda_choose,
     .allocate = cuda_allocate,
     .free = cuda_free,
     .stream_new = cuda_stream_new,

@@ -12,8 +12,9 @@ extern "C" {
 typedef struct {
     const char *name;
     bool lacks_dtype[SPI_DTYPES];
-    bool has_addresses;     // whether its buffers are addresses, which programs may be given
-    bool (*present)(void);  // cheap after the first call
+    bool has_addresses;  // whether its buffers are addresses, which programs may be given
+    // Returns NULL if the device can be used, and is cheap after the first call. NULL where it always can.
+    const char *(*unavailable_reason)(void);
     // Makes the process use this one of the machine's devices, modulo their count. Fails once one is in use.
     // NULL where there is only one.
     bool (*choose)(int position);

@@ -3,13 +3,18 @@
 #include <stddef.h>
 
 #define SP_CUDA_EMULATED 1
+#define CUDART_VERSION 13000
 
 typedef enum {
     cudaSuccess = 0,
     cudaErrorInvalidValue = 1,
     cudaErrorMemoryAllocation = 2,
     cudaErrorInvalidConfiguration = 9,
+    cudaErrorInsufficientDriver = 35,
+    cudaErrorInvalidDeviceFunction = 98,
     cudaErrorInvalidDevice = 101,
+    cudaErrorNoKernelImageForDevice = 209,
+    cudaErrorUnsupportedPtxVersion = 222,
 } cudaError_t;
 typedef enum {
     cudaMemcpyHostToDevice = 1,
@@ -40,6 +45,7 @@ typedef struct CUstream_st *cudaStream_t, *cudaEvent_t;
 typedef struct CUgraph_st *cudaGraph_t, *cudaGraphExec_t;
 struct cudaFuncAttributes {
     size_t sharedSizeBytes;
+    int maxThreadsPerBlock, ptxVersion;
 };
 
 #ifdef __cplusplus
@@ -59,6 +65,7 @@ extern "C" {
 
 const char *cudaGetErrorString(cudaError_t error);
 cudaError_t cudaGetLastError(void);
+cudaError_t cudaDriverGetVersion(int *version);
 cudaError_t cudaGetDeviceCount(int *count);
 cudaError_t cudaGetDevice(int *device);
 cudaError_t cudaSetDevice(int device);

@@ -13,8 +13,6 @@ typedef struct {
 // Between a buffer and its handle, either way. A handle taken for an address crashes.
 static void *flipped(void *pointer) { return (void *)~(uintptr_t)pointer; }
 
-static bool present(void) { return true; }
-
 static void *allocate(size_t size) {
     buffer *made = malloc(sizeof *made + size);
     if (!made) return NULL;
@@ -48,12 +46,8 @@ static const spk_table *table_for(sp_dtype dtype) {
 }
 
 void install_bare_device(bool all_dtypes) {
-    static spi_driver driver = {.name = "bare",
-                                .present = present,
-                                .allocate = allocate,
-                                .free = release,
-                                .upload = upload,
-                                .download = download};
+    static spi_driver driver = {
+        .name = "bare", .allocate = allocate, .free = release, .upload = upload, .download = download};
     static const spk_backend backend = {.table_for = table_for};
     driver.lacks_dtype[SP_F64] = driver.lacks_dtype[SP_BF16] = !all_dtypes;
     spi_drivers[SP_CUDA] = &driver;

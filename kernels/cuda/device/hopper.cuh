@@ -1,5 +1,5 @@
 // Thin wrappers for what Hopper adds: barriers in shared memory, the bulk copy engine, and wgmma. tests/emulator/ has a
-// CPU twin of each, so include this file as "kernels/cuda/device/hopper.cuh", by its full path.
+// CPU version of each, so include this file as "kernels/cuda/device/hopper.cuh", by its full path.
 //
 // wgmma exists only in the sm_90a target. Kernels keep their bodies under `if (kHopperCode)`, and are
 // launched only if hopper_code_runs().
@@ -7,6 +7,7 @@
 #include <cuda.h>
 
 #include "kernels/cuda/device/ptx.cuh"
+#include "tensor/drivers/cuda.h"
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 constexpr bool kHopperCode = true;
@@ -14,14 +15,8 @@ constexpr bool kHopperCode = true;
 constexpr bool kHopperCode = false;
 #endif
 
-static __global__ __launch_bounds__(kHopperCode ? 64 : 32) void hopper_probe() {}
-
-// Whether the driver chose the sm_90a code for this GPU. The probe's launch bounds tell which version it loaded.
-static inline bool hopper_code_runs() {
-    static thread_local cudaFuncAttributes probe;
-    if (!probe.maxThreadsPerBlock && cudaFuncGetAttributes(&probe, hopper_probe) != cudaSuccess) cudaGetLastError();
-    return probe.maxThreadsPerBlock == 64;
-}
+// Whether the driver chose the sm_90a code for this GPU.
+inline bool hopper_code_runs() { return spi_cuda_gpu.hopper_code; }
 
 // The same answer inside a kernel that has code for both kinds of GPU.
 __device__ constexpr bool runs_on_hopper() { return kHopperCode; }

@@ -1,10 +1,10 @@
 // Stands in for the project's kernels/cuda/device/hopper.cuh, which documents each function.
 #pragma once
 #include "kernels/cuda/device/ptx.cuh"
+#include "tensor/drivers/cuda.h"
 
 constexpr bool kHopperCode = true;
-// SPOOL_EMULATOR_AMPERE=1 takes the paths of GPUs without wgmma.
-inline bool hopper_code_runs() { return !getenv("SPOOL_EMULATOR_AMPERE"); }
+inline bool hopper_code_runs() { return spi_cuda_gpu.hopper_code; }
 inline bool runs_on_hopper() { return hopper_code_runs(); }
 
 template <typename T>
