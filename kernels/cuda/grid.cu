@@ -4,8 +4,10 @@
 // that own it, so there are no atomics.
 #include <algorithm>
 
+#include "kernels/cuda/device/elements.cuh"
 #include "kernels/cuda/device/launch.cuh"
 #include "kernels/cuda/device/ptx.cuh"
+#include "kernels/cuda/device/warp.cuh"
 #include "kernels/grid.h"
 
 namespace {

@@ -1,5 +1,6 @@
 // The formulas of pointwise_ops.h on a GPU.
 #pragma once
+#include "kernels/cuda/device/elements.cuh"
 #include "kernels/cuda/device/launch.cuh"
 #include "kernels/cuda/device/ptx.cuh"
 #include "kernels/pointwise.h"

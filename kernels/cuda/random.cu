@@ -1,4 +1,5 @@
 // Random fills. The numbers come from the code in random.h, which the CPU runs too.
+#include "kernels/cuda/device/elements.cuh"
 #include "kernels/cuda/device/launch.cuh"
 #include "kernels/random.h"
 

@@ -6,7 +6,9 @@
 //     lift(element, position)       the State of one element; given a State, it returns that
 //     finish(State, outer, inner)   stores a result
 #pragma once
+#include "kernels/cuda/device/elements.cuh"
 #include "kernels/cuda/device/launch.cuh"
+#include "kernels/cuda/device/warp.cuh"
 
 constexpr int kReduceThreads = 256, kReduceBatch = 8;
 

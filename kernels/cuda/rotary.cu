@@ -1,4 +1,5 @@
 // Rotary positions.
+#include "kernels/cuda/device/elements.cuh"
 #include "kernels/cuda/device/launch.cuh"
 #include "kernels/rotary.h"
 

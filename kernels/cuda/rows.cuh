@@ -1,7 +1,9 @@
 // For kernels that make a few passes over each row of a matrix. A team of blockDim.x threads takes a row, and a block
 // has blockDim.y teams. Only the first pass comes from memory: the others find the row in the cache.
 #pragma once
+#include "kernels/cuda/device/elements.cuh"
 #include "kernels/cuda/device/launch.cuh"
+#include "kernels/cuda/device/warp.cuh"
 
 constexpr int kMaxTeam = 512;
 

@@ -1,5 +1,6 @@
 // A stable merge sort in which every element finds its own place: by counting in short runs, and then by a binary
 // search in the run that it is merged with.
+#include "kernels/cuda/device/elements.cuh"
 #include "kernels/cuda/device/launch.cuh"
 #include "kernels/sort.h"
 

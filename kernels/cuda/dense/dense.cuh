@@ -7,7 +7,9 @@
 #pragma once
 #include <float.h>
 
+#include "kernels/cuda/device/elements.cuh"
 #include "kernels/cuda/device/launch.cuh"
+#include "kernels/cuda/device/warp.cuh"
 #include "kernels/dense.h"
 
 namespace dense {

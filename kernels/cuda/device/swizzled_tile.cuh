@@ -1,7 +1,9 @@
 // Warpgroups, and the tiles in shared memory that their wgmma and the copy engine take.
 #pragma once
+#include "kernels/cuda/device/elements.cuh"
 #include "kernels/cuda/device/hopper.cuh"
 #include "kernels/cuda/device/launch.cuh"
+#include "kernels/cuda/device/warp.cuh"
 
 constexpr int kGroupThreads = 128, kGroupWarps = 4, kGroupRows = 64;  // of a warpgroup
 constexpr int kPanel = 64;                                            // the columns in a swizzled row

@@ -1,6 +1,8 @@
 // A sparse attention problem as the CUDA kernels see it, and the three ways to run one.
 #pragma once
+#include "kernels/cuda/device/elements.cuh"
 #include "kernels/cuda/device/launch.cuh"
+#include "kernels/cuda/device/warp.cuh"
 #include "kernels/sparse.h"
 
 __device__ __forceinline__ int lane_id() { return threadIdx.x % 32; }

@@ -1,0 +1,54 @@
+// Reductions over a warp or a block. All its threads must call them, and all get the same bits.
+#pragma once
+#include <cuda_runtime.h>
+
+constexpr unsigned kFullWarp = 0xffffffffu;
+
+struct Sum {
+    template <typename T>
+    __device__ T operator()(T a, T b) const {
+        return a + b;
+    }
+};
+struct Max {  // passes over NaN
+    template <typename T>
+    __device__ T operator()(T a, T b) const {
+        return max(a, b);
+    }
+};
+
+// Over each aligned group of `width` lanes, a power of two.
+template <typename T, typename Op>
+__device__ __forceinline__ T warp_reduce(T value, Op op, int width = 32) {
+#pragma unroll
+    for (int flip = 16; flip > 0; flip /= 2)
+        if (flip < width) value = op(value, __shfl_xor_sync(kFullWarp, value, flip));
+    return value;
+}
+
+// For one-dimensional blocks of whole warps.
+template <typename T, typename Op>
+__device__ __forceinline__ T block_reduce(T value, Op op) {
+    __shared__ T of_warp[32];
+    value = warp_reduce(value, op);
+    if (blockDim.x == 32) return value;
+    __syncthreads();  // an earlier call may still be reading
+    if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
+    __syncthreads();
+    value = of_warp[0];
+    for (unsigned w = 1; w < blockDim.x / 32; w++) value = op(value, of_warp[w]);
+    return value;
+}
+
+template <typename T>
+__device__ __forceinline__ T warp_sum(T value, int width = 32) {
+    return warp_reduce(value, Sum(), width);
+}
+template <typename T>
+__device__ __forceinline__ T warp_max(T value, int width = 32) {
+    return warp_reduce(value, Max(), width);
+}
+template <typename T>
+__device__ __forceinline__ T block_sum(T value) {
+    return block_reduce(value, Sum());
+}
