@@ -35,7 +35,8 @@ int main(int argc, char **argv) {
         {"--device", "cpu|cuda", "the GPU runs bf16 (rho and ops: f32); the CPU runs f32, at smaller sizes",
          .choice = &device},
         {"--only", "TEXT", "measure only the lines whose shape or peer holds this text", .text = &options.only},
-        {"--graph", NULL, "replay each step as a CUDA graph, so that launches cost nothing", .on = &options.graph},
+        {"--graph", NULL, "replay each step as a CUDA graph, so that launches cost nothing; no MiB",
+         .on = &options.graph},
         {"--profile", NULL, "after each line, print one step's time by op to standard error", .on = &options.profile},
         {0},
     };

@@ -94,7 +94,8 @@ void measure(const bench_line *line, const bench_options *options) {
         failed++;
     } else {
         printf("\"ms\": %.4f", 1e3 * seconds);
-        if (options->gpu) printf(", \"mib\": %zu", sp_peak_bytes(SP_CUDA) >> 20);
+        // What a replay uses was allocated while it was captured, before the peak was reset.
+        if (options->gpu && !m.graph) printf(", \"mib\": %zu", sp_peak_bytes(SP_CUDA) >> 20);
     }
     printf("}\n");
     fflush(stdout);
