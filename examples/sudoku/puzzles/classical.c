@@ -2,6 +2,7 @@
 // that in octal each digit is one row of one box.
 #include "classical.h"
 
+#include "exact_cover.h"
 #include "symmetry.h"
 
 enum { WHOLE_BAND = 0777777777, FIRST_ROW = 0777, FIRST_BOX = 0007007007, FIRST_COLUMN = 0001001001 };
@@ -15,6 +16,8 @@ typedef struct {
 typedef struct {
     int found, limit;
     board *first;
+    int64_t nodes_left;  // below 0, the search has given up
+    bool prune;          // enter only the branches that exact_cover_exists finds a solution in
 } solutions;
 
 // Rules the digit out of the cell's row and box. narrow_digit then draws the other consequences.
@@ -131,9 +134,18 @@ static int busiest_cell(const candidates *c, const uint32_t choices[3]) {
     return best;
 }
 
+static bool is_solvable(const candidates *c) {
+    uint16_t allowed[CELLS] = {0};
+    for (int cell = 0; cell < CELLS; cell++) {
+        for (int digit = 0; digit < 9; digit++)
+            allowed[cell] |= (c->places[cell / 27][digit] >> cell % 27 & 1) << digit;
+    }
+    return exact_cover_exists(allowed);
+}
+
 static void search(candidates *c, solutions *s) {
     uint32_t pairs[3];
-    if (!deduce(c, pairs)) return;
+    if (--s->nodes_left < 0 || !deduce(c, pairs) || (s->prune && !is_solvable(c))) return;
     if (!(c->open[0] | c->open[1] | c->open[2])) {
         record_solution(c, s);
         return;
@@ -163,9 +175,16 @@ static candidates candidates_of(const board *puzzle) {
     return c;
 }
 
+// Pruning makes a node far dearer, so it waits until plain search has taken more nodes than hard puzzles need. The
+// solutions come in the same order either way.
 int classical_solve(const board *puzzle, int limit, board *solution) {
+    enum { PLAIN_NODES = 5000 };
     candidates c = candidates_of(puzzle);
-    solutions s = {.limit = limit, .first = solution};
+    solutions s = {.limit = limit, .first = solution, .nodes_left = PLAIN_NODES};
+    search(&c, &s);
+    if (s.nodes_left >= 0) return s.found;
+    c = candidates_of(puzzle);
+    s = (solutions){.limit = limit, .first = solution, .nodes_left = INT64_MAX, .prune = true};
     search(&c, &s);
     return s.found;
 }
@@ -174,7 +193,7 @@ int classical_solve(const board *puzzle, int limit, board *solution) {
 static bool has_other_solution(const board *puzzle, int cell, int digit) {
     board other;
     candidates c = candidates_of(puzzle);
-    solutions s = {.limit = 1, .first = &other};
+    solutions s = {.limit = 1, .first = &other, .nodes_left = INT64_MAX};
     c.places[cell / 27][digit - 1] &= ~(1U << cell % 27);
     search(&c, &s);
     return s.found > 0;

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "examples/sudoku/puzzles/classical.h"
+#include "examples/sudoku/puzzles/exact_cover.h"
 #include "examples/sudoku/puzzles/puzzles.h"
 #include "examples/sudoku/puzzles/symmetry.h"
 #include "tests/examples/sudoku/samples.h"
@@ -52,6 +53,41 @@ START_TEST(counts_solutions_as_backtracking_does) {
     const int cell = (int)rng_below(&generator, CELLS);
     if (!clues.cell[cell]) clues.cell[cell] = (uint8_t)__builtin_ctz(~digits_seen_from(&clues, cell));  // maybe wrong
     ck_assert_int_eq(classical_solve(&clues, 500, &solution), count_solutions(clues, 500));
+    uint16_t allowed[CELLS];
+    for (int i = 0; i < CELLS; i++) allowed[i] = clues.cell[i] ? 1U << (clues.cell[i] - 1) : 0777;
+    ck_assert_int_eq(exact_cover_exists(allowed), count_solutions(clues, 1));
+}
+END_TEST
+
+// Plain backtracking takes hours over some of their symmetries. The second is from Peter Norvig's essay on sudoku.
+static const char *const sparse_without_solution[] = {
+    "......2........4.................9....................24.9............5.........7",
+    ".....5.8....6.1.43..........1.5........1.6...3.......553.....61........4.........",
+};
+
+START_TEST(refutes_a_sparse_puzzle_under_any_symmetry) {
+    rng generator = rng_new(4, 0);
+    const board clues = board_of(sparse_without_solution[_i]);
+    for (int i = 0; i < 50; i++) {
+        const symmetry s = symmetry_random(&generator);
+        board moved = symmetry_apply(&s, &clues), solution;
+        ck_assert_int_eq(classical_solve(&moved, 2, &solution), 0);
+    }
+}
+END_TEST
+
+// A saved run depends on both. The values are those of release 0.1.0, whose search was long for this puzzle.
+START_TEST(labels_and_generates_as_the_first_release_did) {
+    board clues = board_of("............6.....9..1....7.1........85.......2....169............9.....3........"),
+          solution;
+    char text[CELLS + 1];
+    ck_assert_int_eq(classical_solve(&clues, 2, &solution), 2);
+    ck_assert_str_eq(board_format(&solution, text),
+                     "146379258237658491958124637719263584685491372423587169594716823861932745372845916");
+    rng generator = rng_new(7, 0);
+    classical_generate(&generator, &clues, &solution);
+    ck_assert_str_eq(board_format(&clues, text),
+                     ".7..4......87.924.1...8.......9...5..6....3..5.3.2...8..........9......5..426.7.3");
 }
 END_TEST
 
@@ -128,6 +164,8 @@ END_TEST
 void add_tests(void) {
     add_cpu_test(finds_the_published_solution, 3);
     add_cpu_test(counts_solutions_as_backtracking_does, 30);
+    add_cpu_test(refutes_a_sparse_puzzle_under_any_symmetry, 2);
+    add_cpu_test(labels_and_generates_as_the_first_release_did, 1);
     add_cpu_test(labelling_names_the_puzzle_without_a_solution, 1);
     add_cpu_test(generated_puzzles_are_minimal, 4);
     add_cpu_test(a_seed_gives_the_same_puzzles_at_any_thread_count, 1);
