@@ -195,7 +195,7 @@ ifneq ($(PCRE2_LIBS),)
 $(BUILD)/gpt2: $(GPT2) $(TRAINING) $(CLI)
 $(BUILD)/gpt2: private LIBS += $(PCRE2_LIBS)
 $(GPT2): INCLUDES += $(PCRE2_CFLAGS)
-$(addprefix $(BUILD)/tests/examples/,gpt2/gpt2_test runs_test jobs_test): | $(BUILD)/gpt2
+$(addprefix $(BUILD)/tests/examples/,gpt2/gpt2_test outputs_test runs_test jobs_test): | $(BUILD)/gpt2
 else
 all test $(BUILD)/gpt2: no-pcre2
 $(BUILD)/gpt2: ; @false

@@ -7,6 +7,7 @@
 
 #include "../cli/command.h"
 #include "../cli/flags.h"
+#include "../cli/outputs.h"
 
 typedef struct {
     const char *features, *labels, *out;
@@ -159,5 +160,8 @@ int main(int argc, char **argv) {
 
     sp_scope scope = command_begin(device);
     sp_use_mixed_precision(false);
-    return command_end(scope, command.name, check_writable(o.out) && train(&o));
+    output_list outputs = {0};
+    const bool ok = outputs_add(&outputs, "--out", o.out, OUTPUT_SAVED) && outputs_check_input(&outputs, o.features) &&
+                    outputs_check_input(&outputs, o.labels) && train(&o);
+    return command_end(scope, command.name, ok);
 }

@@ -1,12 +1,8 @@
 #include "command.h"
 
 #include <errno.h>
-#include <libgen.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 static int dispatch_by_name(const char *program, const subcommand *commands, int argc, char **argv) {
     const char *name = argc > 1 ? argv[1] : "";
@@ -42,18 +38,4 @@ int command_end(sp_scope scope, const char *name, bool ok) {
     sp_scope_close(scope);
     if (sp_error()) fprintf(stderr, "%s: %s\n", name, sp_error());
     return ok && !sp_error() ? 0 : 1;
-}
-
-bool check_writable(const char *path) {
-    struct stat info;
-    char *folder = strdup(path);
-    int error = folder && access(dirname(folder), W_OK | X_OK) == 0 ? 0 : errno;
-    if (stat(path, &info) == 0 ? S_ISDIR(info.st_mode) : path[strlen(path) - 1] == '/') error = EISDIR;
-    free(folder);
-    return !error || sp_fail("--out %s: %s", path, strerror(error));
-}
-
-bool is_same_file(const char *path, const char *other_path) {
-    struct stat a, b;
-    return stat(path, &a) == 0 && stat(other_path, &b) == 0 && a.st_dev == b.st_dev && a.st_ino == b.st_ino;
 }

@@ -27,9 +27,4 @@ const char *command_settings(void);
 // Closes the scope, and prints the library's error if there is one. Returns the exit status.
 int command_end(sp_scope scope, const char *name, bool ok);
 
-// Refuses an --out that cannot be written, before it costs the training.
-bool check_writable(const char *path);
-// Whether both paths lead to one file that exists.
-bool is_same_file(const char *path, const char *other_path);
-
 #endif

@@ -57,12 +57,15 @@ bool config_from_json(const json_t *json, const char *path, gpt2_config *config)
     return !sp_error();
 }
 
-json_t *config_to_json(gpt2_config config, int32_t end_of_text) {
-    json_t *end = end_of_text < 0 ? json_null() : json_integer(end_of_text);
-    return json_pack("{s:s, s:s, s:i, s:i, s:i, s:i, s:i, s:i, s:f, s:O, s:o}", "model_type", "gpt2",  //
+static json_t *id_or_null(gpt2_config config, int32_t id) {
+    return id < 0 || id >= config.vocabulary ? json_null() : json_integer(id);
+}
+
+json_t *config_to_json(gpt2_config config, int32_t bos_id, int32_t eos_id) {
+    return json_pack("{s:s, s:s, s:i, s:i, s:i, s:i, s:i, s:i, s:f, s:o, s:o}", "model_type", "gpt2",  //
                      "activation_function", "gelu_new", "vocab_size", (int)config.vocabulary,          //
                      "n_positions", (int)config.positions, "n_layer", (int)config.layers,              //
                      "n_embd", (int)config.width, "n_head", (int)config.heads,                         //
                      "n_inner", (int)config.inner, "layer_norm_epsilon", config.eps,                   //
-                     "bos_token_id", end, "eos_token_id", end);
+                     "bos_token_id", id_or_null(config, bos_id), "eos_token_id", id_or_null(config, eos_id));
 }

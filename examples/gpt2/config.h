@@ -9,7 +9,7 @@
 // Absent fields take transformers' defaults. A model that computes anything but GPT-2's function is an error, which
 // names `path` and the field.
 bool config_from_json(const json_t *json, const char *path, gpt2_config *config);
-// For a new model, whose texts begin and end with `end_of_text`; that is -1 if there is no such token.
-json_t *config_to_json(gpt2_config config, int32_t end_of_text);
+// For a new model. The ids of the tokens that begin and end a text are -1 if there are none.
+json_t *config_to_json(gpt2_config config, int32_t bos_id, int32_t eos_id);
 
 #endif

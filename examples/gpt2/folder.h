@@ -2,6 +2,7 @@
 #ifndef GPT2_FOLDER_H
 #define GPT2_FOLDER_H
 
+#include "../cli/outputs.h"
 #include "../huggingface/vocabulary.h"
 #include "model.h"
 
@@ -9,16 +10,25 @@
 typedef struct {
     gpt2 model;
     vocabulary vocabulary;
-    json_t *config;  // config.json, with the fields that this program has no use for
+    json_t *config;      // config.json, with the fields that this program has no use for
+    json_t *generation;  // generation_config.json, or NULL if there is none
 } language_model;
 
 bool language_model_load(language_model *lm, const char *folder);
-// With random weights. `tokenizer_folder` may be NULL, as for vocabulary_load.
-bool language_model_new(language_model *lm, gpt2_config config, const char *tokenizer_folder);
+// Random weights for a vocabulary that is loaded, with a row for each token that its files list or that `text` holds.
+bool language_model_randomize(language_model *lm, gpt2_config config, sp_tensor *text);
 void language_model_free(language_model *lm);
 
-// Refuses a folder that cannot be saved to, before it costs the training. Creates nothing.
-bool language_model_check_destination(const char *folder);
+// Refuses tokens [N] that the model has no row for: a folder may add some to the tokenizer alone. Returns `tokens`.
+sp_tensor *language_model_check_tokens(const language_model *lm, sp_tensor *tokens, const char *text_name);
+// The token that an empty prompt starts from, or -1.
+int32_t language_model_first_token(const language_model *lm);
+bool language_model_is_end_token(const language_model *lm, int32_t id);
+
+// outputs_add for all that language_model_save writes.
+bool language_model_add_outputs(output_list *outputs, const char *folder);
+// outputs_check_input for a folder's files. If it is also `destination`, a save may replace them. Either may be NULL.
+bool language_model_check_source(const output_list *outputs, const char *folder, const char *destination);
 // Creates the folder if need be. No file in it is replaced until all the new ones are on the disk.
 bool language_model_save(const language_model *lm, const char *folder);
 

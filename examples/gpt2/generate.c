@@ -57,8 +57,9 @@ static int32_t next_token(sequence *s, const options *o) {
     sp_tensor *unread = sp_slice(s->tokens, 0, sp_cache_length(s->cache.layers[0]), s->length);
     sp_tensor *states = sp_select(gpt2_states(model, sp_unsqueeze(unread, 0), &s->cache), 0, 0);
     sp_tensor *logits = gpt2_logits(model, sp_select(states, 0, -1));
-    // A model may have more rows than its tokenizer has tokens.
-    sp_tensor *next = choose(sp_slice(logits, 0, 0, s->lm->vocabulary.size), o);
+    // Either the model or its tokenizer may have more tokens than the other.
+    logits = sp_slice(sp_slice(logits, 0, 0, model->config.vocabulary), 0, 0, s->lm->vocabulary.size);
+    sp_tensor *next = choose(logits, o);
     if (s->length == sp_numel(s->tokens)) drop_older_half(s);
     append(s, next);
     const double id = sp_item(next);
@@ -68,9 +69,10 @@ static int32_t next_token(sequence *s, const options *o) {
 
 static bool generate(const language_model *lm, const char *prompt, const options *o) {
     const vocabulary *v = &lm->vocabulary;
-    if (!*prompt && v->end_of_text < 0)
-        return sp_fail("the prompt is empty, and there is no <|endoftext|> to start from");
-    sp_tensor *start = *prompt ? encode_text(v, prompt, "prompt") : sp_full(SP_SHAPE(1), v->end_of_text, SP_I32);
+    const int32_t first = language_model_first_token(lm);
+    if (!*prompt && first < 0) return sp_fail("the prompt is empty, and the model names no bos_token to start from");
+    sp_tensor *start = *prompt ? encode_text(v, prompt, "prompt") : sp_full(SP_SHAPE(1), first, SP_I32);
+    if (!language_model_check_tokens(lm, start, "prompt")) return false;
     const int64_t length = sp_numel(start), positions = lm->model.config.positions;
     if (length > positions) {
         return sp_fail("the prompt has %" PRId64 " tokens, but the model reads at most %" PRId64, length, positions);
@@ -84,7 +86,7 @@ static bool generate(const language_model *lm, const char *prompt, const options
     fputs(prompt, stdout);
     for (int64_t i = 0; i < o->tokens && fflush(stdout) == 0; i++) {
         const int32_t id = next_token(&s, o);
-        if (id < 0 || id == v->end_of_text) break;
+        if (id < 0 || language_model_is_end_token(lm, id)) break;
         vocabulary_print(v, id, stdout);
     }
     putchar('\n');
@@ -96,7 +98,7 @@ int generate_command(int argc, char **argv) {
     flag_list prompts;
     const flag flags[] = {
         {"--model", "DIR", "a Hugging Face folder, or one from 'gpt2 train'", .text = &o.model},
-        {"--tokens", "N", "the most tokens to add; <|endoftext|> ends the text sooner", .integer = &o.tokens,
+        {"--tokens", "N", "the most tokens to add; an end token ends the text sooner", .integer = &o.tokens,
          .max = 1e12},
         {"--greedy", NULL, "always take the likeliest token", .on = &o.greedy},
         {"--temperature", "T", "lower is more cautious", .real = &o.temperature, .min = 0.001, .max = 100},

@@ -25,7 +25,7 @@ static double summed_loss(const gpt2 *model, sp_tensor *window, const char *logi
 }
 
 static bool score(const language_model *lm, const char *path, const char *encoding, const char *logits_path) {
-    sp_tensor *tokens = encode_file(&lm->vocabulary, path, encoding);
+    sp_tensor *tokens = language_model_check_tokens(lm, encode_file(&lm->vocabulary, path, encoding), input_name(path));
     const int64_t targets = sp_numel(tokens) - 1, positions = lm->model.config.positions;
     if (targets < 1) return sp_fail("%s: too short: scoring takes at least 2 tokens", path);
     if (logits_path && targets > positions) {
@@ -65,7 +65,10 @@ int score_command(int argc, char **argv) {
     sp_scope scope = command_begin(device);
     sp_use_mixed_precision(false);
     language_model lm = {0};
-    const bool ok = !sp_error() && language_model_load(&lm, folder) && score(&lm, text, encoding, logits);
+    output_list outputs = {0};
+    const bool ok = outputs_add(&outputs, "--logits", logits, OUTPUT_SAVED) && outputs_check_input(&outputs, text) &&
+                    language_model_check_source(&outputs, folder, NULL) && language_model_load(&lm, folder) &&
+                    score(&lm, text, encoding, logits);
     language_model_free(&lm);
     return command_end(scope, command.name, ok);
 }

@@ -1,8 +1,11 @@
 // gpt2 train: AdamW on windows of a text, from a folder's weights or from random ones.
+#include <errno.h>
 #include <inttypes.h>
 #include <math.h>
+#include <string.h>
 
 #include "../cli/input.h"
+#include "../huggingface/files.h"
 #include "../huggingface/tokenizer.h"
 #include "../training/loop.h"
 #include "../training/metrics.h"
@@ -117,12 +120,30 @@ static bool fit_windows(options *o, int64_t positions, int64_t tokens) {
     return true;
 }
 
+static bool check_outputs(const options *o) {
+    output_list outputs = {0};
+    training_add_log(&o->training, &outputs);
+    language_model_add_outputs(&outputs, o->out);
+    if (is_folder(o->out)) outputs_add(&outputs, "--out", path_in(o->out, CHECKPOINT_FILE).text, OUTPUT_SAVED);
+    return outputs_check_input(&outputs, o->text) && language_model_check_source(&outputs, o->model, o->out) &&
+           language_model_check_source(&outputs, o->tokenizer, NULL);
+}
+
+// One from an earlier run would not belong to the new weights, and --resume would go back to it.
+static bool remove_checkpoint(const char *folder) {
+    const file_path path = path_in(folder, CHECKPOINT_FILE);
+    return remove(path.text) == 0 || errno == ENOENT || sp_fail("%s: %s", path.text, strerror(errno));
+}
+
 static bool train(language_model *lm, options *o) {
     sp_seed(sp_rank_seed((uint64_t)o->seed));
-    if (sp_rank() == 0 && !language_model_check_destination(o->out)) return false;
-    if (!(o->model ? language_model_load(lm, o->model) : language_model_new(lm, o->config, o->tokenizer))) return false;
+    if (sp_rank() == 0 && !check_outputs(o)) return false;
+    if (!(o->model ? language_model_load(lm, o->model) : vocabulary_load(&lm->vocabulary, o->tokenizer))) return false;
     sp_tensor *text = encode_file(&lm->vocabulary, o->text, o->encoding);
-    if (!text || !fit_windows(o, lm->model.config.positions, sp_numel(text))) return false;
+    if (!text || (!o->model && !language_model_randomize(lm, o->config, text))) return false;
+    if (!language_model_check_tokens(lm, text, input_name(o->text)) ||
+        !fit_windows(o, lm->model.config.positions, sp_numel(text)))
+        return false;
 
     const bool bf16 = o->precision == AUTO_PRECISION ? sp_current_device() == SP_CUDA : o->precision == BF16;
     sp_use_mixed_precision(bf16);
@@ -132,10 +153,11 @@ static bool train(language_model *lm, options *o) {
            gpt2_parameter_count(&lm->model), sp_numel(text), o->batch, o->context, sp_device_name(sp_current_device()),
            bf16 ? "bf16" : "f32");
 
+    const bool pretrained = o->model != NULL;  // the default rate depends on it, so it counts as data
     const training_parts parts = {
         .model = lm->model.root,
         .optimizer = t.optimizer,
-        .data_hash = run_hash_of_text(text) + (o->model != NULL),  // the default rate depends on that too
+        .data_hash = {hash_tokens(pretrained, text), hash_token_sample(text) + pretrained},
         .metrics = {{"loss", "loss %.5f"}, {"gradient_norm", "gradient norm %.3f"}},
         .every_step = o->every_step,
         .out = o->out,
@@ -144,6 +166,7 @@ static bool train(language_model *lm, options *o) {
     training_loop loop = training_begin(&o->training, parts);
     train_steps(&t, &loop, o);
     if (!training_end(&loop) || (loop.is_rank_zero && !language_model_save(lm, o->out))) return false;
+    if (loop.is_rank_zero && !training_keeps_state(&loop) && !remove_checkpoint(o->out)) return false;
     printf("saved %s\n", o->out);
     return true;
 }

@@ -23,6 +23,11 @@ bool file_exists(const char *folder, const char *name) {
     return lstat(path_in(folder, name).text, &info) == 0;
 }
 
+bool is_folder(const char *path) {
+    struct stat info;
+    return stat(path, &info) == 0 && S_ISDIR(info.st_mode);
+}
+
 bool check_folder(const char *folder) {
     struct stat info;
     if (stat(folder, &info) != 0)
@@ -66,6 +71,10 @@ json_t *read_json_object(const char *folder, const char *name) {
     if (json_is_object(json)) return json;
     json_decref(json);
     return sp_fail("%s: wanted a JSON object", path.text);
+}
+
+json_t *read_optional_json(const char *folder, const char *name) {
+    return folder && file_exists(folder, name) ? read_json_object(folder, name) : json_object();
 }
 
 bool write_json(const char *folder, const char *name, const json_t *json) {

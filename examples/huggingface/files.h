@@ -15,6 +15,7 @@ typedef struct {
 file_path path_in(const char *folder, const char *name);
 // True for a broken link too, so that reading it reports the error.
 bool file_exists(const char *folder, const char *name);
+bool is_folder(const char *path);
 bool check_folder(const char *folder);
 
 // read_text for a config or a tokenizer's file, which may take 100 MB.
@@ -22,6 +23,8 @@ file_contents read_model_file(const char *path);
 
 // The caller releases the result with json_decref. NULL on failure.
 json_t *read_json_object(const char *folder, const char *name);
+// The same, but an empty object if there is no such file, or no folder.
+json_t *read_optional_json(const char *folder, const char *name);
 bool write_json(const char *folder, const char *name, const json_t *json);
 
 // Whether `json` is this string. It may be NULL.

@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "added_tokens.h"
 #include "files.h"
 
-#define END_OF_TEXT "<|endoftext|>"
 enum { MAX_TOKENS = 1 << 24, MAX_UNUSED_IDS = 1 << 16 };
 
 // ---- How the files spell bytes ----
@@ -48,21 +48,11 @@ void vocabulary_print(const vocabulary *v, int32_t id, FILE *out) {
 
 // ---- The other sources, brought into the form of tokenizer.json ----
 
-static json_t *added_token(const char *text, json_t *id) {
-    return json_pack("{s:O, s:s, s:b, s:b, s:b, s:b, s:b}", "id", id, "content", text, "single_word", 0, "lstrip", 0,
-                     "rstrip", 0, "normalized", 0, "special", strcmp(text, END_OF_TEXT) == 0);
-}
-
-// `added` maps texts to ids, as added_tokens.json does. Takes over all three; any may be NULL after a failure.
-static json_t *describe(json_t *ids, json_t *merges, json_t *added) {
-    json_t *list = json_array(), *id = json_object_get(ids, END_OF_TEXT);
-    if (id) json_object_set(added, END_OF_TEXT, id);
-    const char *text = NULL;
-    json_object_foreach(added, text, id) json_array_append_new(list, added_token(text, id));
-    json_decref(added);
+// Takes over both; either may be NULL after a failure.
+static json_t *describe(json_t *ids, json_t *merges) {
     json_t *bytes = json_pack("{s:s, s:b, s:b}", "type", "ByteLevel", "add_prefix_space", 0, "trim_offsets", 0);
-    json_t *description = json_pack("{s:s, s:o, s:O, s:O, s:o, s:{s:s, s:o, s:o}}", "version", "1.0", "added_tokens",
-                                    list, "pre_tokenizer", bytes, "post_processor", bytes, "decoder", bytes,  //
+    json_t *description = json_pack("{s:s, s:[], s:O, s:O, s:o, s:{s:s, s:o, s:o}}", "version", "1.0", "added_tokens",
+                                    "pre_tokenizer", bytes, "post_processor", bytes, "decoder", bytes,  //
                                     "model", "type", "BPE", "vocab", ids, "merges", merges);
     return description ? description : sp_fail("out of memory");
 }
@@ -71,7 +61,7 @@ static json_t *describe_bytes(void) {
     json_t *ids = json_object();
     for (int byte = 0; byte < 256; byte++) json_object_set_new(ids, spell(byte).text, json_integer(byte));
     json_object_set_new(ids, END_OF_TEXT, json_integer(256));
-    return describe(ids, json_array(), json_object());
+    return describe(ids, json_array());
 }
 
 // A rule a line, as "left right", under an optional "#version" line.
@@ -94,16 +84,12 @@ static json_t *read_merges(const char *path) {
     return merges;
 }
 
-static json_t *read_optional(const char *folder, const char *name) {
-    return folder && file_exists(folder, name) ? read_json_object(folder, name) : json_object();
-}
-
 static json_t *describe_files(const char *folder) {
     if (!file_exists(folder, "vocab.json")) {
         return sp_fail("%s: no tokenizer: wanted tokenizer.json, or vocab.json and merges.txt", folder);
     }
     json_t *ids = read_json_object(folder, "vocab.json"), *merges = read_merges(path_in(folder, "merges.txt").text);
-    return describe(ids, merges, read_optional(folder, "added_tokens.json"));
+    return describe(ids, merges);
 }
 
 // ---- What differs from GPT-2's tokenizer is refused ----
@@ -168,8 +154,8 @@ static void place_token(vocabulary *v, token t, const json_t *json_id, const cha
         sp_fail("%s: '%.60s' and '%.60s' both have the id %d", path, v->tokens[id].text, t.text, id);
     } else {
         v->tokens[id] = t;
-        if (t.added) v->added[v->added_count++] = id;
-        if (strcmp(t.text, END_OF_TEXT) == 0) v->end_of_text = id;
+        added_token_index *index = &v->added[t.normalized];
+        if (t.added) index->ids[index->count++] = id;
     }
 }
 
@@ -177,11 +163,17 @@ static bool place_tokens(vocabulary *v, json_t *ids, const json_t *added, const 
     const char *text = NULL;
     json_t *entry = NULL;
     size_t index = 0;
-    json_object_foreach(ids, text, entry) place_token(v, (token){text, false}, entry, path);
+    json_object_foreach(ids, text, entry) place_token(v, (token){.text = text}, entry, path);
+    if (!v->tokens) v->merged_size = v->size;
     json_array_foreach(added, index, entry) {
-        refuse_if_set(entry, path, (const char *[]){"single_word", "lstrip", "rstrip", NULL});
-        text = json_string_value(json_object_get(entry, "content"));
-        place_token(v, (token){text, true}, json_object_get(entry, "id"), path);
+        const token t = {.text = json_string_value(json_object_get(entry, "content")),
+                         .added = true,
+                         .lstrip = is_set(entry, "lstrip"),
+                         .rstrip = is_set(entry, "rstrip"),
+                         .single_word = is_set(entry, "single_word"),
+                         .normalized = is_set(entry, "normalized"),
+                         .special = is_set(entry, "special")};
+        place_token(v, t, json_object_get(entry, "id"), path);
     }
     return !sp_error();
 }
@@ -198,14 +190,14 @@ static bool index_tokens(vocabulary *v, json_t *ids, const char *path) {
     if ((size_t)v->size > count + MAX_UNUSED_IDS)
         return sp_fail("%s: a token has the id %d, but there are only %zu tokens", path, v->size - 1, count);
     v->tokens = calloc(v->size + 1, sizeof *v->tokens);
-    v->added = calloc(json_array_size(added) + 1, sizeof *v->added);
-    if (!v->tokens || !v->added) return sp_fail("out of memory");
+    for (int i = 0; i < 2; i++) v->added[i].ids = calloc(json_array_size(added) + 1, sizeof(int32_t));
+    if (!v->tokens || !v->added[0].ids || !v->added[1].ids) return sp_fail("out of memory");
     for (int byte = 0; byte < 256; byte++) {
         v->of_byte[byte] = id_from(json_object_get(ids, spell(byte).text));
         if (v->of_byte[byte] < 0) return sp_fail("%s: no token stands for the byte 0x%02X", path, byte);
     }
     if (!place_tokens(v, ids, added, path)) return false;
-    qsort_r(v->added, v->added_count, sizeof *v->added, compare_texts, v->tokens);
+    for (int i = 0; i < 2; i++) qsort_r(v->added[i].ids, v->added[i].count, sizeof(int32_t), compare_texts, v->tokens);
     return true;
 }
 
@@ -263,18 +255,22 @@ static bool index_rules(vocabulary *v, const json_t *ids, const json_t *merges, 
 }
 
 bool vocabulary_load(vocabulary *v, const char *folder) {
-    *v = (vocabulary){.end_of_text = -1};
+    *v = (vocabulary){0};
     if (folder && !check_folder(folder)) return false;
     const bool one_file = folder && file_exists(folder, "tokenizer.json");
     v->description = one_file ? read_json_object(folder, "tokenizer.json")
                      : folder ? describe_files(folder)
                               : describe_bytes();
-    v->settings = read_optional(folder, "tokenizer_config.json");
-    if (sp_error()) return false;
+    v->settings = read_optional_json(folder, "tokenizer_config.json");
+    if (sp_error() || (v->listed_size = gather_added_tokens(v->description, v->settings, folder)) < 0) return false;
+    v->split_special_tokens = is_set(v->settings, "split_special_tokens");
 
     if (!folder) folder = "";
-    refuse_if_set(v->settings, path_in(folder, "tokenizer_config.json").text,
-                  (const char *[]){"add_prefix_space", "add_bos_token", "add_eos_token", NULL});
+    // With a tokenizer.json, its post_processor alone says what is put around a text.
+    const file_path settings_path = path_in(folder, "tokenizer_config.json");
+    refuse_if_set(v->settings, settings_path.text, (const char *[]){"add_prefix_space", NULL});
+    if (!one_file)
+        refuse_if_set(v->settings, settings_path.text, (const char *[]){"add_bos_token", "add_eos_token", NULL});
     const file_path tokens_path = path_in(folder, one_file ? "tokenizer.json" : "vocab.json");
     const file_path merges_path = one_file ? tokens_path : path_in(folder, "merges.txt");
     const json_t *model = json_object_get(v->description, "model");
@@ -283,10 +279,19 @@ bool vocabulary_load(vocabulary *v, const char *folder) {
            index_rules(v, ids, json_object_get(model, "merges"), merges_path.text);
 }
 
+int32_t vocabulary_special_id(const vocabulary *v, const char *role) {
+    const char *text = json_string_value(json_object_get(v->settings, role));
+    for (int32_t id = 0; text && id < v->size; id++) {
+        if (v->tokens[id].added && strcmp(v->tokens[id].text, text) == 0) return id;
+    }
+    return -1;
+}
+
 void vocabulary_free(vocabulary *v) {
     json_decref(v->description);
     json_decref(v->settings);
     free(v->tokens);
-    free(v->added);
+    free(v->added[0].ids);
+    free(v->added[1].ids);
     free(v->rules.slots);
 }

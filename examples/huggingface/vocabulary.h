@@ -11,17 +11,29 @@ typedef struct {
     // The files spell each byte as one printable character, such as U+0120 for a space. Added tokens are plain text.
     const char *text;  // NULL where no token has this id
     bool added;        // it stands for its text wherever that occurs, as <|endoftext|> does
+    // The flags of an added token:
+    bool lstrip, rstrip;  // it takes in the white space before it, or after it
+    bool single_word;     // it does not count inside a word
+    bool normalized;      // it is looked for only between the added tokens without this flag
+    bool special;
 } token;
+
+// The ids of some added tokens, in the order of their texts.
+typedef struct {
+    int32_t *ids;
+    int32_t count;
+} added_token_index;
 
 typedef struct {
     json_t *description;  // as in tokenizer.json; it owns the tokens' texts
     json_t *settings;     // as in tokenizer_config.json
     token *tokens;        // by id
     int32_t size;
-    int32_t *added;  // the ids of the added tokens, in the order of their texts
-    int32_t added_count;
+    int32_t merged_size;         // of the ids that bytes and merges lead to
+    int32_t listed_size;         // of the ids that the files list. A special token that they only name comes later.
+    added_token_index added[2];  // by their flag `normalized`
+    bool split_special_tokens;   // whether those are encoded as plain text
     int32_t of_byte[256];
-    int32_t end_of_text;  // -1 if there is none
     bpe_rules rules;
 } vocabulary;
 
@@ -29,6 +41,9 @@ typedef struct {
 // <|endoftext|>. Free it after a failure too.
 bool vocabulary_load(vocabulary *v, const char *folder);
 void vocabulary_free(vocabulary *v);
+
+// The id of the special token with a role such as "eos_token", or -1.
+int32_t vocabulary_special_id(const vocabulary *v, const char *role);
 
 // Writes the token's bytes, which may be part of a character.
 void vocabulary_print(const vocabulary *v, int32_t id, FILE *out);

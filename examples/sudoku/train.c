@@ -72,6 +72,14 @@ static bool read_options(options *o, int argc, char **argv, int *status) {
     return *status == 0;
 }
 
+static bool check_outputs(const options *o) {
+    output_list outputs = {0};
+    training_add_log(&o->training, &outputs);
+    outputs_add(&outputs, "--out", o->out, OUTPUT_SAVED);
+    for (int i = 0; i < o->data.count; i++) outputs_check_input(&outputs, o->data.items[i]);
+    return !sp_error();
+}
+
 static bool gather_puzzles(const options *o, puzzle_set *set) {
     for (int i = 0; i < o->data.count; i++) {
         if (!puzzles_load(set, o->data.items[i], o->encoding, true)) return false;
@@ -79,9 +87,12 @@ static bool gather_puzzles(const options *o, puzzle_set *set) {
     return puzzles_generate(set, o->generate, (uint64_t)o->seed) || sp_fail("out of memory for the puzzles");
 }
 
-static uint64_t hash_of(const puzzle_set *puzzles) {
-    uint64_t hash = 0;
-    for (int64_t i = 0; i < puzzles->count; i++) hash = run_hash(hash, &puzzles->items[i].clues, sizeof(board));
+static data_hash hash_of(const puzzle_set *puzzles) {
+    data_hash hash = {0};
+    for (const puzzle *p = puzzles->items; p < puzzles->items + puzzles->count; p++) {
+        hash.whole = hash_bytes(hash_bytes(hash.whole, &p->clues, sizeof(board)), &p->solution, sizeof(board));
+        hash.partial = hash_bytes(hash.partial, &p->clues, sizeof(board));
+    }
     return hash;
 }
 
@@ -127,7 +138,7 @@ int train_command(int argc, char **argv) {
     sp_scope scope = training_open(&o.training);
     puzzle_set puzzles = {0};
     const bool ok =
-        !sp_error() && (sp_rank() || check_writable(o.out)) && gather_puzzles(&o, &puzzles) && train(&o, &puzzles);
+        !sp_error() && (sp_rank() || check_outputs(&o)) && gather_puzzles(&o, &puzzles) && train(&o, &puzzles);
     puzzles_free(&puzzles);
     return training_close(scope, &o.training, ok);
 }

@@ -103,7 +103,6 @@ static bool read_options(options *o, int argc, char **argv, int *status) {
     if (s->rotary_width % 2) problem = "--rotary-width must be even";
     if (s->score_dim % 4) problem = "--score-dim must be a multiple of 4";
     if (r->dense_share + r->growth_share > 1) problem = "--dense-share and --growth-share add up to more than 1";
-    if (files.count == 1 && is_same_file(files.items[0], o->out)) problem = "--out would overwrite the text";
     if (files.count != 1) problem = "name one file to train on";
     if (problem) {
         *status = flags_refuse(&command, problem);
@@ -175,9 +174,15 @@ static void print_held_out(const trainer *t, sp_tensor *held_out) {
     } while (context >= SHORTEST);
 }
 
+static bool check_outputs(const options *o) {
+    output_list outputs = {0};
+    return training_add_log(&o->training, &outputs) && outputs_add(&outputs, "--out", o->out, OUTPUT_SAVED) &&
+           outputs_check_input(&outputs, o->file);
+}
+
 static bool train(const options *o) {
     corpus c;
-    if (sp_rank() == 0 && !check_writable(o->out)) return false;
+    if (sp_rank() == 0 && !check_outputs(o)) return false;
     if (!corpus_load(&c, o->file, o->encoding, o->settings.held_out, o->settings.context)) return false;
     sp_seed(sp_rank_seed((uint64_t)o->seed));
     const model m = model_new(config_of(o));
@@ -189,7 +194,7 @@ static bool train(const options *o) {
     const training_parts parts = {
         .model = m.root,
         .optimizer = t.optimizer,
-        .data_hash = run_hash_of_text(c.training),
+        .data_hash = {hash_tokens(hash_tokens(0, c.training), c.held_out), hash_token_sample(c.training)},
         .metrics = {{"window", "window %6.0f"},
                     {"bits_per_byte", "bits per byte %.3f"},
                     {"selector_loss", "selector loss %.3f"}},

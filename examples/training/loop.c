@@ -73,30 +73,6 @@ static void reword_error(const char *before, const char *after) {
 
 // ---- Saving and resuming ----
 
-uint64_t run_hash(uint64_t hash, const void *bytes, size_t count) {
-    for (size_t i = 0; i < count; i++) hash = (hash + ((const unsigned char *)bytes)[i] + 1) * 0x100000001B3U;
-    return hash;
-}
-
-uint64_t run_hash_of_text(sp_tensor *text) {
-    sp_scope scope = sp_scope_open();
-    sp_tensor *sample = sp_slice_step(text, 0, 0, SP_END, sp_numel(text) / 1000000 + 1);
-    sample = sp_contiguous(sp_to_device(sp_cast(sample, SP_I32), SP_CPU));
-    const uint64_t hash = sample ? run_hash(sp_numel(text), sp_data(sample), sp_numel(sample) * sizeof(int32_t)) : 0;
-    sp_scope_close(scope);
-    return hash;
-}
-
-typedef struct {
-    char text[17];
-} hash_text;
-
-static hash_text text_of(uint64_t hash) {
-    hash_text out;
-    snprintf(out.text, sizeof out.text, "%016" PRIx64, hash);
-    return out;
-}
-
 static void save_in_folder(const sp_archive *archive, const char *folder) {
     char path[TRAINING_TEXT_SIZE];
     if (snprintf(path, sizeof path, "%s/" CHECKPOINT_FILE, folder) >= TRAINING_TEXT_SIZE) sp_fail("--out is too long");
@@ -105,14 +81,14 @@ static void save_in_folder(const sp_archive *archive, const char *folder) {
 }
 
 static void save_checkpoint(training_loop *loop) {
-    const bool whole = loop->options->save_every > 0 || !loop->schedule_done;
+    const bool whole = training_keeps_state(loop);
     sp_scope scope = sp_scope_open();
     sp_archive *archive = sp_archive_new();
     if (whole) {
         sp_archive_add_run(archive, &loop->state);
         sp_archive_set_text(archive, "command", loop->options->command);
         sp_archive_set_text(archive, "flags", loop->options->saved_flags);
-        sp_archive_set_text(archive, "data", text_of(loop->parts.data_hash).text);
+        data_hash_save(loop->parts.data_hash, archive);
     } else {
         sp_archive_add_module(archive, "", loop->state.model);
     }
@@ -128,9 +104,8 @@ static void save_checkpoint(training_loop *loop) {
 }
 
 static void restore_checkpoint(training_loop *loop, const sp_archive *archive) {
-    const char *data = sp_archive_text(archive, "data");
-    if (!data || strcmp(data, text_of(loop->parts.data_hash).text) != 0)
-        sp_fail("that run was given other files; name the same ones again");
+    if (!data_hash_matches(loop->parts.data_hash, archive))
+        sp_fail("that run was given other files; name the same ones again, unchanged");
     if (!sp_error() && !sp_archive_restore_run(archive, &loop->state) && *loop->options->changes) {
         // What a rank carries from step to step has the shape of the batch, which may be what has changed.
         sp_clear_error();
@@ -142,6 +117,8 @@ static void restore_checkpoint(training_loop *loop, const sp_archive *archive) {
     if (step < 1 || step > INT64_MAX / 2 || !(loop->state.progress >= 0))
         sp_fail("its step or progress is out of range");
     if (stop_at && stop_at <= step) sp_fail("it is at step %" PRId64 " already, so --stop-at has to be later", step);
+    if (loop->options->steps && loop->options->steps < step)
+        sp_fail("it is at step %" PRId64 " already, so --steps has to be at least that", step);
     double first_ranks_step = loop->is_rank_zero ? (double)step : 0;
     sum_over_ranks(&first_ranks_step, 1);
     if (first_ranks_step != (double)step) sp_fail("rank 0 has another file under that name");
@@ -175,9 +152,7 @@ static void open_log(training_loop *loop) {
     char columns[256] = "learning_rate";
     for (int i = 0; i < metric_count(loop); i++)
         snprintf(columns + strlen(columns), sizeof columns - strlen(columns), ",%s", loop->parts.metrics[i].column);
-    if (training_log_open(&loop->log, loop->options->log, columns, loop->state.step) &&
-        is_same_file(loop->options->log, loop->parts.out))
-        sp_fail("--log and --out are the same file");
+    training_log_open(&loop->log, loop->options->log, columns, loop->state.step);
 }
 
 training_loop training_begin(const training_options *o, training_parts parts) {

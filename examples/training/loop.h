@@ -13,6 +13,7 @@
 #ifndef EXAMPLES_TRAINING_LOOP_H
 #define EXAMPLES_TRAINING_LOOP_H
 
+#include "data_hash.h"
 #include "log.h"
 #include "options.h"
 
@@ -26,7 +27,7 @@ typedef struct {
 typedef struct {
     sp_module *model, *rank_state;  // as in sp_run
     sp_optimizer *optimizer;
-    uint64_t data_hash;  // a run is resumed only on the data that it had
+    data_hash data_hash;
     metric metrics[MAX_METRICS];
     bool every_step;  // prints a line for each step
 
@@ -67,12 +68,11 @@ static inline bool training_continues(const training_loop *loop) { return !loop-
 bool training_advance(training_loop *loop);
 // Takes this rank's metrics, as means over the steps since the last report. Prints, logs and saves, as far as is due.
 void training_report(training_loop *loop, const double *metrics);
+// Whether a save holds the whole run. With --save-every 0, that of a finished run has only the weights.
+static inline bool training_keeps_state(const training_loop *loop) {
+    return loop->options->save_every > 0 || !loop->schedule_done;
+}
 // Leaves the other ranks, so that rank 0 may take its time over what follows. False if the run has failed.
 bool training_end(training_loop *loop);
-
-// For data_hash. Start from 0.
-uint64_t run_hash(uint64_t hash, const void *bytes, size_t count);
-// That of a text [tokens]: of its length, and of up to a million tokens at even distances.
-uint64_t run_hash_of_text(sp_tensor *text);
 
 #endif

@@ -90,3 +90,7 @@ bool training_read_flags(training_options *o, const flag_command *command, int a
     }
     return *status == 0;
 }
+
+bool training_add_log(const training_options *o, output_list *outputs) {
+    return outputs_add(outputs, "--log", o->log, OUTPUT_STREAM) && outputs_check_input(outputs, o->checkpoint);
+}

@@ -4,6 +4,7 @@
 
 #include "../cli/command.h"
 #include "../cli/flags.h"
+#include "../cli/outputs.h"
 
 // What a folder calls its checkpoint.
 #define CHECKPOINT_FILE "run.safetensors"
@@ -50,5 +51,8 @@ typedef struct {
 // For after a first flags_read, and a preset if there is one. It reads the flags of the checkpoint to resume, and then
 // the arguments again, so that those beat both. Returns as flags_read does.
 bool training_read_flags(training_options *o, const flag_command *command, int argc, char **argv, int *status);
+
+// Starts the list of a run's outputs with its log, which may not be the checkpoint that it resumes. The others may.
+bool training_add_log(const training_options *o, output_list *outputs);
 
 #endif

@@ -23,7 +23,7 @@
 #define ENDLESS                                                              \
     MPIRUN "2 sh -c 'echo $$ >pid.$OMPI_COMM_WORLD_RANK; exec " SUDOKU_TRAIN \
            "--steps 100000000 --save-every 0.000001 --out w' >out 2>&1 & " UNTIL("test -e w")
-#define GOES_ON SUDOKU_TRAIN "--resume w --out w --steps 1 | grep resuming"
+#define GOES_ON SUDOKU_TRAIN "--resume w --out w --stop-at 1 2>&1 | grep 'it is at step'"
 
 static const shell_case on_cpu[] = {
     {MPIRUN "2 rank plain cpu" ALIKE, 0, "2 mpi, ranks add up to 1, bits "},

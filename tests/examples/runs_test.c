@@ -23,6 +23,11 @@ START_TEST(a_resumed_run_ends_with_the_same_bytes) {
 }
 END_TEST
 
+// 1,288,895 bytes, of which release 0.1.0 hashed every second.
+#define LONG_TEXT "seq 200000 >t && "
+#define EDIT_BYTE(place) "printf x | dd of=t bs=1 seek=" place " conv=notrunc status=none && "
+#define STOPPED "--steps 4 --stop-at 2 --out w >out && "
+
 // Runs of four steps, which the first release saved after the second. These files never change.
 #define FORMAT_1 "\"$ROOT\"/tests/examples/format_1/"
 
@@ -34,6 +39,17 @@ static const shell_case released[] = {
     {"text sample --device $DEVICE --tokens 5 --weights " FORMAT_1 "text.safetensors >out && wc -c <out", 0, "5\n"},
     {IF_GPT2 TEXT_FILE "gpt2 train --device $DEVICE --text t --out o --resume " FORMAT_1
                        "gpt2.safetensors | grep '^step  *4 '",
+     0, ""},
+    {LONG_TEXT "text train --device $DEVICE t --resume " FORMAT_1 "text_long.safetensors", 0,
+     "after step 2\nstep      4 "},
+    {LONG_TEXT EDIT_BYTE("1000") "text train --device $DEVICE t --resume " FORMAT_1 "text_long.safetensors", 1,
+     "that run was given other files"},
+    // From its next save on, it is checked by all of the text.
+    {LONG_TEXT "text train --device $DEVICE t --out w --stop-at 3 --resume " FORMAT_1
+               "text_long.safetensors && " EDIT_BYTE("1001") "text train --device $DEVICE t --resume w",
+     1, "w: that run was given other files"},
+    {IF_GPT2 LONG_TEXT "gpt2 train --device $DEVICE --text t --out o --resume " FORMAT_1
+                       "gpt2_long.safetensors | grep '^step  *4 '",
      0, ""},
 };
 
@@ -65,6 +81,13 @@ static const shell_case cases[] = {
     {TRAIN "--seconds 1000 --stop-at 2 && " TRAIN "--resume w --stop-at 3", 0, "w after 3 steps"},
     {HALF TRAIN "--resume w --hidden 16", 1, "w: the keys do not fit the module: of another shape: "},
     {HALF TRAIN "--resume w --generate 3", 1, "w: that run was given other files"},
+    {LONG_TEXT TEXT_TRAIN STOPPED EDIT_BYTE("1001") TEXT_TRAIN "--resume w", 1, "w: that run was given other files"},
+    {TEXT_FILE TEXT_TRAIN STOPPED EDIT_BYTE("1890") TEXT_TRAIN "--resume w", 1, "other files"},  // a held-out byte
+    {IF_GPT2 LONG_TEXT GPT2_TRAIN STOPPED EDIT_BYTE("1001") GPT2_TRAIN "--resume w --out w 2>&1 | grep 'other files'",
+     0, ""},
+    {HALF "cp w before && ! " TRAIN "--resume w --steps 2 && cmp w before", 0,
+     "w: it is at step 3 already, so --steps has to be at least that"},
+    {HALF TRAIN "--resume w --steps 3", 0, "w after 3 steps"},
     {HALF TRAIN "--resume w --stop-at 3", 1, "w: it is at step 3 already"},
     {HALF TRAIN "--resume w --seconds 3", 2, "a resumed run keeps to --seconds or to --steps"},
     {HALF "text train --resume w t", 1, "w: it holds no run of 'text train'"},

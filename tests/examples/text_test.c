@@ -161,7 +161,6 @@ static const shell_case cases[] = {
     {"text train --rotary-width 3 t", 2, "--rotary-width must be even"},
     {"text train --dense-share 0.9 --growth-share 0.2 t", 2, "add up to more than 1"},
     {"text train --out nowhere/w t", 1, "--out nowhere/w: No such file"},
-    {TEXT TRAIN "--out ./t t", 2, "--out would overwrite the text"},
     {TRAIN "missing", 1, "missing: No such file"},
     {TRAIN ".", 1, ".: Is a directory"},
     {TRAIN "/dev/zero", 1, "/dev/zero:1: not text"},
@@ -183,9 +182,10 @@ static const shell_case cases[] = {
     {"yes | head -c 20 | " TRAIN "--steps 2 -", 0, "on 18 bytes, with 2 more held out"},
     {TEXT TRAIN "--seconds 0.05 --attention dense t", 0, " tokens a second\n"},
     {TEXT TRAIN "--steps 10 --attention random t", 0, "selector loss 0.000"},
-    // Another held-out part leaves the weights as they were.
-    {TEXT TRAIN "--steps 30 t && mv w v && (head -c 1800 t; yes | head -c 200) | " TRAIN "--steps 30 - && cmp v w", 0,
-     "saved w"},
+    // Another held-out part leaves the weights as they were. The file's header has the text's hash.
+    {TEXT TRAIN "--steps 30 t && mv w v && (head -c 1800 t; yes | head -c 200) | " TRAIN
+                "--steps 30 - && cmp -i $((8 + $(od -An -N4 -tu4 w))) v w",
+     0, "saved w"},
 
     {"text sample --help", 0, "--temperature"},
     {SAMPLE "--temperature 0", 2, "--temperature: got '0'"},

@@ -11,7 +11,7 @@
 #include "examples/huggingface/files.h"
 
 static const char *const NAMES[] = {"text",       "config.json", "tokenizer_config.json", "tokenizer.json",
-                                    "vocab.json", "merges.txt",  "added_tokens.json"};
+                                    "vocab.json", "merges.txt",  "added_tokens.json",     "special_tokens_map.json"};
 enum { FILES = sizeof NAMES / sizeof *NAMES };
 
 static void write_files(const char *folder, const uint8_t *bytes, const uint8_t *end) {
@@ -24,20 +24,22 @@ static void write_files(const char *folder, const uint8_t *bytes, const uint8_t 
     }
 }
 
-// Printing a text's tokens gives the text back.
+// Printing a text's tokens gives the text back, unless one of them has taken in white space.
 static void check_round_trip(const vocabulary *v, const char *text) {
     sp_tensor *tokens = encode_text(v, text, "text");
     const int32_t *ids = sp_data(tokens);
     char *printed = NULL;
+    bool strips = false;
     size_t size = 0;
     FILE *out = open_memstream(&printed, &size);
     assert(ids && out);
     for (int64_t i = 0; i < sp_numel(tokens); i++) {
         assert(ids[i] >= 0 && ids[i] < v->size);
         vocabulary_print(v, ids[i], out);
+        strips |= v->tokens[ids[i]].lstrip || v->tokens[ids[i]].rstrip;
     }
     fclose(out);
-    assert(size == strlen(text) && strcmp(printed, text) == 0);
+    assert(strips || (size == strlen(text) && strcmp(printed, text) == 0));
     free(printed);
 }
 

@@ -126,6 +126,8 @@ END_TEST
 #define SAME_IDS(file) TOKENIZE file " | cmp - m/sample.ids"
 #define TWO_FILES COPY "rm m/tokenizer.json && "
 #define EDIT(file, change) "sed -i '" change "' m/" file " && "
+#define WRITE(name, json) "echo '" json "' >m/" name ".json && "
+#define PAD_TOKEN WRITE("special_tokens_map", "{\"pad_token\": \"<pad>\"}")
 #define GENERATE "gpt2 generate --device cpu --model m "
 #define TRAIN "gpt2 train --device cpu --text m/sample.txt --steps 2 "
 #define NEW "--blocks 1 --hidden 8 --positions 16 "
@@ -162,15 +164,18 @@ static const shell_case cases[] = {
 
     // Tokenizers
     {TWO_FILES EDIT("merges.txt", "s/$/\\r/; 1s/^/\\xEF\\xBB\\xBF/") SAME_IDS("m/sample.txt"), 0, ""},
-    {TWO_FILES "echo '{\"<pad>\": 900}' >m/added_tokens.json && printf '<pad><|endoftext|>' | " TOKENIZE "-", 0,
-     "900 0\n"},
-    {TWO_FILES "echo '{\"<pad>\": 900}' >m/added_tokens.json && " GENERATE "a", 1, "the tokenizer has 901 tokens"},
-    {TWO_FILES "echo '{\"<pad>\": 1}' >m/added_tokens.json && " GENERATE "a", 1, "both have the id 1"},
-    {TWO_FILES "echo '{\"<pad>\": 16000000}' >m/added_tokens.json && " GENERATE "a", 1,
-     "but there are only 315 tokens"},
-    {TWO_FILES "echo '{\"<ab>\": 400, \"<a\": 401, \"語\": 402, \"<abc\": 403}' >m/added_tokens.json && "
-               "printf '<ab><a<abc語<a!' | " TOKENIZE "-",
-     0, "400 401 403 402 401 1\n"},
+    {TWO_FILES EDIT("vocab.json", "s/\"!\":1,/&\"zz\":900,/") GENERATE "a", 1, "the tokenizer has 901 tokens"},
+    {TWO_FILES EDIT("vocab.json", "s/\"!\":1,/&\"zz\":1,/") GENERATE "a", 1, "both have the id 1"},
+    {TWO_FILES EDIT("vocab.json", "s/\"!\":1,/&\"zz\":16000000,/") GENERATE "a", 1, "but there are only 315 tokens"},
+    {TWO_FILES WRITE("added_tokens", "{\"<pad>\": 900}") "printf '<pad>' | " TOKENIZE "-", 0,
+     "'<pad>' is listed with the id 900, but gets 313, as in transformers\n313\n"},
+    // A token that the model has no row for does no harm until a text holds it.
+    {COPY PAD_TOKEN GENERATE "--greedy --tokens 24 'The meaning of life is' | cmp - m/greedy.bin", 0, ""},
+    {COPY PAD_TOKEN GENERATE "'a<pad>'", 1, "prompt: it holds the token '<pad>', whose id is 313, but vocab_size"},
+    {COPY PAD_TOKEN TRAIN NEW "--tokenizer m --out o && grep vocab_size o/config.json", 0, ": 313,"},
+    {COPY PAD_TOKEN "echo '<pad>' >>m/sample.txt && " TRAIN NEW
+                    "--tokenizer m --out o && grep vocab_size o/config.json",
+     0, ": 314,"},
     {COPY "truncate -s 100000001 m/tokenizer.json && " GENERATE "a", 1, "past the limit of 100 MB"},
     {TWO_FILES EDIT("merges.txt", "20,$d") GENERATE "a", 1, "m/merges.txt: truncated"},
     {TWO_FILES EDIT("merges.txt", "3s/ //") GENERATE "a", 1, "m/merges.txt:3: wanted two tokens"},
@@ -180,13 +185,14 @@ static const shell_case cases[] = {
     {TWO_FILES "rm m/vocab.json && " GENERATE "a", 1, "no tokenizer"},
     {COPY "truncate -s 999 m/tokenizer.json && " GENERATE "a", 1, "m/tokenizer.json:1: invalid or truncated JSON"},
     {COPY EDIT("tokenizer.json", "s/ByteLevel/Metaspace/") GENERATE "a", 1, "not a byte-level BPE"},
-    {COPY EDIT("tokenizer.json", "s/\"lstrip\":false/\"lstrip\":true/") GENERATE "a", 1, "lstrip is set"},
+    {COPY WRITE("tokenizer_config", "{\"added_tokens_decoder\": {\"313\": {}}}") GENERATE "a", 1,
+     "an added token has no text"},
     {COPY "echo '{\"add_prefix_space\": true}' >m/tokenizer_config.json && " GENERATE "a", 1,
      "add_prefix_space is set"},
     {COPY
      "echo '{\"model_max_length\": 1000000000000000019884624838656, \"stride\": 2}' >m/tokenizer_config.json && " TRAIN
      "--model m --out o >log && xargs <o/tokenizer_config.json",
-     0, "{ model_max_length: 1e30, stride: 2 }"},
+     0, "{ model_max_length: 1e30, stride: 2, "},
 
     // Folders
     {GENERATE "a", 1, "m: No such file"},
@@ -218,9 +224,18 @@ static const shell_case cases[] = {
     {COPY TRAIN "--model m --out o --context 49", 1, "the model reads at most 48"},
     {COPY "echo abc >m/sample.txt && " TRAIN "--model m --out o --context 9", 1, "too short for --context 9"},
     {COPY TRAIN "--model m --out nowhere/o", 1, "--out nowhere/o: No such file"},
-    {COPY TRAIN "--model m --out m/config.json", 1, "not a folder"},
+    {COPY TRAIN "--model m --out m/config.json", 1, "Not a directory"},
     {COPY TRAIN "--model m --out a && " TRAIN "--model m --out b/ && diff -r a b && ls -A a | xargs", 0,
      "config.json model.safetensors run.safetensors tokenizer.json tokenizer_config.json\n"},
+    {COPY TRAIN "--model m --out o && " TRAIN "--model m --out o --save-every 0 && " TRAIN
+                "--model m --out o --resume o",
+     1, "o/run.safetensors: No such file"},
+    {COPY TRAIN "--model m --out o --save-every 0 --stop-at 1 && " TRAIN
+                "--model m --out o --save-every 0 --resume o && ls o | xargs",
+     0, "\nconfig.json model.safetensors tokenizer.json"},
+    // An earlier model's end tokens do not outlast it.
+    {COPY "cp -r m o && echo {} >o/generation_config.json && " TRAIN "--model m --out o && ! ls o/generation*", 0,
+     "No such file"},
     {COPY TRAIN NEW "--tokenizer m --out o && rm -r m/*.json && cp o/* m && " SAME_IDS("m/sample.txt"), 0, ""},
     // The count is that of the same model in transformers: the padding is left out.
     {COPY TRAIN NEW "--out o", 0, "training 403072 parameters"},
@@ -237,6 +252,74 @@ static const shell_case cases[] = {
 START_TEST(gpt2_command) { assert_shell_case(cases[_i]); }
 END_TEST
 
+// ---- Added tokens and end tokens. The expected values are those of transformers 5.17. ----
+
+static const struct {
+    const char *files, *text, *ids;
+} added[] = {
+    {WRITE("tokenizer_config", "{\"added_tokens_decoder\": {\"313\": {\"content\": \"<pad>\"}}}"),
+     "a<pad>b<|endoftext|>", "65 313 66 0"},
+    {WRITE("tokenizer_config",
+           "{\"added_tokens_decoder\": {\"313\": {\"content\": \"<m>\", \"lstrip\": true}, \"314\": {\"content\": "
+           "\"<r>\", \"rstrip\": true}}}"),
+     "a \u3000<m> b <r>\t <m><r> c", "65 313 295 221 314 313 314 67"},
+    {WRITE("tokenizer_config", "{\"added_tokens_decoder\": {\"313\": {\"content\": \"cat\", \"single_word\": true}}}"),
+     "cat cats écat _cat -cat.", "313 296 65 84 83 221 289 67 65 84 221 63 67 65 84 221 13 313 14"},
+    {WRITE("tokenizer_config",
+           "{\"added_tokens_decoder\": {\"313\": {\"content\": \"<ab\", \"normalized\": true}, \"314\": {\"content\": "
+           "\"b>\", \"normalized\": false}}}"),
+     "<ab> <ab", "28 65 314 221 313"},
+    {WRITE("tokenizer_config",
+           "{\"split_special_tokens\": true, \"added_tokens_decoder\": {\"313\": {\"content\": \"<p>\"}}}"),
+     "<|endoftext|><p>", "268 312 286 313"},
+    {WRITE("tokenizer_config",
+           "{\"mask_token\": \"<m>\", \"additional_special_tokens\": [\"<x>\"], \"image_token\": \"<i>\", "
+           "\"pad_token\": \"<p>\"}"),
+     "<m><x><i><p>", "314 316 315 313"},
+    {WRITE("tokenizer_config", "{\"pad_token\": \"<a>\"}")
+         WRITE("special_tokens_map", "{\"pad_token\": {\"content\": \"<b>\", \"lstrip\": true}}"),
+     "<a> <b>", "28 65 30 313"},
+    {WRITE("tokenizer_config", "{\"added_tokens_decoder\": {}}") WRITE("special_tokens_map", "{\"pad_token\": \"<b>\"}")
+         WRITE("added_tokens", "{\"<c>\": 313}"),
+     "<b><c>", "28 66 30 28 67 30"},
+    {WRITE("added_tokens", "{\"<ab>\": 313, \"語\": 315, \"<a\": 314, \"<abc\": 316}"), "<ab><a<abc語<a!",
+     "313 314 316 315 314 1"},
+};
+
+START_TEST(added_tokens_count_before_and_after_a_save) {
+    must_run("%s printf '%s' >t && " TOKENIZE "t 2>&1 && " TRAIN
+             "--model m --out o --text m/merges.txt >log && "
+             "gpt2 tokenize --model o --text t",
+             added[_i].files, added[_i].text);
+    char twice[256];
+    snprintf(twice, sizeof twice, "%s\n%s\n", added[_i].ids, added[_i].ids);
+    ck_assert_str_eq(shell_output, twice);
+}
+END_TEST
+
+// The model's likeliest token after "the" is >, whose id is 30.
+#define END_IN_CONFIG(ids) EDIT("config.json", "/eos_token_id/s/0/" ids "/")
+static const struct {
+    const char *files;
+    bool ends;
+} end_tokens[] = {
+    {"", false},
+    {END_IN_CONFIG("30"), true},
+    {END_IN_CONFIG("[0, 30]"), true},
+    {WRITE("generation_config", "{\"eos_token_id\": [30]}"), true},
+    {END_IN_CONFIG("30") WRITE("generation_config", "{\"eos_token_id\": 0}"), false},
+    {END_IN_CONFIG("30") WRITE("generation_config", "{}"), false},
+    {WRITE("tokenizer_config", "{\"eos_token\": \">\"}"), false},
+};
+
+START_TEST(end_tokens_count_before_and_after_a_save) {
+    must_run("%s" TRAIN "--model m --out o --lr 1e-9 >log && for folder in m o; do " GENERATE
+             "--model $folder --greedy --tokens 1 the; done",
+             end_tokens[_i].files);
+    ck_assert_str_eq(shell_output, end_tokens[_i].ends ? "the\nthe\n" : "the>\nthe>\n");
+}
+END_TEST
+
 void add_tests(void) {
     add_device_test(logits_match, 1);
     add_device_test(loss_over_several_windows_matches, 1);
@@ -244,5 +327,7 @@ void add_tests(void) {
     add_device_test(fine_tuning_matches, 1);
     add_device_test(mixed_precision_stays_near, 1);
     add_cpu_test(layout_loads_or_is_refused, LAYOUTS);
+    add_cpu_test(added_tokens_count_before_and_after_a_save, sizeof added / sizeof *added);
+    add_cpu_test(end_tokens_count_before_and_after_a_save, sizeof end_tokens / sizeof *end_tokens);
     add_cpu_test(gpt2_command, sizeof cases / sizeof *cases);
 }
