@@ -20,6 +20,7 @@ struct spi_pool {
 };
 
 static _Thread_local spi_pool *own_pools[SPI_DEVICES], *private_pools[SPI_DEVICES];
+static _Thread_local bool bypassing_cache;
 static size_t live_bytes[SPI_DEVICES], peak_bytes[SPI_DEVICES];  // changed atomically
 
 bool (*spi_allocation_fails)(bool is_block);
@@ -35,7 +36,9 @@ static int size_class(size_t *bytes) {
 }
 
 static void give_back(spi_block *block, sp_device device) {
-    spi_driver_of(device)->free(block->buffer);
+    const spi_driver *driver = spi_driver_of(device);
+    if (block->uncached && driver->discard) driver->discard(block->buffer, block->capacity);
+    driver->free(block->buffer);
     free(block);
 }
 
@@ -80,6 +83,12 @@ void spi_pool_release(spi_pool *pool) {
 
 void spi_use_pool(sp_device device, spi_pool *pool) { private_pools[device] = pool; }
 
+bool spi_bypass_cache(bool on) {
+    const bool was_on = bypassing_cache;
+    bypassing_cache = on;
+    return was_on;
+}
+
 void spi_pools_leave(void) {
     for (int device = 0; device < SPI_DEVICES; device++) {
         spi_pool_release(own_pools[device]);
@@ -106,7 +115,7 @@ static spi_block *fresh_block(spi_pool *pool, size_t capacity, bool cache_is_sta
         return sp_fail("out of memory on %s: %zu bytes were wanted, and %zu are in use", driver->name, capacity,
                        sp_live_bytes(pool->device));
     }
-    *block = (spi_block){.buffer = buffer, .capacity = capacity, .pool = pool};
+    *block = (spi_block){.buffer = buffer, .capacity = capacity, .uncached = bypassing_cache, .pool = pool};
     return block;
 }
 
@@ -126,7 +135,8 @@ spi_block *spi_block_new(sp_device device, size_t bytes) {
     // Shapes that keep changing leave blocks that nothing asks for again. A steady loop stays well under this bound.
     bool cache_is_stale = pool->cached_bytes > 3 * pool->most_used_bytes + (64 << 20);
     pthread_mutex_unlock(&pool->lock);
-    if (!block) block = fresh_block(pool, pool->caching ? capacity : bytes + !bytes, cache_is_stale);
+    if (!block)
+        block = fresh_block(pool, pool->caching && !bypassing_cache ? capacity : bytes + !bytes, cache_is_stale);
     if (!block) return NULL;
 
     sp_retain(pool);
@@ -149,7 +159,7 @@ void spi_block_free(spi_block *block) {
     __atomic_fetch_sub(&pool->used_bytes, block->capacity, __ATOMIC_RELAXED);
 
     pthread_mutex_lock(&pool->lock);
-    if (pool->caching) {
+    if (pool->caching && !block->uncached) {
         spi_block **list = &pool->free_blocks[size_class(&block->capacity)];
         block->next_free = *list;
         *list = block;

@@ -17,6 +17,7 @@ typedef struct spi_pool spi_pool;
 typedef struct spi_block {
     void *buffer;
     size_t bytes, capacity;
+    bool uncached;  // made under spi_bypass_cache
     spi_pool *pool;
     struct spi_block *next_free;
 } spi_block;
@@ -31,6 +32,10 @@ spi_pool *spi_pool_new(sp_device device);
 void spi_pool_release(spi_pool *pool);
 // Makes the calling thread allocate from `pool`, which the caller keeps alive, or from its own again if NULL.
 void spi_use_pool(sp_device device, spi_pool *pool);
+
+// While it is on, the blocks that the thread fetches anew go back to the system when they are freed. That suits a
+// file's contents, whose sizes nothing asks for again. Returns the earlier setting.
+bool spi_bypass_cache(bool on);
 
 // Releases the calling thread's own pools.
 void spi_pools_leave(void);

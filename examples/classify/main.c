@@ -17,31 +17,60 @@ typedef struct {
 
 // ---- The data ----
 
+// The features stay on the CPU, as they were loaded. Only a few rows at a time are ever copied.
 typedef struct {
-    sp_tensor *features;  // f32 [rows, width]
-    sp_tensor *labels;    // i64 [rows]
+    sp_tensor *features;  // [all rows, width]
+    sp_tensor *labels;    // i64 [all rows]
+    sp_tensor *rows;      // i64 [rows]: those that belong to this set
 } data_set;
+
+static sp_tensor *features_at(data_set data, sp_tensor *rows) {
+    return sp_cast(sp_index_select(data.features, 0, sp_to_device(rows, SP_CPU)), SP_F32);
+}
+
+static sp_tensor *labels_at(data_set data, sp_tensor *rows) {
+    return sp_index_select(data.labels, 0, sp_to_device(rows, SP_CPU));
+}
+
+// How many rows a pass over a whole set takes at once: about 1 MB of features, and at most 1,025 rows.
+static int64_t chunk_size(data_set data) { return 1 + (1 << 18) / (sp_size(data.features, 1) + 256); }
 
 static bool all(sp_tensor *condition) { return sp_item(sp_all(condition, SP_ALL_AXES)) == 1; }
 
+// -> f64 [width]: the mean over the rows of (features - centre), or of its square.
+static sp_tensor *moment(data_set data, sp_tensor *centre, bool squared) {
+    sp_tensor *sum = sp_to_device(sp_full(SP_SHAPE(sp_size(data.features, 1)), 0, SP_F64), SP_CPU);
+    for (int64_t start = 0; start < sp_numel(data.rows) && !sp_error(); start += chunk_size(data)) {
+        sp_scope scope = sp_scope_open();
+        sp_tensor *x = sp_cast(features_at(data, sp_slice(data.rows, 0, start, start + chunk_size(data))), SP_F64);
+        x = sp_sub(x, centre);
+        sp_copy_into(sum, sp_add(sum, sp_sum(squared ? sp_mul(x, x) : x, 0)));
+        sp_scope_close(scope);
+    }
+    return sp_div(sum, sp_integer(sp_numel(data.rows)));
+}
+
 // Only the first error is kept, so a check needs no early return.
 static data_set load(const options *o) {
-    sp_tensor *features = sp_cast(sp_npy_load(o->features), SP_F32), *labels = sp_npy_load(o->labels);
+    sp_tensor *features = sp_npy_load(o->features), *labels = sp_npy_load(o->labels);
     const int64_t rows = sp_ndim(features) ? sp_size(features, 0) : 0;
     if (rows < 2 || !sp_numel(features)) sp_fail("%s: wanted at least 2 rows of features", o->features);
-    if (!all(sp_lt(sp_abs(features), sp_number(INFINITY)))) sp_fail("%s: a value is NaN or infinite", o->features);
     if (sp_numel(labels) != rows) {
         sp_fail("%s: %" PRId64 " values, but wanted one class number for each of the %" PRId64 " rows of %s", o->labels,
                 sp_numel(labels), rows, o->features);
     }
     sp_tensor *classes = sp_cast(sp_clamp(labels, 0, 9999), SP_I64);
     if (!all(sp_eq(classes, labels))) sp_fail("%s: a label is no whole number from 0 to 9999", o->labels);
-    return (data_set){sp_reshape(features, SP_SHAPE(rows, -1)), sp_reshape(classes, SP_SHAPE(rows))};
+    // Files are often sorted by class, so the rows get a random order before some are held out.
+    const data_set data = {sp_reshape(features, SP_SHAPE(rows, -1)), sp_reshape(classes, SP_SHAPE(rows)),
+                           sp_randperm(rows)};
+    sp_tensor *mean = moment(data, sp_number(0), false);
+    if (!all(sp_lt(sp_abs(mean), sp_number(INFINITY)))) sp_fail("%s: a value is NaN or infinite", o->features);
+    return data;
 }
 
-static data_set take_rows(data_set data, sp_tensor *rows) {
-    rows = sp_to_device(rows, SP_CPU);
-    return (data_set){sp_index_select(data.features, 0, rows), sp_index_select(data.labels, 0, rows)};
+static data_set subset(data_set data, int64_t start, int64_t stop) {
+    return (data_set){data.features, data.labels, sp_slice(data.rows, 0, start, stop)};
 }
 
 // ---- The network ----
@@ -52,15 +81,15 @@ typedef struct {
     sp_linear *hidden, *head;
 } network;
 
-static network network_new(sp_tensor *features, int64_t hidden, int64_t classes) {
+static network network_new(data_set training, int64_t hidden, int64_t classes) {
     network net = {.module = sp_module_new(NULL, "classifier")};
     sp_scope scope = sp_scope_open();
-    sp_tensor *mean = sp_mean(features, 0), *centred = sp_sub(features, mean);
-    sp_tensor *varies = sp_gt(sp_max(features, 0), sp_min(features, 0));
-    sp_tensor *spread = sp_where(varies, sp_sqrt(sp_mean(sp_mul(centred, centred), 0)), sp_number(1));
+    sp_tensor *mean = sp_cast(moment(training, sp_number(0), false), SP_F32);
+    sp_tensor *spread = sp_cast(sp_sqrt(moment(training, mean, true)), SP_F32);
+    spread = sp_where(sp_gt(spread, sp_number(0)), spread, sp_number(1));  // for a feature that never changes
     net.mean = sp_module_add_buffer(net.module, "mean", sp_to_device(mean, sp_current_device()));
     net.spread = sp_module_add_buffer(net.module, "spread", sp_to_device(spread, sp_current_device()));
-    net.hidden = sp_linear_new(net.module, "hidden", sp_size(features, 1), hidden);
+    net.hidden = sp_linear_new(net.module, "hidden", sp_numel(mean), hidden);
     net.head = sp_linear_new(net.module, "head", hidden, classes);
     sp_scope_close(scope);
     return net;
@@ -68,7 +97,7 @@ static network network_new(sp_tensor *features, int64_t hidden, int64_t classes)
 
 // x [batch, width] -> logits [batch, classes]
 static sp_tensor *predict(network net, sp_tensor *x) {
-    x = sp_div(sp_sub(x, net.mean), net.spread);
+    x = sp_div(sp_sub(sp_to_device(x, sp_current_device()), net.mean), net.spread);
     return sp_linear_forward(net.head, sp_relu(sp_linear_forward(net.hidden, x)));
 }
 
@@ -80,25 +109,30 @@ static double train_epoch(network net, sp_optimizer *optimizer, sp_loader *loade
     double total = 0;
     for (int64_t step = epoch * steps; step < (epoch + 1) * steps && !sp_error(); step++) {
         sp_scope scope = sp_scope_open();  // owns every tensor that this step makes
-        sp_tensor *x = sp_loader_batch(loader, data.features, step), *y = sp_loader_batch(loader, data.labels, step);
-        sp_tensor *loss = sp_cross_entropy(predict(net, x), y);
-        total += sp_item(loss) * (double)sp_numel(y);
+        sp_tensor *rows = sp_loader_batch(loader, data.rows, step);
+        sp_tensor *labels = sp_to_device(labels_at(data, rows), sp_current_device());
+        sp_tensor *loss = sp_cross_entropy(predict(net, features_at(data, rows)), labels);
+        total += sp_item(loss) * (double)sp_numel(rows);
         if (!isfinite(total)) sp_fail("the loss is not finite: try a lower --lr");
         sp_zero_grad(net.module);
         sp_backward(loss);
         sp_optimizer_step(optimizer);
         sp_scope_close(scope);
     }
-    return total / (double)sp_numel(data.labels);
+    return total / (double)sp_numel(data.rows);
 }
 
 static double accuracy(network net, data_set data) {
-    sp_scope scope = sp_scope_open();
-    sp_use_grad(false);  // until the scope closes
-    sp_tensor *guesses = sp_argmax(predict(net, sp_to_device(data.features, sp_current_device())), -1);
-    const double share = sp_item(sp_mean(sp_eq(sp_to_device(guesses, SP_CPU), data.labels), 0));
-    sp_scope_close(scope);
-    return share;
+    double right = 0;
+    for (int64_t start = 0; start < sp_numel(data.rows) && !sp_error(); start += chunk_size(data)) {
+        sp_scope scope = sp_scope_open();
+        sp_use_grad(false);  // until the scope closes
+        sp_tensor *rows = sp_slice(data.rows, 0, start, start + chunk_size(data));
+        sp_tensor *guesses = sp_to_device(sp_argmax(predict(net, features_at(data, rows)), -1), SP_CPU);
+        right += sp_item(sp_sum(sp_eq(guesses, labels_at(data, rows)), 0));
+        sp_scope_close(scope);
+    }
+    return right / (double)sp_numel(data.rows);
 }
 
 static bool train(const options *o) {
@@ -107,14 +141,11 @@ static bool train(const options *o) {
     const double top_label = sp_item(sp_max(data.labels, 0));
     if (sp_error()) return false;
 
-    // Files are often sorted by class, so the held-out rows are drawn at random.
     const int64_t rows = sp_numel(data.labels), classes = (int64_t)top_label + 1;
     const int64_t held = (int64_t)fmax(1, floor(o->held_out * (double)rows));
-    sp_tensor *order = sp_randperm(rows);
-    const data_set held_out = take_rows(data, sp_slice(order, 0, 0, held));
-    const data_set training = take_rows(data, sp_slice(order, 0, held, SP_END));
+    const data_set held_out = subset(data, 0, held), training = subset(data, held, SP_END);
 
-    const network net = network_new(training.features, o->hidden, classes);
+    const network net = network_new(training, o->hidden, classes);
     sp_optimizer *optimizer = sp_adamw_new(net.module, sp_adamw_defaults(o->rate));
     sp_loader_config batches = sp_loader_defaults(o->batch);
     batches.seed = o->seed;

@@ -27,6 +27,8 @@ int command_dispatch(const char *program, const subcommand *commands, int argc, 
 
 sp_scope command_begin(int device) {
     sp_scope scope = sp_scope_open();
+    const char *reason = device == DEVICE_AUTO ? sp_device_unavailable_reason(SP_CUDA) : NULL;
+    if (reason && sp_rank() == 0) fprintf(stderr, "using the CPU: %s\n", reason);
     sp_use_device(device == DEVICE_AUTO ? sp_best_device() : device == DEVICE_CUDA ? SP_CUDA : SP_CPU);
     sp_use_mixed_precision(sp_current_device() == SP_CUDA);
     return scope;

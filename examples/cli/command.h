@@ -21,6 +21,7 @@ enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA };
 #define MAX_SEED 1e15
 
 // Opens the scope that a command works in: on the chosen device, and in mixed precision if that is a GPU.
+// If DEVICE_AUTO finds no GPU, standard error gets the reason.
 sp_scope command_begin(int device);
 // Those two choices, as in "cuda, bf16".
 const char *command_settings(void);

@@ -42,6 +42,7 @@ int main(int argc, char **argv) {
 
     sp_scope scope = sp_scope_open();
     sp_use_device(sp_best_device());
+    if (!sp_has_device(SP_CUDA)) fprintf(stderr, "using the CPU: %s\n", sp_device_unavailable_reason(SP_CUDA));
     sp_tensor *x = sp_set_requires_grad(sp_cast(sp_arange(-2, 3, 1), SP_F32), true), *y = softplus(x);
     sp_backward(sp_sum(y, SP_ALL_AXES));
     const char *value = sp_to_string(y), *gradient = sp_to_string(sp_grad(x));

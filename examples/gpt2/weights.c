@@ -3,6 +3,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "../training/metadata.h"
+
 #define PREFIX "transformer."
 #define HEAD "lm_head.weight"
 
@@ -160,22 +162,17 @@ static void check_leftovers(const weights_file *file) {
 }
 
 bool weights_load(gpt2 *model, gpt2_config config, const char *path) {
-    // The model belongs to the caller's scope. The file is as large, so it must not.
-    sp_scope scope = sp_scope_open();
-    weights_file file = {.path = path, .archive = sp_archive_load(path)};
-    sp_retain(file.archive);
-    sp_scope_close(scope);
+    weights_file file = {.path = path, .archive = load_retained_archive(path)};
     if (!file.archive) return false;
     file.prefix = sp_archive_has(file.archive, PREFIX "wpe.weight") ? PREFIX : "";
     if (check_sizes(&file, config)) *model = gpt2_new(config);
 
-    scope = sp_scope_open();
+    sp_scope scope = sp_scope_open();
     sp_use_grad(false);
     file.taken = sp_archive_new();
     for (int i = 0; !sp_error() && i < stored_count(model); i++) load_tensor(&file, stored_at(model, i, file.prefix));
     check_leftovers(&file);
     sp_scope_close(scope);
     sp_release(file.archive);
-    sp_release_cached_memory();
     return !sp_error();
 }

@@ -140,8 +140,11 @@ static void list_added_tokens_json(json_t *listed, const json_t *settings, const
     json_t *ids = read_optional_json(folder, "added_tokens.json"), *special = json_object(), *value = NULL;
     const char *text = NULL;
     size_t index = 0;
-    for (int i = 0; i < ROLE_COUNT; i++)
-        json_object_set(special, text_of(json_object_get(settings, ROLES[i])), json_true());
+    for (int i = 0; i < ROLE_COUNT; i++) {
+        value = json_object_get(settings, ROLES[i]);
+        // transformers overlooks a role here if the settings write it as an object.
+        if (!json_object_get(value, "__type")) json_object_set(special, text_of(value), json_true());
+    }
     json_array_foreach(json_object_get(settings, EXTRA), index, value)
         json_object_set(special, text_of(value), json_true());
     json_object_foreach(ids, text, value) {

@@ -23,9 +23,7 @@ static int get_mixer(const sp_archive *archive, const char *path) {
     return 0;
 }
 
-bool model_load(model *m, const char *path) {
-    const sp_archive *archive = sp_archive_load(path);
-    if (!archive) return false;
+static bool model_from_archive(model *m, const sp_archive *archive, const char *path) {
     model_config config = {.mixer = get_mixer(archive, path)};
     config.hidden = metadata_number(archive, path, "hidden", MAX_HIDDEN);
     config.blocks = metadata_number(archive, path, "blocks", MAX_BLOCKS);
@@ -33,4 +31,11 @@ bool model_load(model *m, const char *path) {
     if (sp_error()) return false;
     *m = model_new(config);
     return sp_archive_restore_module(archive, m->root, sp_restore_options_defaults());
+}
+
+bool model_load(model *m, const char *path) {
+    sp_archive *archive = load_retained_archive(path);
+    const bool loaded = archive && model_from_archive(m, archive, path);
+    sp_release(archive);
+    return loaded;
 }

@@ -46,9 +46,7 @@ void model_describe(const void *config, sp_archive *archive) {
     metadata_set_number(archive, "context", c->context);
 }
 
-bool model_load(model *m, const char *path) {
-    const sp_archive *archive = sp_archive_load(path);
-    if (!archive) return false;
+static bool model_from_archive(model *m, const sp_archive *archive, const char *path) {
     const char *block = sp_archive_text(archive, "block");
     if (!block) return sp_fail("%s: not a file from 'text train': its metadata has no block config", path);
     model_config config = {.blocks = metadata_number(archive, path, "blocks", MAX_BLOCKS)};
@@ -56,4 +54,11 @@ bool model_load(model *m, const char *path) {
     if (sp_error() || !sp_dsa_config_from_json(block, &config.block)) return false;
     *m = model_new(config);
     return sp_archive_restore_module(archive, m->root, sp_restore_options_defaults());
+}
+
+bool model_load(model *m, const char *path) {
+    sp_archive *archive = load_retained_archive(path);
+    const bool loaded = archive && model_from_archive(m, archive, path);
+    sp_release(archive);
+    return loaded;
 }

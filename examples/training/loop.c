@@ -131,7 +131,6 @@ static void resume(training_loop *loop) {
     if (archive) restore_checkpoint(loop, archive);
     if (archive && sp_error()) reword_error(o->checkpoint, "");
     sp_scope_close(scope);
-    sp_release_cached_memory();
     if (sp_error()) return;
     printf("resuming %s after step %" PRId64 "%s%s\n", o->checkpoint, loop->state.step,
            *o->changes ? ", now with " : "", o->changes);

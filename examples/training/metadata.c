@@ -4,6 +4,14 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+sp_archive *load_retained_archive(const char *path) {
+    sp_scope scope = sp_scope_open();
+    sp_archive *archive = sp_archive_load(path);
+    sp_retain(archive);
+    sp_scope_close(scope);
+    return archive;
+}
+
 void metadata_set_number(sp_archive *archive, const char *name, int64_t value) {
     char text[24];
     snprintf(text, sizeof text, "%" PRId64, value);

@@ -49,7 +49,6 @@ static void read_saved_flags(const flag_command *command, const char *path, char
     if (!writer || strcmp(writer, command->name) != 0) sp_fail("%s: it holds no run of '%s'", path, command->name);
     snprintf(saved_flags, TRAINING_TEXT_SIZE, "%s", kept ? kept : "");
     sp_scope_close(scope);
-    sp_release_cached_memory();
 
     char text[TRAINING_TEXT_SIZE], error[FLAG_ERROR_SIZE] = "--help", *words[MAX_FLAGS] = {""}, *rest = NULL;
     int count = 1;

@@ -150,7 +150,9 @@ bool spi_archive_restore(const sp_archive *archive, sp_module *module, sp_restor
     work.transfers = spi_calloc(work.count, sizeof *work.transfers);
     work.used = spi_calloc(archive->count, sizeof *work.used);
     if (work.transfers && work.used) {
+        const bool was_bypassing = spi_bypass_cache(true);  // the casts are as large as the module
         match_keys(&work, archive, module, options.prefix);
+        spi_bypass_cache(was_bypassing);
         if (!sp_error()) find_unmatched(&work, archive, options, run_prefixes);
         report_faults(&work);
         for (int i = 0; i < work.count && !sp_error(); i++) {

@@ -97,7 +97,9 @@ void *spi_read_file(const char *path, void *(*read)(FILE *file)) {
     if (!spi_present(path, "the path")) return NULL;
     sp_scope scope = spi_scope_open_named(path);
     FILE *file = !sp_error() && spi_check_outside_step("reading a file") ? open_regular_file(path) : NULL;
+    const bool was_bypassing = spi_bypass_cache(true);
     void *object = file ? read(file) : NULL;
+    spi_bypass_cache(was_bypassing);
     if (file) fclose(file);
     sp_keep(object);
     sp_scope_close(scope);

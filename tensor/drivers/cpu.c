@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include "tensor/drivers/driver.h"
 
@@ -14,6 +15,12 @@ static void *allocate(size_t bytes) {
     if (bytes >= HUGE_PAGE) madvise(memory, bytes, MADV_HUGEPAGE);  // fewer page faults and TLB misses
 #endif
     return memory;
+}
+
+// malloc keeps freed memory that lies below a block that is in use.
+static void discard(void *buffer, size_t bytes) {
+    const size_t page = sysconf(_SC_PAGESIZE), skipped = -(uintptr_t)buffer % page;
+    if (bytes >= skipped + page) madvise((char *)buffer + skipped, (bytes - skipped) / page * page, MADV_DONTNEED);
 }
 
 static bool upload(spi_memory to, const void *host, size_t bytes, void *stream) {
@@ -30,6 +37,7 @@ const spi_driver spi_cpu_driver = {
     .has_addresses = true,
     .allocate = allocate,
     .free = free,
+    .discard = discard,
     .upload = upload,
     .download = download,
 };

@@ -21,6 +21,8 @@ typedef struct {
 
     void *(*allocate)(size_t bytes);  // a buffer. An address is aligned to 64 bytes, or 256 on a GPU.
     void (*free)(void *buffer);       // once all queued work that uses it is done
+    // Before a free, gives the pages back to the system. NULL where `free` always does.
+    void (*discard)(void *buffer, size_t bytes);
     // Does not wait for queued work, and `host` may be reused as soon as it returns.
     bool (*upload)(spi_memory to, const void *host, size_t bytes, void *stream);
     bool (*download)(void *host, spi_memory from, size_t bytes, void *stream);  // waits

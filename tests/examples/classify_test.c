@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 
 #include "tests/support/scratch.h"
 #include "tests/support/shell.h"
@@ -76,9 +77,30 @@ START_TEST(refuses_bad_values) {
 }
 END_TEST
 
+// Runs on so many MB of features, and returns the highest peak of memory that any run of this test has had, in MB.
+static double peak_after_training_on(int64_t megabytes) {
+    sp_release_cached_memory();  // a child's peak starts from this process's
+    sp_tensor *labels = sp_zeros(SP_SHAPE(256 * megabytes, 1));
+    run_on(sp_expand(labels, SP_SHAPE(256 * megabytes, 1024)), labels, (shell_case){CLASSIFY "--epochs 1", 0, ""});
+    struct rusage usage;
+    getrusage(RUSAGE_CHILDREN, &usage);
+    return (double)usage.ru_maxrss / 1024;
+}
+
+START_TEST(keeps_one_copy_of_the_features) {
+    const double peak = peak_after_training_on(24);
+    ck_assert_double_lt(peak_after_training_on(24 + 48) - peak, 2 * 48);
+}
+END_TEST
+
 void add_tests(void) {
     add_device_test(learns_and_saves_all_that_predicting_needs, 1);
     add_cpu_test(never_trains_on_the_held_out_rows, 1);
     add_cpu_test(classify_command, sizeof cases / sizeof *cases);
     add_cpu_test(refuses_bad_values, 1);
+#ifndef __SANITIZE_ADDRESS__  // it holds freed memory back
+    add_cpu_test(keeps_one_copy_of_the_features, 1);
+#else
+    (void)keeps_one_copy_of_the_features;
+#endif
 }

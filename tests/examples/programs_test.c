@@ -1,4 +1,5 @@
 // The example programs, run as a user runs them.
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -82,7 +83,28 @@ START_TEST(first_learns_and_saves) {
 }
 END_TEST
 
+static const struct {
+    const char *command;
+    bool picks_the_device;
+} choices[] = {
+    {"first", true},
+    {"custom_op", true},
+    {TRAIN "--generate 2 --steps 1 --device auto", true},
+    {TRAIN "--generate 2 --steps 1", false},
+};
+
+START_TEST(says_why_it_passes_over_the_gpu) {
+    char command[256], line[256] = "";
+    const char *reason = sp_device_unavailable_reason(SP_CUDA);
+    if (reason && choices[_i].picks_the_device) snprintf(line, sizeof line, "using the CPU: %s\n", reason);
+    snprintf(command, sizeof command, "%s >out", choices[_i].command);
+    ck_assert_int_eq(shell_run(command), 0);
+    ck_assert_str_eq(shell_output, line);
+}
+END_TEST
+
 void add_tests(void) {
     add_cpu_test(program_command, sizeof cases / sizeof *cases);
+    add_cpu_test(says_why_it_passes_over_the_gpu, sizeof choices / sizeof *choices);
     add_cpu_test(first_learns_and_saves, 1);
 }

@@ -1,5 +1,8 @@
 // Archives, and modules in and out of them. safetensors_test.c has the file format, and run_test.c whole runs.
 #include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
 
 #include "tests/support/scratch.h"
 #include "tests/support/support.h"
@@ -175,10 +178,38 @@ START_TEST(options_pick_a_prefix_and_allow_gaps) {
 }
 END_TEST
 
+static double resident_bytes(void) {
+    char text[128] = "", *rest = NULL;
+    read_file("/proc/self/statm", text, sizeof text - 1);
+    ck_assert_double_gt(strtod(text, &rest), 0);
+    return strtod(rest, NULL) * (double)sysconf(_SC_PAGESIZE);
+}
+
+// Large tensors and small ones, which malloc treats differently, from a file of the module's dtype and of another.
+START_TEST(a_load_leaves_no_copy_in_memory) {
+    enum { ELEMENTS = 1 << 24 };
+    const int count = _i % 2 ? 1024 : 4;
+    sp_module *model = sp_module_new(NULL, "model");
+    sp_archive *saved = sp_archive_new();
+    for (int i = 0; i < count; i++) {
+        char name[16];
+        snprintf(name, sizeof name, "%d", i);
+        sp_module_add_buffer(model, name, sp_ones(SP_SHAPE(ELEMENTS / count)));
+        sp_archive_add(saved, name, sp_full(SP_SHAPE(ELEMENTS / count), 2, _i / 2 ? SP_BF16 : SP_F32));
+    }
+    ck_assert(sp_archive_save(saved, scratch_path("a")));
+    const double before = resident_bytes();
+    for (int i = 0; i < 2; i++) ck_assert(sp_module_load(model, scratch_path("a")));
+    ck_assert_double_lt(resident_bytes() - before, 0.5 * ELEMENTS * sizeof(float));
+    assert_filled(model, "3", 2);
+}
+END_TEST
+
 void add_tests(void) {
     add_device_test(every_dtype_and_view_comes_back, SP_BOOL + 1);
     add_device_test(an_archive_shares_storage_and_outlives_scopes, 1);
     add_cpu_test(refuses_bad_arguments, 1);
+    add_cpu_test(a_load_leaves_no_copy_in_memory, 4);
     add_device_test(a_module_is_saved_by_key_and_loaded_in_place, 1);
     add_device_test(a_tied_tensor_loads_from_either_key_or_both, 3);
     add_device_test(a_failed_load_names_the_keys_and_changes_nothing, 4);
