@@ -6,13 +6,23 @@
 
 SPK_BEGIN
 
+// A row's statistics are unit, centre, scale and offset: normalised, x is (x unit - centre) scale + offset. In an
+// ordinary row they are 1, the mean, 1 / sqrt(variance + eps) and 0. A row whose mean is far from zero, or whose
+// squares leave the dtype's range, takes more passes: then the unit is the power of two that brings it near 1, and the
+// offset makes up for the rounding of the centre.
+enum { SPK_NORM_STATISTICS = 4 };
+
+// `spread` is variance + eps. False for NaN.
+#define SPK_IS_ORDINARY_ROW(mean, spread) \
+    ((spread) > 0x1p-100F && (spread) < 0x1p100F && (mean) * (mean) <= 64 * (spread))
+
 // Whatever is no view here is f32, or f64 for f64. On a GPU, x and y may differ: each is f32 or bf16.
 typedef struct {
     const spi_view *x;        // [rows, width]
     spi_memory weight, bias;  // [width], or NULL
     bool centred;             // LayerNorm subtracts the mean; RMSNorm takes it for zero
     double eps;
-    spi_memory statistics;  // [rows, 2]: the mean and 1 / sqrt(variance + eps), written by the forward pass
+    spi_memory statistics;  // [rows, SPK_NORM_STATISTICS], written by the forward pass
     spi_memory rounded;     // NULL; or on a GPU [rows, width] of bf16, which takes a copy of the pass's result, y or dx
 } spk_normalisation;
 

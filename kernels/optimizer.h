@@ -25,6 +25,10 @@ typedef struct {
         state;  // the spi_device_state: while its error flag is set, a step changes nothing, not even the step counts
 } spk_update_rule;
 
+// The squares of f32 always fit f64, but those of f64 may not. From a norm taken as it comes, this gives 1, or the
+// power of two by which to multiply the elements for a second try.
+SPI_SHARED double spk_unit_for_norm(double norm) { return norm > 0x1p500 ? 0x1p-600 : norm < 0x1p-450 ? 0x1p600 : 1; }
+
 typedef struct spk_optimizer_kernels {
     void (*step)(sp_dtype dtype, const spk_parameter *parameters, int count, const spk_update_rule *rule);
     // Writes the norm of all the gradients to `norm`, one value of the dtype, and scales them in place by

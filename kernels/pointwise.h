@@ -12,7 +12,19 @@ typedef enum { SPK_POINTWISE_OPS(SPK_OP_NAME) SPK_OP_COUNT } spk_pointwise_op;
 
 typedef enum { SPK_VALUE, SPK_GRAD_A, SPK_GRAD_B } spk_pointwise_part;
 
-enum { SPK_OPERANDS = 3 };  // a, b and g
+// The table's kinds, and what a gradient reads, as sets of its variables.
+typedef enum { SPK_KIND_NUMBER, SPK_KIND_REAL, SPK_KIND_TEST } spk_pointwise_kind;
+typedef enum {
+    SPK_READS_ZERO = 0,
+    SPK_READS_A = 1,
+    SPK_READS_B = 2,
+    SPK_READS_AB = SPK_READS_A | SPK_READS_B,
+    SPK_READS_Y = 4,
+    SPK_READS_G = 8,
+    SPK_READS_SAME = 16,
+} spk_pointwise_reads;
+
+enum { SPK_OPERANDS = 3 };  // a (or y, for a gradient that reads it), b and g
 
 // A view, or without one a constant, given in both forms.
 typedef struct {

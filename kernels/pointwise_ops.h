@@ -1,68 +1,87 @@
-// Every pointwise op, with its value and its derivatives. One entry serves every dtype and both devices.
+// Every pointwise op, with its value and its derivatives. One entry serves every dtype and device.
 //
-//     OP(name, kind, value, gradient for a, gradient for b)
+//     OP(name, kind, value, what a's gradient reads, that gradient, what b's gradient reads, that gradient)
 //
-// The expressions are of type T: float, double, or int64_t for the integer ops' values. `a` and `b` are the inputs and
-// `g` is the upstream gradient. Each back end supplies the spk_ functions (exp, log, sqrt, sin, cos, tanh, erf, pow,
-// floor_div, remainder, and gauss, the exp(-x^2) inside erf) for T. An op saves only the variables that its gradients
-// name. The kinds are:
+// The kind is NUMBER (keeps the dtype), REAL (turns integers into floats) or TEST (gives bool).
 //
-//     NUMBER       keeps the dtype
-//     TEST         gives bool
-//     REAL         turns integers into floats
-//     REAL_RESULT  the same, but in its gradient `a` stands for the result
+// The formulas are of type T: f32, f64, or i64 for the integer ops' values. `a` and `b` are the inputs, `y` is the
+// result and `g` the upstream gradient. An op saves only what its wanted gradients read:
+//
+//     ZERO            nothing: the formula is 0
+//     SAME            the formula is g, which is passed on without a kernel
+//     G               g alone
+//     A, B, AB, Y     g, and those variables
+//
+// They keep to what C, CUDA and WGSL share, so there is no ?: and no cast. T(x) makes a T of a fraction or a
+// comparison, and spk_where(condition, yes, no) chooses. Each back end supplies those two and spk_ abs, isnan, exp,
+// log, sqrt, sin, cos, tanh, erf, pow, floor_div, remainder and gauss, the exp(-x^2) inside erf.
 #ifndef SPOOL_KERNELS_POINTWISE_OPS_H
 #define SPOOL_KERNELS_POINTWISE_OPS_H
 
+// -g a / b^2, in an order in which no step overflows unless the result does.
+#define SPK_DIVISOR_GRADIENT(a, b, g) \
+    (-(g)*spk_where(spk_abs(b) < 1, (a) / (b), 1) / (b)*spk_where(spk_abs(b) < 1, 1, (a) / (b)))
+
 #define SPK_SIGMOID(x) (1 / (1 + spk_exp(-(x))))
-#define SPK_NORMAL_CDF(x) ((T)0.5 + (T)0.5 * spk_erf((x) * (T)0.70710678118654752440))
-#define SPK_NORMAL_PDF(x) ((T)0.39894228040143267794 * spk_gauss((x) * (T)0.70710678118654752440))
-// (1 + tanh(u)) / 2 = sigmoid(2 u), with u = sqrt(2 / pi) (x + 0.044715 x^3). The slope is that of 2 u.
-#define SPK_TANH_CDF(x) SPK_SIGMOID((T)1.59576912160573071176 * (x) * (1 + (T)0.044715 * (x) * (x)))
-#define SPK_TANH_SLOPE(x) ((T)1.59576912160573071176 * (1 + (T)0.134145 * (x) * (x)))
+#define SPK_SILU_SLOPE(x) (SPK_SIGMOID(x) * (1 + (x) * (1 - SPK_SIGMOID(x))))
+#define SPK_NORMAL_CDF(x) (T(0.5) + T(0.5) * spk_erf(T(0.70710678118654752440) * (x)))
+#define SPK_GELU_SLOPE(x) \
+    (SPK_NORMAL_CDF(x) + T(0.39894228040143267794) * spk_gauss(T(0.70710678118654752440) * (x)) * (x))
+// (1 + tanh(u)) / 2 = sigmoid(2 u), with u = sqrt(2 / pi) (x + 0.044715 x^3).
+#define SPK_TANH_CDF(x) SPK_SIGMOID(T(1.59576912160573071176) * (x) * (1 + T(0.044715) * (x) * (x)))
+// Past x^2 = 1000 the CDF is exactly 0 or 1. The bound keeps the slope of 2 u finite there, so that it is 0 times that.
+#define SPK_TANH_GELU_SLOPE(x)                                         \
+    (SPK_TANH_CDF(x) + SPK_TANH_CDF(x) * (1 - SPK_TANH_CDF(x)) * (x) * \
+                           (T(1.59576912160573071176) +                \
+                            T(1.59576912160573071176 * 0.134145) * spk_where((x) * (x) < 1000, (x) * (x), 1000)))
 
 // clang-format off
 // The ops that integers have too. `where` takes its condition as g; `copy` is the cast.
-#define SPK_INTEGER_OPS(OP)                                                                                          \
-    OP(copy,        NUMBER, a,                       g,                               0)                             \
-    OP(neg,         NUMBER, -a,                      -g,                              0)                             \
-    OP(add,         NUMBER, a + b,                   g,                               g)                             \
-    OP(sub,         NUMBER, a - b,                   g,                               -g)                            \
-    OP(where,       NUMBER, g != 0 ? a : b,          0,                               0)                             \
-    OP(floor_div,   NUMBER, spk_floor_div(a, b),     0,                               0)                             \
-    OP(remainder,   NUMBER, spk_remainder(a, b),     g,                               -g * spk_floor_div(a, b))      \
-    OP(mul,         NUMBER, a * b,                   g * b,                           g * a)                         \
-    OP(abs,         NUMBER, a <= 0 ? 0 - a : a,      a > 0 ? g : a < 0 ? -g : 0,      0)                             \
-    OP(relu,        NUMBER, a < 0 ? 0 : a,           a <= 0 ? 0 : g,                  0)                             \
-    OP(at_least,    NUMBER, a < b ? b : a,           a >= b ? g : 0,                  0)                             \
-    OP(at_most,     NUMBER, a > b ? b : a,           a <= b ? g : 0,                  0)                             \
-    OP(maximum,     NUMBER, a < b || b != b ? b : a, a == b ? g / 2 : a < b ? 0 : g,  a == b ? g / 2 : a > b ? 0 : g) \
-    OP(minimum,     NUMBER, a > b || b != b ? b : a, a == b ? g / 2 : a > b ? 0 : g,  a == b ? g / 2 : a < b ? 0 : g) \
-    OP(pow,         NUMBER, spk_pow(a, b),           b == 0 ? 0 : g * b * spk_pow(a, b - 1),                         \
-                                                     a == 0 && b >= 0 ? 0 : g * spk_pow(a, b) * spk_log(a))          \
-    OP(eq,          TEST,   a == b,                  0,                               0)                             \
-    OP(ne,          TEST,   a != b,                  0,                               0)                             \
-    OP(lt,          TEST,   a < b,                   0,                               0)                             \
-    OP(le,          TEST,   a <= b,                  0,                               0)                             \
-    OP(gt,          TEST,   a > b,                   0,                               0)                             \
-    OP(ge,          TEST,   a >= b,                  0,                               0)                             \
-    OP(logical_and, TEST,   a != 0 && b != 0,        0,                               0)                             \
-    OP(logical_or,  TEST,   a != 0 || b != 0,        0,                               0)                             \
-    OP(logical_not, TEST,   a == 0,                  0,                               0)
+#define SPK_INTEGER_OPS(OP)                                                                                            \
+    OP(copy,        NUMBER, a,                           SAME, g,                        ZERO, 0)                      \
+    OP(neg,         NUMBER, -a,                          G,    -g,                       ZERO, 0)                      \
+    OP(add,         NUMBER, a + b,                       SAME, g,                        SAME, g)                      \
+    OP(sub,         NUMBER, a - b,                       SAME, g,                        G,    -g)                     \
+    OP(where,       NUMBER, spk_where(g != 0, a, b),     ZERO, 0,                        ZERO, 0)                      \
+    OP(floor_div,   NUMBER, spk_floor_div(a, b),         ZERO, 0,                        ZERO, 0)                      \
+    OP(remainder,   NUMBER, spk_remainder(a, b),         SAME, g,                        AB, -g * spk_floor_div(a, b)) \
+    OP(mul,         NUMBER, a * b,                       B,    g * b,                    A,    g * a)                  \
+    OP(relu,        NUMBER, spk_where(a < 0, 0, a),      A,    spk_where(a <= 0, 0, g),  ZERO, 0)                      \
+    OP(at_least,    NUMBER, spk_where(a < b, b, a),      AB,   spk_where(a >= b, g, 0),  ZERO, 0)                      \
+    OP(at_most,     NUMBER, spk_where(a > b, b, a),      AB,   spk_where(a <= b, g, 0),  ZERO, 0)                      \
+    OP(abs,         NUMBER, spk_where(a <= 0, 0 - a, a), A,    spk_where(a > 0, g, spk_where(a < 0, -g, 0)), ZERO, 0)  \
+    OP(maximum,     NUMBER, spk_where(a < b || spk_isnan(b), b, a),                                                    \
+                                                         AB,   spk_where(a == b, g / 2, spk_where(a < b, 0, g)),       \
+                                                         AB,   spk_where(a == b, g / 2, spk_where(a > b, 0, g)))       \
+    OP(minimum,     NUMBER, spk_where(a > b || spk_isnan(b), b, a),                                                    \
+                                                         AB,   spk_where(a == b, g / 2, spk_where(a > b, 0, g)),       \
+                                                         AB,   spk_where(a == b, g / 2, spk_where(a < b, 0, g)))       \
+    OP(pow,         NUMBER, spk_pow(a, b),               AB,   spk_where(b == 0, 0, g * spk_pow(a, b - 1) * b),        \
+                                                  AB, spk_where(a == 0 && b >= 0, 0, g * spk_pow(a, b) * spk_log(a)))  \
+    OP(eq,          TEST,   T(a == b),                   ZERO, 0,                        ZERO, 0)                      \
+    OP(ne,          TEST,   T(a != b),                   ZERO, 0,                        ZERO, 0)                      \
+    OP(lt,          TEST,   T(a < b),                    ZERO, 0,                        ZERO, 0)                      \
+    OP(le,          TEST,   T(a <= b),                   ZERO, 0,                        ZERO, 0)                      \
+    OP(gt,          TEST,   T(a > b),                    ZERO, 0,                        ZERO, 0)                      \
+    OP(ge,          TEST,   T(a >= b),                   ZERO, 0,                        ZERO, 0)                      \
+    OP(logical_and, TEST,   T(a != 0 && b != 0),         ZERO, 0,                        ZERO, 0)                      \
+    OP(logical_or,  TEST,   T(a != 0 || b != 0),         ZERO, 0,                        ZERO, 0)                      \
+    OP(logical_not, TEST,   T(a == 0),                   ZERO, 0,                        ZERO, 0)
 
-#define SPK_FLOAT_OPS(OP)                                                                                            \
-    OP(div,       REAL,        a / b,                 g / b,                          -g * (a / b) / b)              \
-    OP(log,       REAL,        spk_log(a),            g / a,                                                      0) \
-    OP(sin,       REAL,        spk_sin(a),            g * spk_cos(a),                                             0) \
-    OP(cos,       REAL,        spk_cos(a),            -g * spk_sin(a),                                            0) \
-    OP(exp,       REAL_RESULT, spk_exp(a),            g * a,                                                      0) \
-    OP(sqrt,      REAL_RESULT, spk_sqrt(a),           g / (2 * a),                                                0) \
-    OP(tanh,      REAL_RESULT, spk_tanh(a),           g * (1 - a * a),                                            0) \
-    OP(sigmoid,   REAL_RESULT, SPK_SIGMOID(a),        g * a * (1 - a),                                            0) \
-    OP(silu,      REAL,        a * SPK_SIGMOID(a),    g * SPK_SIGMOID(a) * (1 + a * (1 - SPK_SIGMOID(a))),        0) \
-    OP(gelu,      REAL,        a * SPK_NORMAL_CDF(a), g * (SPK_NORMAL_CDF(a) + a * SPK_NORMAL_PDF(a)),            0) \
-    OP(gelu_tanh, REAL,        a * SPK_TANH_CDF(a),                                                                  \
-                               g * SPK_TANH_CDF(a) * (1 + a * (1 - SPK_TANH_CDF(a)) * SPK_TANH_SLOPE(a)),         0)
+// `scaled_square` is a term of a mean of squares, with a constant for b.
+#define SPK_FLOAT_OPS(OP)                                                                                              \
+    OP(div,           REAL, a / b,                 B,  g / b,                      AB,   SPK_DIVISOR_GRADIENT(a, b, g)) \
+    OP(scaled_square, REAL, a * b * a,             AB, g * (2 * b * a),            ZERO, 0)                            \
+    OP(log,           REAL, spk_log(a),            A,  g / a,                      ZERO, 0)                            \
+    OP(sin,           REAL, spk_sin(a),            A,  g * spk_cos(a),             ZERO, 0)                            \
+    OP(cos,           REAL, spk_cos(a),            A,  -g * spk_sin(a),            ZERO, 0)                            \
+    OP(exp,           REAL, spk_exp(a),            Y,  g * y,                      ZERO, 0)                            \
+    OP(sqrt,          REAL, spk_sqrt(a),           Y,  g / (2 * y),                ZERO, 0)                            \
+    OP(tanh,          REAL, spk_tanh(a),           Y,  g * (1 - y * y),            ZERO, 0)                            \
+    OP(sigmoid,       REAL, SPK_SIGMOID(a),        Y,  g * y * (1 - y),            ZERO, 0)                            \
+    OP(silu,          REAL, a * SPK_SIGMOID(a),    A,  g * SPK_SILU_SLOPE(a),      ZERO, 0)                            \
+    OP(gelu,          REAL, a * SPK_NORMAL_CDF(a), A,  g * SPK_GELU_SLOPE(a),      ZERO, 0)                            \
+    OP(gelu_tanh,     REAL, a * SPK_TANH_CDF(a),   A,  g * SPK_TANH_GELU_SLOPE(a), ZERO, 0)
 // clang-format on
 
 #define SPK_POINTWISE_OPS(OP) SPK_INTEGER_OPS(OP) SPK_FLOAT_OPS(OP)

@@ -9,13 +9,19 @@ SPK_BEGIN
 // The target that counts for nothing.
 enum { SPK_IGNORED_TARGET = -100 };
 
-// `log_sums` and `totals` are f32, or f64 for f64.
+// Losses are summed times this power of two, so that the sum overflows only where the mean does.
+#define SPK_LOSS_UNIT 0x1p-64F
+
+// `statistics` and `totals` are f32, or f64 for f64. The forward pass writes them for the backward one.
 typedef struct {
     const spi_view *logits;  // [rows, classes]
     spi_memory target;       // i64 [rows]
-    spi_memory log_sums;     // [rows]: each row's log-sum-exp, which the forward pass writes for the backward one
-    spi_memory totals;       // [2]: likewise the mean loss, and the number of targets that count
-    spi_memory state;        // the spi_device_state, which takes a target that is no class
+    // [rows, 2]: the largest logit, and the sum of exp(logit - largest) or, as the device prefers, its logarithm. As
+    // one log-sum-exp, the first would round the second away.
+    spi_memory statistics;
+    spi_memory totals;  // [2]: the mean loss, and the number of targets that count
+    spi_memory state;   // the spi_device_state, which takes a target that is no class
+    int64_t divisor;    // 0; or the summed loss is divided by this, and not by that number
 } spk_cross_entropy;
 
 // All memory here holds a contiguous [rows, length] of the dtype of the view.

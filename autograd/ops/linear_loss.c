@@ -12,7 +12,7 @@ enum { MOST_LOGITS = 1 << 28 };
 typedef struct {
     sp_tensor *x, *weight, *bias, *target;  // cast: [rows, in], [classes, in], [classes] or NULL, and [rows]
     sp_tensor *grads[BIAS + 1];             // of the sum of the losses; NULL where not wanted
-    sp_tensor *totals;                      // [2]: that sum, and the targets that count
+    sp_tensor *totals;  // [2]: that sum over the rows, so that it stays finite, and the targets that count
 } problem;
 
 static void add_chunk(const problem *p, int64_t first, int64_t end) {
@@ -22,10 +22,14 @@ static void add_chunk(const problem *p, int64_t first, int64_t end) {
               *logits = sp_empty(SP_SHAPE(end - first, sp_size(p->weight, 0)), dtype);
     spi_multiply(x, spi_transposed(p->weight), p->bias, NULL, logits);
     logits = spi_for_kernel(logits);
-    sp_tensor *log_sums = sp_empty(SP_SHAPE(end - first), sum_dtype), *totals = sp_empty(SP_SHAPE(2), sum_dtype);
-    sp_tensor *mean = sp_select(totals, 0, 0), *count = sp_select(totals, 0, 1);
-    spk_cross_entropy loss = {spi_view_of(logits), spi_memory_of(sp_slice(p->target, 0, first, end)),
-                              spi_memory_of(log_sums), spi_memory_of(totals), spi_state_on(sp_current_device())};
+    sp_tensor *statistics = sp_empty(SP_SHAPE(end - first, 2), sum_dtype), *totals = sp_empty(SP_SHAPE(2), sum_dtype);
+    sp_tensor *count = sp_select(totals, 0, 1);
+    spk_cross_entropy loss = {spi_view_of(logits),
+                              spi_memory_of(sp_slice(p->target, 0, first, end)),
+                              spi_memory_of(statistics),
+                              spi_memory_of(totals),
+                              spi_state_on(sp_current_device()),
+                              sp_numel(p->target)};
     const spk_softmax_kernels *kernels = spk_kernels_for(sp_current_device(), dtype).softmax;
     if (!sp_error()) {
         kernels->cross_entropy(&loss);
@@ -38,7 +42,6 @@ static void add_chunk(const problem *p, int64_t first, int64_t end) {
         if (dweight) spi_multiply(spi_transposed(g), x, NULL, first ? dweight : NULL, dweight);
         if (p->grads[BIAS]) spi_store(p->grads[BIAS], spi_sum_to_shape(g, sp_shape_of(p->bias)), first > 0);
     }
-    spi_store(mean, sp_where(sp_gt(count, sp_number(0)), sp_mul(mean, count), sp_number(0)), false);
     spi_store(p->totals, totals, first > 0);
     sp_scope_close(scope);
 }
@@ -78,7 +81,7 @@ sp_tensor *spi_cross_entropy_in_chunks(sp_tensor *x, spi_affine linear, sp_tenso
     for (int64_t i = 0; i < chunks && !sp_error(); i++) add_chunk(&p, i * chunk, spi_min((i + 1) * chunk, rows));
     sp_tensor *count = sp_select(p.totals, 0, 1);
     sp_op_save(op, count);
-    return sp_op_end(op, sp_div(sp_select(p.totals, 0, 0), count));
+    return sp_op_end(op, sp_div(sp_select(p.totals, 0, 0), sp_div(count, sp_integer(rows))));
 }
 
 sp_tensor *sp_cross_entropy_of_linear(sp_tensor *x, sp_tensor *weight, sp_tensor *bias, sp_tensor *target) {

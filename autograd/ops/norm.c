@@ -76,7 +76,7 @@ static sp_tensor *normalise(bool centred, sp_tensor *x, sp_tensor *weight, sp_te
     x = spi_for_kernel(dtype == SP_F64 ? sp_cast(x, SP_F64) : x);
     if (!x) return sp_op_end(op, NULL);
     spi_view rows = spi_as_rows(x);
-    sp_tensor *statistics = sp_empty(SP_SHAPE(rows.size[0], 2), sum_dtype);
+    sp_tensor *statistics = sp_empty(SP_SHAPE(rows.size[0], SPK_NORM_STATISTICS), sum_dtype);
     sp_tensor *y = sp_empty(sp_shape_of(x), spk_kernel_dtype(rows.device, dtype));
     spi_memory rounded = spi_room_for_cast(mixed ? y : NULL);
     if (sp_error()) return sp_op_end(op, NULL);

@@ -31,6 +31,8 @@ const char *spi_write_obstacle(const sp_tensor *x);
 void spi_map(spk_pointwise_op op, sp_tensor *out, sp_tensor *a, sp_tensor *b);
 // Turns g, the gradient of op(a), into that of a.
 void spi_map_gradient(spk_pointwise_op op, sp_tensor *g, sp_tensor *a);
+// The op scale x^2, which is finite wherever its true value is.
+sp_tensor *spi_scaled_square(sp_tensor *x, double scale);
 // Copies or adds `source` into `out`, on one device, broadcasting and casting.
 void spi_store(sp_tensor *out, sp_tensor *source, bool accumulate);
 // A contiguous copy on the current device, which is that of x.

@@ -1,25 +1,15 @@
 // The pointwise ops. Their formulas are in kernels/pointwise_ops.h; here are their dtypes, shapes and tape.
-#include <ctype.h>
 #include <math.h>
-#include <string.h>
 
 #include "autograd/ops/operands.h"
 
-typedef enum { NUMBER, TEST, REAL, REAL_RESULT } op_kind;
-
-#define DESCRIBE(name, kind, value, grad_a, grad_b) {#name, kind, {#grad_a, #grad_b}},
+#define DESCRIBE(name, kind, value, reads_a, grad_a, reads_b, grad_b) \
+    {#name, SPK_KIND_##kind, {SPK_READS_##reads_a, SPK_READS_##reads_b}},
 static const struct {
     const char *name;
-    op_kind kind;
-    const char *gradients[2];  // as text, which says what each of them reads
+    spk_pointwise_kind kind;
+    spk_pointwise_reads reads[2];  // of the gradients for a and b
 } ops[] = {SPK_POINTWISE_OPS(DESCRIBE)};
-
-static bool reads(const char *formula, char variable) {
-    for (const char *at = formula; (at = strchr(at, variable)); at++) {
-        if ((at == formula || !isalnum(at[-1])) && !isalnum(at[1])) return true;
-    }
-    return false;
-}
 
 // ---- Running a kernel ----
 
@@ -106,7 +96,7 @@ static void pointwise_backward(sp_op *op) {
     for (int i = 0; i < 2; i++) {
         if (!sp_op_wants_grad(op, i)) continue;
         sp_tensor *grad = g;
-        if (strcmp(ops[which].gradients[i], "g") != 0) {
+        if (ops[which].reads[i] != SPK_READS_SAME) {
             grad = sp_empty(sp_shape_of(g), g->view.dtype);
             run_map(which, SPK_GRAD_A + i, g->view.dtype, grad, SP_TENSORS(sp_op_saved(op, 0), sp_op_saved(op, 1), g));
         }
@@ -121,33 +111,31 @@ static sp_tensor *rounded_to_bf16(sp_tensor *x) {
 }
 
 static sp_tensor *pointwise(spk_pointwise_op which, sp_tensors operands) {
-    op_kind kind = ops[which].kind;
-    sp_op *op = sp_op_begin(ops[which].name, kind == TEST ? NULL : pointwise_backward, (sp_tensors){0});
+    spk_pointwise_kind kind = ops[which].kind;
+    sp_op *op = sp_op_begin(ops[which].name, kind == SPK_KIND_TEST ? NULL : pointwise_backward, (sp_tensors){0});
     if (!op) return NULL;
     sp_shape shape = take_operands(op, operands);
     if (sp_error()) return sp_op_end(op, NULL);
     sp_tensor *a = operands.items[0], *b = operands.count > 1 ? operands.items[1] : NULL;
     sp_dtype dtype = result_dtype(a, b);
-    if (kind >= REAL && !spi_is_float(dtype)) dtype = spi_current_settings()->dtype;
+    if (kind == SPK_KIND_REAL && !spi_is_float(dtype)) dtype = spi_current_settings()->dtype;
     if (dtype == SP_BOOL && (which == SPK_OP_sub || which == SPK_OP_neg)) {
         return spi_op_fail(op, "bools have no negatives; use sp_ne or sp_logical_not");
     }
 
-    if (kind == TEST && dtype == SP_BF16) {
+    if (kind == SPK_KIND_TEST && dtype == SP_BF16) {
         a = rounded_to_bf16(a);
         b = rounded_to_bf16(b);
     }
 
-    sp_tensor *out = sp_empty(shape, kind == TEST ? SP_BOOL : dtype);
+    sp_tensor *out = sp_empty(shape, kind == SPK_KIND_TEST ? SP_BOOL : dtype);
     run_map(which, SPK_VALUE, dtype, out, SP_TENSORS(a, b));
 
     // Only what the wanted gradients read is kept.
-    sp_tensor *variables[] = {kind == REAL_RESULT ? out : a, b};
-    for (int v = 0; v < 2; v++) {
-        bool needed = false;
-        for (int i = 0; i < 2; i++) needed |= sp_op_wants_grad(op, i) && reads(ops[which].gradients[i], "ab"[v]);
-        sp_op_save(op, needed ? variables[v] : NULL);
-    }
+    unsigned reads = 0;
+    for (int i = 0; i < 2; i++) reads |= sp_op_wants_grad(op, i) ? ops[which].reads[i] : 0;
+    sp_op_save(op, reads & SPK_READS_Y ? out : reads & SPK_READS_A ? a : NULL);
+    sp_op_save(op, reads & SPK_READS_B ? b : NULL);
     sp_op_set_attributes(op, &which, sizeof which);
     return sp_op_end(op, out);
 }
@@ -165,6 +153,10 @@ BINARY(eq) BINARY(ne) BINARY(lt) BINARY(le) BINARY(gt) BINARY(ge) BINARY(logical
 sp_tensor *sp_add_scalar(sp_tensor *x, double value) { return sp_add(x, sp_number(value)); }
 sp_tensor *sp_mul_scalar(sp_tensor *x, double value) { return sp_mul(x, sp_number(value)); }
 // clang-format on
+
+sp_tensor *spi_scaled_square(sp_tensor *x, double scale) {
+    return pointwise(SPK_OP_scaled_square, SP_TENSORS(x, sp_number(scale)));
+}
 
 static sp_tensor *bound(double value) {
     return value == trunc(value) && fabs(value) < 0x1p63 ? sp_integer((int64_t)value) : sp_number(value);

@@ -51,12 +51,14 @@ sp_tensor *sp_sample(sp_tensor *logits) {
     spi_check_float(logits, "the logits");
     sp_dtype dtype = spi_sum_dtype(logits->view.dtype);
     sp_tensor *noise = fill("gumbel", sp_shape_of(logits), dtype, (spk_draw){.distribution = SPK_GUMBEL});
-    sp_tensor *scores = sp_add(logits, noise), *drawn = sp_argmax(scores, -1);
-    // A NaN wins, so a row is sound if its winner is finite. A lookup reports one that is not, and waits for no GPU.
-    sp_tensor *winner = sp_unsqueeze(drawn, -1);
-    sp_tensor *is_sound = sp_lt(sp_abs(sp_gather(scores, -1, winner)), sp_number(INFINITY));
-    sp_gather(scores, -1, sp_where(is_sound, winner, sp_integer(SPI_NO_CLASS)));
-    return sp_op_end(op, drawn);
+    // A NaN counts as largest, so a row is sound if its peak is finite. A lookup reports one that is not, and waits for
+    // no GPU.
+    sp_tensor *best = sp_unsqueeze(sp_argmax(logits, -1), -1);
+    sp_tensor *peak = sp_cast(sp_gather(logits, -1, best), dtype), *size = sp_abs(peak);
+    sp_gather(logits, -1, sp_where(sp_lt(size, sp_number(INFINITY)), best, sp_integer(SPI_NO_CLASS)));
+    // Far from zero the sum would round the noise away. Other rows stay as they are, so that a seed keeps its samples.
+    sp_tensor *shift = sp_where(sp_gt(size, sp_number(1024)), peak, sp_number(0));
+    return sp_op_end(op, sp_argmax(sp_add(sp_sub(logits, shift), noise), -1));
 }
 
 sp_tensor *sp_dropout(sp_tensor *x, double p, bool training) {

@@ -54,7 +54,7 @@ static void cross_entropy_backward(sp_op *op) {
     sp_tensor *logits = sp_op_saved(op, 0), *g = sp_op_upstream(op, 0);
     spi_view rows = spi_as_rows(logits);
     spk_cross_entropy loss = {&rows, spi_memory_of(sp_op_saved(op, 1)), spi_memory_of(sp_op_saved(op, 2)),
-                              spi_memory_of(sp_op_saved(op, 3)), spi_state_on(rows.device)};
+                              spi_memory_of(sp_op_saved(op, 3)), .state = spi_state_on(rows.device)};
     sp_tensor *dlogits = sp_empty(sp_shape_of(logits), rows.dtype);
     if (dlogits)
         spk_kernels_for(rows.device, rows.dtype)
@@ -80,19 +80,19 @@ sp_tensor *sp_cross_entropy(sp_tensor *logits, sp_tensor *target) {
     if (!op) return NULL;
     if (!check_targets(logits, target)) return sp_op_end(op, NULL);
     sp_dtype dtype = spi_sum_dtype(logits->view.dtype);
-    sp_tensor *log_sums = sp_empty(sp_shape_of(target), dtype), *totals = sp_empty(SP_SHAPE(2), dtype);
+    sp_tensor *statistics = sp_empty(SP_SHAPE(sp_numel(target), 2), dtype), *totals = sp_empty(SP_SHAPE(2), dtype);
     spi_memory state = spi_state_on(logits->view.device);
     logits = spi_for_kernel(logits);
     target = sp_contiguous(spi_as_index(target));
     if (sp_error()) return sp_op_end(op, NULL);
 
     spi_view rows = spi_as_rows(logits);
-    spk_cross_entropy loss = {&rows, target->view.memory, log_sums->view.memory, totals->view.memory, state};
+    spk_cross_entropy loss = {&rows, target->view.memory, statistics->view.memory, totals->view.memory, .state = state};
     spk_kernels_for(rows.device, rows.dtype).softmax->cross_entropy(&loss);
     spi_after_checking_kernel(rows.device);
     sp_op_save(op, logits);
     sp_op_save(op, target);
-    sp_op_save(op, log_sums);
+    sp_op_save(op, statistics);
     sp_op_save(op, totals);
     return sp_op_end(op, sp_select(totals, 0, 0));
 }
@@ -103,5 +103,8 @@ sp_tensor *sp_mse(sp_tensor *prediction, sp_tensor *target) {
         sp_fail("a prediction of %s and a target of %s", SPI_SHAPE_TEXT(prediction), SPI_SHAPE_TEXT(target));
     }
     sp_tensor *difference = sp_sub(sp_cast(prediction, spi_sum_dtype(sp_dtype_of(prediction))), target);
-    return sp_scope_return(scope, sp_mean(sp_mul(difference, difference), SP_ALL_AXES));
+    int64_t count = sp_numel(difference);
+    if (count <= 0) return sp_scope_return(scope, sp_mean(difference, SP_ALL_AXES));
+    // Each term is divided before it is squared or added, so nothing overflows unless the mean does.
+    return sp_scope_return(scope, sp_sum(spi_scaled_square(difference, 1 / (double)count), SP_ALL_AXES));
 }

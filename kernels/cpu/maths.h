@@ -3,9 +3,11 @@
 #ifndef SPOOL_KERNELS_CPU_MATHS_H
 #define SPOOL_KERNELS_CPU_MATHS_H
 
+#include <float.h>
 #include <math.h>
 #include <string.h>
 
+#include "kernels/arithmetic.h"
 #include "kernels/cpu/real.h"
 
 #define spk_gauss(x) spk_exp(-(x) * (x))
@@ -13,6 +15,8 @@
 #ifdef REAL_IS_FLOAT
 
 #define LIBM(name) name##f
+#define REAL_MIN FLT_MIN
+#define REAL_MAX FLT_MAX
 
 // Within 2 ulp. Results below 2^-125 become zero, which also keeps slow denormals out of a softmax.
 ALWAYS_INLINE float spk_exp(float x) {
@@ -48,51 +52,30 @@ ALWAYS_INLINE float spk_tanh(float x) {
 #else
 
 #define LIBM(name) name
+#define REAL_MIN DBL_MIN
+#define REAL_MAX DBL_MAX
 #define spk_exp exp
 #define spk_erf erf
 #define spk_tanh tanh
 
 #endif
 
+#define spk_abs LIBM(fabs)
 #define spk_log LIBM(log)
 #define spk_sqrt LIBM(sqrt)
 #define spk_sin LIBM(sin)
 #define spk_cos LIBM(cos)
 
-// Division as in Python: the quotient rounds down, and the remainder has the sign of the divisor.
 #ifdef SPK_VARIANT_i64
 
-static inline real spk_remainder(real a, real b) {
-    real rest = b == 0 || b == -1 ? 0 : a % b;
-    return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
-}
-
-static inline real spk_floor_div(real a, real b) {
-    if (b == 0 || b == -1) return a * b;
-    return a / b - (a % b != 0 && (a < 0) != (b < 0));
-}
-
-static inline real spk_pow(real base, real exponent) {
-    if (exponent < 0 && base != 1 && base != -1) return 0;
-    real power = 1;
-    for (uint64_t bits = (uint64_t)exponent; bits; bits >>= 1, base *= base) power *= bits & 1 ? base : 1;
-    return power;
-}
+#define spk_remainder spk_integer_remainder
+#define spk_floor_div spk_integer_floor_div
+#define spk_pow spk_integer_pow
 
 #else
 
-static inline real spk_remainder(real a, real b) {
-    real rest = LIBM(fmod)(a, b);
-    return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
-}
-
-// From the remainder, which is exact: floor(1 / 0.1) is 10, but 1 // 0.1 is 9.
-static inline real spk_floor_div(real a, real b) {
-    if (b == 0) return a / b;
-    real rest = LIBM(fmod)(a, b);
-    return LIBM(round)((a - rest) / b) - (real)(rest != 0 && (rest < 0) != (b < 0));
-}
-
+static inline real spk_remainder(real a, real b) { return (real)spk_real_remainder(a, b); }
+static inline real spk_floor_div(real a, real b) { return (real)spk_real_floor_div(a, b); }
 static inline real spk_pow(real base, real exponent) { return exponent == 2 ? base * base : LIBM(pow)(base, exponent); }
 
 #endif

@@ -11,11 +11,12 @@ static void adamw(const spk_parameter *parameter, const spk_update_rule *rule, d
     const real *direction = spi_address(parameter->direction);
     real step_size = direction ? (real)rate : (real)(rate / (1 - pow(rule->beta1, step)));
     real correction = (real)(1 / sqrt(1 - pow(rule->beta2, step)));
+    real beta1 = (real)rule->beta1, beta2 = (real)rule->beta2;
     real first_share = (real)(1 - rule->beta1), second_share = (real)(1 - rule->beta2);
 #pragma omp parallel for simd if (parallel : parameter->count >= PARALLEL_ELEMENTS)
     for (int64_t i = 0; i < parameter->count; i++) {
-        first[i] += first_share * (grad[i] - first[i]);
-        second[i] += second_share * (grad[i] * grad[i] - second[i]);
+        first[i] = beta1 * first[i] + first_share * grad[i];
+        second[i] = beta2 * second[i] + second_share * grad[i] * grad[i];  // the square alone might overflow
         value[i] = value[i] * shrink - (direction ? step_size * direction[i]
                                                   : step_size * first[i] / (spk_sqrt(second[i]) * correction + eps));
     }
@@ -46,7 +47,7 @@ static void step(sp_dtype dtype, const spk_parameter *parameters, int count, con
 }
 
 // In a fixed number of parts: an OpenMP reduction would add the threads' sums in any order.
-static double sum_of_squares(const real *x, int64_t count) {
+static double sum_of_squares(const real *x, int64_t count, double unit) {
     enum { PARTS = 64 };
     double sums[PARTS], total = 0;
     int64_t parts = count >= PARALLEL_ELEMENTS ? PARTS : 1;
@@ -54,25 +55,41 @@ static double sum_of_squares(const real *x, int64_t count) {
     for (int64_t part = 0; part < parts; part++) {
         double sum = 0;
 #pragma omp simd reduction(+ : sum)
-        for (int64_t i = count * part / parts; i < count * (part + 1) / parts; i++) sum += (double)x[i] * x[i];
+        for (int64_t i = count * part / parts; i < count * (part + 1) / parts; i++) {
+            double scaled = REAL_DTYPE == SP_F32 ? x[i] : x[i] * unit;
+            sum += scaled * scaled;
+        }
         sums[part] = sum;
     }
     for (int64_t part = 0; part < parts; part++) total += sums[part];
     return total;
 }
 
-static void clip(sp_dtype dtype, const spk_parameter *parameters, int count, double max_norm, spi_memory norm) {
-    (void)dtype;
+static double norm_of(const spk_parameter *parameters, int count, double unit) {
     double squares = 0;
-    for (int i = 0; i < count; i++) squares += sum_of_squares(spi_address(parameters[i].grad), parameters[i].count);
-    *(real *)spi_address(norm) = (real)sqrt(squares);
-    real scale = (real)(max_norm / (sqrt(squares) + 1e-6));
-    if (scale >= 1) return;
+    for (int i = 0; i < count; i++)
+        squares += sum_of_squares(spi_address(parameters[i].grad), parameters[i].count, unit);
+    return sqrt(squares) / unit;
+}
+
+static void scale_gradients(const spk_parameter *parameters, int count, real factor) {
     for (int i = 0; i < count; i++) {
         real *grad = spi_address(parameters[i].grad);
 #pragma omp parallel for if (parameters[i].count >= PARALLEL_ELEMENTS)
-        for (int64_t at = 0; at < parameters[i].count; at++) grad[at] *= scale;
+        for (int64_t at = 0; at < parameters[i].count; at++) grad[at] *= factor;
     }
+}
+
+static void clip(sp_dtype dtype, const spk_parameter *parameters, int count, double max_norm, spi_memory result) {
+    double norm = norm_of(parameters, count, 1), unit = spk_unit_for_norm(norm);
+    if (dtype == SP_F64 && unit != 1) norm = norm_of(parameters, count, unit);
+    *(real *)spi_address(result) = (real)norm;
+    double factor = max_norm / (norm + 1e-6);
+    if (factor < REAL_MIN) {  // as one real it would lose its digits
+        scale_gradients(parameters, count, REAL_MIN);
+        factor = max_norm / REAL_MIN / (norm + 1e-6);
+    }
+    if (!((real)factor >= 1)) scale_gradients(parameters, count, (real)factor);
 }
 
 CPU_KERNELS(optimizer) = {step, clip};

@@ -5,6 +5,7 @@
 #include "kernels/cpu/maths.h"
 
 typedef real T;
+#define T(x) ((T)(x))
 
 enum { CHUNK = 1024, VIEWS = SPK_OPERANDS + 1 };
 
@@ -12,22 +13,34 @@ enum { CHUNK = 1024, VIEWS = SPK_OPERANDS + 1 };
 
 typedef void chunk_loop(T *out, const T *as, const T *bs, const T *gs, int64_t count);
 
-#define LOOP(function, expression)                                                       \
+#define LOOP(function, variables, formula)                                               \
     static void function(T *out, const T *as, const T *bs, const T *gs, int64_t count) { \
+        (void)as, (void)bs, (void)gs;                                                    \
         _Pragma("omp simd") for (int64_t i = 0; i < count; i++) {                        \
-            __attribute__((unused)) T a = as[i], b = bs[i], g = gs[i];                   \
-            out[i] = (expression);                                                       \
+            variables;                                                                   \
+            out[i] = (formula);                                                          \
         }                                                                                \
     }
 
+// A gradient has only the variables that the table says it reads, so the compiler objects to one too few or too many.
+#define VARIABLES_OF_VALUE __attribute__((unused)) T a = as[i], b = bs[i], g = gs[i]
+#define VARIABLES_G T g = gs[i]
+#define VARIABLES_A VARIABLES_G, a = as[i]
+#define VARIABLES_B VARIABLES_G, b = bs[i]
+#define VARIABLES_AB VARIABLES_A, b = bs[i]
+#define VARIABLES_Y VARIABLES_G, y = as[i]
+#define VARIABLES_SAME VARIABLES_G
+#define VARIABLES_ZERO
+
 #ifdef SPK_VARIANT_i64
 #define OPS SPK_INTEGER_OPS
-#define DEFINE_LOOPS(name, kind, value, ...) LOOP(name##_value, value)
+#define DEFINE_LOOPS(name, kind, value, ...) LOOP(name##_value, VARIABLES_OF_VALUE, value)
 #define LIST_LOOPS(name, ...) [SPK_OP_##name] = {name##_value},
 #else
 #define OPS SPK_POINTWISE_OPS
-#define DEFINE_LOOPS(name, kind, value, grad_a, grad_b) \
-    LOOP(name##_value, value) LOOP(name##_grad_a, grad_a) LOOP(name##_grad_b, grad_b)
+#define DEFINE_LOOPS(name, kind, value, reads_a, grad_a, reads_b, grad_b) \
+    LOOP(name##_value, VARIABLES_OF_VALUE, value)                         \
+    LOOP(name##_grad_a, VARIABLES_##reads_a, grad_a) LOOP(name##_grad_b, VARIABLES_##reads_b, grad_b)
 #define LIST_LOOPS(name, ...) [SPK_OP_##name] = {name##_value, name##_grad_a, name##_grad_b},
 #endif
 

@@ -65,17 +65,19 @@ static void cross_entropy(const spk_cross_entropy *loss) {
     const real *logits = spk_data(loss->logits);
     const int64_t *targets = spi_address(loss->target);
     spi_device_state *state = spi_address(loss->state);
-    real *log_sums = spi_address(loss->log_sums), *totals = spi_address(loss->totals);
+    real *statistics = spi_address(loss->statistics), *totals = spi_address(loss->totals);
 #pragma omp parallel for if (rows * classes >= PARALLEL_ELEMENTS / 4)
     for (int64_t row = 0; row < rows; row++) {
         real shift = shift_of(logits + row * classes, classes);
-        log_sums[row] = shift + spk_log(sum_of_exponentials(logits + row * classes, classes, shift));
+        statistics[2 * row] = shift;
+        statistics[2 * row + 1] = sum_of_exponentials(logits + row * classes, classes, shift);
     }
     double sum = 0, counted = 0;
     for (int64_t row = 0; row < rows; row++) {
         int64_t target = targets[row];
         if (target >= 0 && target < classes) {
-            sum += log_sums[row] - logits[row * classes + target];
+            real gap = statistics[2 * row] * SPK_LOSS_UNIT - logits[row * classes + target] * SPK_LOSS_UNIT;
+            sum += gap + spk_log(statistics[2 * row + 1]) * SPK_LOSS_UNIT;
             counted++;
         } else if (target != SPK_IGNORED_TARGET) {
             state->error = SPI_BAD_INDEX;
@@ -83,7 +85,7 @@ static void cross_entropy(const spk_cross_entropy *loss) {
             state->limit = classes;
         }
     }
-    totals[0] = (real)(sum / counted);
+    totals[0] = (real)(sum / (loss->divisor ? (double)loss->divisor : counted) / SPK_LOSS_UNIT);
     totals[1] = (real)counted;
 }
 
@@ -93,15 +95,16 @@ static void cross_entropy_backward(const spk_cross_entropy *loss, spi_memory ups
     real scale = *(const real *)spi_address(upstream) / ((const real *)spi_address(loss->totals))[1];
 #pragma omp parallel for if (rows * classes >= PARALLEL_ELEMENTS / 4)
     for (int64_t row = 0; row < rows; row++) {
-        const real *x = (const real *)spk_data(loss->logits) + row * classes,
-                   log_sum = ((const real *)spi_address(loss->log_sums))[row];
+        const real *x = (const real *)spk_data(loss->logits) + row * classes;
+        const real *statistics = (const real *)spi_address(loss->statistics) + 2 * row;
+        const real shift = statistics[0], share = scale / statistics[1];
         real *dx = (real *)spi_address(dlogits) + row * classes;
         if (targets[row] == SPK_IGNORED_TARGET) {
             memset(dx, 0, (size_t)classes * sizeof *dx);
             continue;
         }
 #pragma omp simd
-        for (int64_t i = 0; i < classes; i++) dx[i] = scale * spk_exp(x[i] - log_sum);
+        for (int64_t i = 0; i < classes; i++) dx[i] = share * spk_exp(x[i] - shift);
         dx[targets[row]] -= scale;
     }
 }

@@ -3,15 +3,11 @@
 #ifndef SPOOL_KERNELS_CPU_VECTOR_H
 #define SPOOL_KERNELS_CPU_VECTOR_H
 
-#include <float.h>
-
 #include "kernels/cpu/maths.h"
 
 #ifdef REAL_IS_FLOAT
-#define REAL_MAX FLT_MAX
 typedef int32_t lane_mask;
 #else
-#define REAL_MAX DBL_MAX
 typedef int64_t lane_mask;
 #endif
 

@@ -1,4 +1,6 @@
 // LayerNorm and RMSNorm.
+#include <float.h>
+
 #include <initializer_list>
 
 #include "kernels/cuda/device/ptx.cuh"
@@ -10,14 +12,21 @@ namespace {
 
 constexpr int kForwardBatch = 4, kBackwardBatch = 2;
 
+template <typename A>
+struct alignas(16) Statistics {
+    A unit, centre, scale, offset;
+
+    __device__ A normalised(A x) const { return (x * unit - centre) * scale + offset; }
+};
+
 template <typename X>
 struct Rows {
     int64_t count, width;
     const X *x;
     const Acc<X> *weight, *bias;
-    Acc<X> *statistics;
+    Statistics<Acc<X>> *statistics;
     bf16 *rounded;
-    Acc<X> eps;
+    Acc<X> eps, root_eps;
     bool centred;
 };
 
@@ -29,9 +38,10 @@ Rows<X> rows_of(const spk_normalisation &norm) {
             static_cast<const X *>(spk_data(norm.x)),
             static_cast<const A *>(spi_address(norm.weight)),
             static_cast<const A *>(spi_address(norm.bias)),
-            static_cast<A *>(spi_address(norm.statistics)),
+            static_cast<Statistics<A> *>(spi_address(norm.statistics)),
             static_cast<bf16 *>(spi_address(norm.rounded)),
             A(norm.eps),
+            A(sqrt(norm.eps)),
             norm.centred};
 }
 
@@ -42,6 +52,34 @@ __device__ __forceinline__ Vector<T, N> vector_or(const T *array, int64_t offset
 #pragma unroll
     for (int i = 0; i < N; i++) vector.at[i] = T(otherwise);
     return array ? vector_at<N>(array + offset) : vector;
+}
+
+// The statistics of a row that is not ordinary. Like team_reduce, it is for all teams that share a warp or a barrier.
+template <typename X, typename A = Acc<X>>
+__device__ __forceinline__ Statistics<A> measure_far_row(const Rows<X> &rows, const X *x, int64_t length) {
+    constexpr A kSmallest = sizeof(A) == 8 ? DBL_MIN : FLT_MIN;
+    auto fold = [&](auto op, auto term) {
+        A total = 0;
+#pragma unroll 1
+        for (int64_t c = threadIdx.x; c < length; c += blockDim.x) total = op(total, term(A(x[c])));
+        return team_reduce(total, op);
+    };
+    A largest = max(fold(Max(), [](A value) { return fabs(value); }), max(rows.root_eps, kSmallest));
+    A unit = ldexp(A(1), -ilogb(min(largest, 1 / kSmallest))), centre = 0, rest = 0;
+    // Two passes find the number nearest to the mean, and a third what is left of it.
+#pragma unroll 1
+    for (int pass = 0; rows.centred && pass < 3; pass++) {
+        centre += rest;
+        rest = fold(Sum(), [&](A value) { return value * unit - centre; }) / A(rows.width);
+    }
+    A squares = fold(Sum(), [&](A value) {
+        A deviation = value * unit - centre - rest;
+        return deviation * deviation;
+    });
+    // Only eps scales a constant row, and in the row's unit it might underflow.
+    if (squares == 0) return {1, centre / unit, 1 / rows.root_eps, 0};
+    A scale = rsqrt(squares / A(rows.width) + (rows.root_eps * unit) * (rows.root_eps * unit));
+    return {unit, centre, scale, -rest * scale};
 }
 
 template <int N, typename X, typename Y>
@@ -62,16 +100,19 @@ __global__ void __launch_bounds__(kMaxTeam) norm_forward(Rows<X> rows, Y *y) {
 #pragma unroll
             for (int i = 0; i < N; i++) squares += (A(x.at[i]) - mean) * (A(x.at[i]) - mean);
         });
-        A scale = rsqrt(team_reduce(squares, Sum()) * share + rows.eps);
-        if (length > 0 && threadIdx.x == 0) {
-            rows.statistics[2 * row] = mean;
-            rows.statistics[2 * row + 1] = scale;
+        A spread = team_reduce(squares, Sum()) * share + rows.eps;
+        Statistics<A> statistics = {1, mean, rsqrt(spread), 0};
+        bool far = length > 0 && !SPK_IS_ORDINARY_ROW(mean, spread);
+        if (any_team(far)) {
+            Statistics<A> exact = measure_far_row(rows, rows.x + row * rows.width, far ? length : 0);
+            if (far) statistics = exact;
         }
+        if (length > 0 && threadIdx.x == 0) rows.statistics[row] = statistics;
         for_each_vector<N, kForwardBatch>(length, load, [&](int64_t c, Vector<X, N> x) {
             Vector<A, N> weight = vector_or<N>(rows.weight, c, 1), bias = vector_or<N>(rows.bias, c, 0);
             A out[N];
 #pragma unroll
-            for (int i = 0; i < N; i++) out[i] = (A(x.at[i]) - mean) * scale * weight.at[i] + bias.at[i];
+            for (int i = 0; i < N; i++) out[i] = statistics.normalised(A(x.at[i])) * weight.at[i] + bias.at[i];
             store_vector(y + row * rows.width + c, out);
             if (rows.rounded) store_vector(rows.rounded + row * rows.width + c, out);
         });
@@ -89,7 +130,7 @@ struct ParameterGradients : Summing<A> {
     }
 };
 
-// With z = (x - mean) scale and g = dy weight: dx = scale (g - mean(g) - z mean(g z)), dweight = sum of dy z, and
+// With z the normalised x and g = dy weight: dx = unit scale (g - mean(g) - z mean(g z)), dweight = sum of dy z, and
 // dbias = sum of dy. A thread keeps to its own columns, so each team sums the last two without atomics, in shared
 // memory. The block's totals go to `partials` [blocks, 2, width], where a row too wide for shared memory sums at once,
 // or without `partials` to the gradients.
@@ -109,7 +150,8 @@ __global__ void __launch_bounds__(kMaxTeam, sizeof(X) == 8 ? 1 : 2)
     __syncthreads();
 
     for_each_row(rows.count, width, [&](int64_t row, int64_t length) {
-        A mean = rows.statistics[2 * row], scale = rows.statistics[2 * row + 1], mean_g = 0, mean_gz = 0;
+        Statistics<A> s = rows.statistics[row];
+        A mean_g = 0, mean_gz = 0;
         const X *old_dx = nullptr;  // only the second pass reads it
         auto load = [&](int64_t c) {
             c += row * width;
@@ -120,7 +162,7 @@ __global__ void __launch_bounds__(kMaxTeam, sizeof(X) == 8 ? 1 : 2)
                          dbias = vector_at<N>(sums + width + c);
 #pragma unroll
             for (int i = 0; i < N; i++) {
-                A z = (A(in.x.at[i]) - mean) * scale, upstream = A(in.dy.at[i]);
+                A z = s.normalised(A(in.x.at[i])), upstream = A(in.dy.at[i]);
                 mean_g += upstream * weight.at[i];
                 mean_gz += upstream * weight.at[i] * z;
                 dweight.at[i] += upstream * z;
@@ -132,14 +174,15 @@ __global__ void __launch_bounds__(kMaxTeam, sizeof(X) == 8 ? 1 : 2)
         if (!dx) return;
         mean_g = rows.centred ? team_reduce(mean_g, Sum()) * share : 0;
         mean_gz = team_reduce(mean_gz, Sum()) * share;
+        A level = mean_g + s.offset * mean_gz, slope = s.scale * mean_gz, factor = s.unit * s.scale;
         old_dx = accumulate ? dx : nullptr;
         for_each_vector<N, kBackwardBatch>(length, load, [&](int64_t c, Loaded in) {
             Vector<A, N> weight = vector_or<N>(rows.weight, c, 1);
             A out[N];
 #pragma unroll
             for (int i = 0; i < N; i++) {
-                A z = (A(in.x.at[i]) - mean) * scale;
-                out[i] = A(in.dx.at[i]) + scale * (A(in.dy.at[i]) * weight.at[i] - mean_g - z * mean_gz);
+                A deviation = A(in.x.at[i]) * s.unit - s.centre;
+                out[i] = A(in.dx.at[i]) + factor * (A(in.dy.at[i]) * weight.at[i] - level - deviation * slope);
             }
             store_vector(dx + row * width + c, out);
             if (rows.rounded) store_vector(rows.rounded + row * width + c, out);

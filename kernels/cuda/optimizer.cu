@@ -1,5 +1,7 @@
 // Optimiser steps and clipping. One launch covers up to 256 parameters, whose table travels as a kernel argument: there
 // is no upload, and a captured graph keeps its own copy.
+#include <float.h>
+
 #include "kernels/cuda/reduce.cuh"
 #include "kernels/optimizer.h"
 
@@ -150,50 +152,68 @@ void step(sp_dtype dtype, const spk_parameter *parameters, int count, const spk_
     (dtype == SP_F64 ? step_as<double> : step_as<float>)(parameters, count, *rule);
 }
 
-// In f64, where the squares of f32 cannot overflow.
+// A block's part of the norm, in f64: for f32 its sum of squares, and for f64, where that might not fit, the root.
 template <typename T>
-__global__ void __launch_bounds__(kThreads) sum_squares(const __grid_constant__ Table table, double *sums) {
+__global__ void __launch_bounds__(kThreads) sum_squares(const __grid_constant__ Table table, double *parts) {
     int found = table.find();
     const T *grad = static_cast<const T *>(table.parameters[found].grad);
-    double sum = 0;
-    table.for_each_element(
-        found, [&](int64_t i) { return grad[i]; }, [&](int64_t, double x) { sum += x * x; });
-    sum = block_sum(sum);
-    if (threadIdx.x == 0) sums[blockIdx.x] = sum;
+    auto squares_in = [&](double unit) {
+        double sum = 0;
+        table.for_each_element(
+            found, [&](int64_t i) { return grad[i]; }, [&](int64_t, double x) { sum += (x * unit) * (x * unit); });
+        return block_sum(sum);
+    };
+    double part = squares_in(1);
+    if constexpr (sizeof(T) == 8) {
+        double unit = spk_unit_for_norm(sqrt(part));
+        part = sqrt(unit == 1 ? part : squares_in(unit)) / unit;
+    }
+    if (threadIdx.x == 0) parts[blockIdx.x] = part;
 }
 
+// Joins the parts. The gradients' factor is left as a product of two, since as one T it might lose its digits.
 template <typename T>
-struct RootOfSum : Summing<double> {
-    T *norm;
+struct NormOfParts : Summing<double> {
+    T *norm, *factors;
+    double max_norm;
 
-    __device__ void finish(double sum, int64_t, int64_t) const { *norm = T(sqrt(sum)); }
+    __device__ double combine(double a, double b) const {
+        return sizeof(T) == 8 && a == a && b == b ? hypot(a, b) : a + b;
+    }
+    __device__ void finish(double joined, int64_t, int64_t) const {
+        constexpr double kSmallest = sizeof(T) == 8 ? DBL_MIN : FLT_MIN;
+        double root = sizeof(T) == 8 ? joined : sqrt(joined), factor = max_norm / (root + 1e-6);
+        *norm = T(root);
+        factors[0] = T(factor < kSmallest ? kSmallest : factor);
+        factors[1] = T(factor < kSmallest ? max_norm / kSmallest / (root + 1e-6) : 1);
+    }
 };
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads)
-    scale_down(const __grid_constant__ Table table, const T *norm, double max_norm) {
-    T factor = T(max_norm) / (*norm + T(1e-6));
-    if (factor >= 1) return;
+__global__ void __launch_bounds__(kThreads) scale_down(const __grid_constant__ Table table, const T *factors) {
+    T first = factors[0], second = factors[1];
+    if (first >= 1) return;
     int found = table.find();
     T *grad = static_cast<T *>(table.parameters[found].grad);
     table.for_each_element(
-        found, [&](int64_t i) { return grad[i]; }, [&](int64_t i, T x) { grad[i] = x * factor; });
+        found, [&](int64_t i) { return grad[i]; }, [&](int64_t i, T x) { grad[i] = x * first * second; });
 }
 
 template <typename T>
 void clip_as(const spk_parameter *parameters, int count, double max_norm, void *norm) {
     int64_t total_blocks = 0;
     for (int i = 0; i < count; i++) total_blocks += ceil_div(parameters[i].count, kBlockElements);
-    double *sums = scratch<double>(total_blocks), *next = sums;
-    if (!sums) return;
+    double *parts = scratch<double>(total_blocks), *next = parts;
+    T *factors = scratch<T>(2);
+    if (!parts || !factors) return;
     for_each_table(parameters, count, [&](const Table &table, unsigned blocks) {
         launch(sum_squares<T>, blocks, kThreads, 0, table, next);
         next += blocks;
     });
-    reduce(RootOfSum<T>{{}, static_cast<T *>(norm)}, sums, 1, total_blocks, 1);
+    reduce(NormOfParts<T>{{}, static_cast<T *>(norm), factors, max_norm}, parts, 1, total_blocks, 1);
     if (sp_error()) return;
     for_each_table(parameters, count, [&](const Table &table, unsigned blocks) {
-        launch(scale_down<T>, blocks, kThreads, 0, table, static_cast<const T *>(norm), max_norm);
+        launch(scale_down<T>, blocks, kThreads, 0, table, static_cast<const T *>(factors));
     });
 }
 

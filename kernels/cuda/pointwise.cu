@@ -68,7 +68,7 @@ Constants<T> constants_of(const spk_map &map) {
 
 // ---- Any dtypes and strides ----
 
-template <typename T>
+template <typename T, bool ThroughF64>
 __global__ void __launch_bounds__(kThreads) map_elements(const __grid_constant__ Arrays arrays, Constants<T> constants,
                                                          spk_pointwise_op op, spk_pointwise_part part, int64_t first) {
     for (int64_t element = first + grid_thread(); element < arrays.count; element += grid_threads()) {
@@ -78,13 +78,15 @@ __global__ void __launch_bounds__(kThreads) map_elements(const __grid_constant__
 #pragma unroll
         for (int k = 0; k < SPK_OPERANDS; k++)
             in[k] = arrays.data[k] ? load_as<T>(arrays.data[k], arrays.dtype[k], offset[k]) : constants.of[k];
-        store_as(arrays.data[kOut], arrays.dtype[kOut], offset[kOut], evaluate(op, part, in[0], in[1], in[2]));
+        store_as(arrays.data[kOut], arrays.dtype[kOut], offset[kOut],
+                 evaluate<T, ThroughF64>(op, part, in[0], in[1], in[2]));
     }
 }
 
 template <typename T>
 void map_elements_from(int64_t first, const spk_map &map, const Arrays &arrays) {
-    launch(map_elements<T>, grid_for(arrays.count - first, kThreads), kThreads, 0, arrays, constants_of<T>(map), map.op,
+    auto kernel = goes_through_f64<T>(map.op) ? map_elements<T, std::is_same_v<T, float>> : map_elements<T, false>;
+    launch(kernel, grid_for(arrays.count - first, kThreads), kThreads, 0, arrays, constants_of<T>(map), map.op,
            map.part, first);
 }
 
@@ -158,8 +160,10 @@ __global__ void __launch_bounds__(kThreads)
 
 using QuadKernel = void (*)(Arrays, Constants<float>);
 
-// To keep the build short, there is none for zero gradients, for tests, or for ops whose arithmetic outweighs their
-// loads.
+constexpr bool needs_kernel(spk_pointwise_reads reads) { return reads != SPK_READS_ZERO && reads != SPK_READS_SAME; }
+
+// To keep the build short, there is none for gradients that are 0 or g, for tests, or for ops whose arithmetic
+// outweighs their loads.
 template <spk_pointwise_op Op, spk_pointwise_part Part, bool Wanted>
 constexpr QuadKernel quad_kernel() {
     constexpr bool slow =
@@ -168,10 +172,10 @@ constexpr QuadKernel quad_kernel() {
     return nullptr;
 }
 
-#define QUAD_KERNELS(name, kind, value, grad_a, grad_b)           \
-    {quad_kernel<SPK_OP_##name, SPK_VALUE, #kind[0] != 'T'>(),    \
-     quad_kernel<SPK_OP_##name, SPK_GRAD_A, #grad_a[0] != '0'>(), \
-     quad_kernel<SPK_OP_##name, SPK_GRAD_B, #grad_b[0] != '0'>()},
+#define QUAD_KERNELS(name, kind, value, reads_a, grad_a, reads_b, grad_b)         \
+    {quad_kernel<SPK_OP_##name, SPK_VALUE, SPK_KIND_##kind != SPK_KIND_TEST>(),   \
+     quad_kernel<SPK_OP_##name, SPK_GRAD_A, needs_kernel(SPK_READS_##reads_a)>(), \
+     quad_kernel<SPK_OP_##name, SPK_GRAD_B, needs_kernel(SPK_READS_##reads_b)>()},
 const QuadKernel kQuadKernels[SPK_OP_COUNT][3] = {SPK_POINTWISE_OPS(QUAD_KERNELS)};
 
 // Whether every array is f32 or bf16, and along the inner axis repeats one value or falls into aligned quads.

@@ -1,10 +1,12 @@
 // The formulas of pointwise_ops.h on a GPU.
 #pragma once
+#include "kernels/arithmetic.h"
 #include "kernels/cuda/device/elements.cuh"
 #include "kernels/cuda/device/launch.cuh"
 #include "kernels/cuda/device/ptx.cuh"
 #include "kernels/pointwise.h"
 
+#define spk_abs fabs
 #define spk_exp exp
 #define spk_log log
 #define spk_sqrt sqrt
@@ -24,50 +26,39 @@ __device__ inline float spk_erf(float x) {
     return copysignf(1 - series * spk_gauss(x), x);
 }
 
-// As in Python, the remainder has the divisor's sign. Integer division by zero gives zero.
 template <typename T>
 __device__ T spk_remainder(T a, T b) {
-    T rest;
-    if constexpr (std::is_integral_v<T>) {
-        rest = b == 0 || b == -1 ? 0 : a % b;
-    } else {
-        rest = fmod(a, b);
-    }
-    return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+    return T(spk_real_remainder(a, b));
 }
-
 template <typename T>
 __device__ T spk_floor_div(T a, T b) {
-    if constexpr (std::is_integral_v<T>) {
-        if (b == 0 || b == -1) return T(uint64_t(a) * uint64_t(b));
-        return a / b - (a % b != 0 && (a < 0) != (b < 0));
-    } else {
-        if (b == 0) return a / b;
-        T rest = fmod(a, b);
-        return round((a - rest) / b) - T(rest != 0 && (rest < 0) != (b < 0));
-    }
+    return T(spk_real_floor_div(a, b));
 }
-
 template <typename T>
 __device__ T spk_pow(T a, T b) {
-    if constexpr (std::is_integral_v<T>) {
-        if (b < 0) return a == 1 || a == -1 ? (b & 1 ? a : 1) : 0;
-        uint64_t power = 1;
-        for (uint64_t square = a; b > 0; b >>= 1, square *= square) power *= b & 1 ? square : 1;
-        return T(power);
-    } else {
-        return b == 2 ? a * a : pow(a, b);
-    }
+    return b == 2 ? a * a : pow(a, b);
+}
+__device__ inline int64_t spk_remainder(int64_t a, int64_t b) { return spk_integer_remainder(a, b); }
+__device__ inline int64_t spk_floor_div(int64_t a, int64_t b) { return spk_integer_floor_div(a, b); }
+__device__ inline int64_t spk_pow(int64_t a, int64_t b) { return spk_integer_pow(a, b); }
+
+// Floor division and remainder work in f64 even for f32. They have a kernel of their own there, lest every op pay for
+// their registers.
+template <typename T>
+__host__ __device__ constexpr bool goes_through_f64(spk_pointwise_op op) {
+    return std::is_same_v<T, float> && (op == SPK_OP_floor_div || op == SPK_OP_remainder);
 }
 
 // clang-format off
 #define VALUE_CASE(name, kind, value, ...) case SPK_OP_##name: return T(value);
-#define PARTS_CASE(name, kind, value, grad_a, grad_b) \
-    case SPK_OP_##name: return part == SPK_VALUE ? T(value) : part == SPK_GRAD_A ? T(grad_a) : T(grad_b);
+#define PARTS_CASE(name, kind, value, reads_a, grad_a, reads_b, grad_b) \
+    case SPK_OP_##name: \
+        if (goes_through_f64<T>(SPK_OP_##name) != ThroughF64) return 0; \
+        return part == SPK_VALUE ? T(value) : part == SPK_GRAD_A ? T(grad_a) : T(grad_b);
 // clang-format on
 
 // With constants for `op` and `part`, this shrinks to one expression.
-template <typename T>
+template <typename T, bool ThroughF64 = false>
 __device__ __forceinline__ T evaluate(spk_pointwise_op op, spk_pointwise_part part, T a, T b, T g) {
     if constexpr (std::is_integral_v<T>) {
         switch (op) {
@@ -75,6 +66,7 @@ __device__ __forceinline__ T evaluate(spk_pointwise_op op, spk_pointwise_part pa
             default: return 0;
         }
     } else {
+        T y = a;
         switch (op) {
             SPK_POINTWISE_OPS(PARTS_CASE)
             default: return 0;

@@ -62,3 +62,8 @@ __device__ __forceinline__ T team_reduce(T value, Op op) {
     for (unsigned w = 1; w < blockDim.x / 32; w++) value = op(value, of_team[w]);
     return value;
 }
+
+// Whether any of the teams that go through team_reduce together says so. Every thread of the block must call this.
+__device__ __forceinline__ bool any_team(bool vote) {
+    return blockDim.x <= 32 ? __ballot_sync(kFullWarp, vote) != 0 : __syncthreads_or(vote) != 0;
+}

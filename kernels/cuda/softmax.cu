@@ -95,16 +95,17 @@ __global__ void __launch_bounds__(kMaxTeam)
 template <typename A>
 struct MeanLoss {
     struct State {
-        A loss;
+        A loss;  // times SPK_LOSS_UNIT
         int64_t count;
     };
     A *totals;
+    int64_t divisor;
 
     __device__ State identity() const { return {0, 0}; }
     __device__ State lift(State state, int64_t) const { return state; }
     __device__ State combine(State a, State b) const { return {a.loss + b.loss, a.count + b.count}; }
     __device__ void finish(State state, int64_t, int64_t) const {
-        totals[0] = state.loss / A(state.count);
+        totals[0] = state.loss / A(divisor ? divisor : state.count) / SPK_LOSS_UNIT;
         totals[1] = A(state.count);
     }
 };
@@ -122,8 +123,9 @@ __global__ void __launch_bounds__(kMaxTeam)
         if (!counts && target != SPK_IGNORED_TARGET)
             report_bad_index(static_cast<spi_device_state *>(spi_address(loss.state)), target, classes);
         A log_sum = total.sum == 0 ? 0 : log(total.sum);
-        static_cast<A *>(spi_address(loss.log_sums))[row] = total.shift + log_sum;
-        losses[row] = {counts ? total.shift - A(logits[row * classes + target]) + log_sum : 0, counts};
+        static_cast<Vector<A, 2> *>(spi_address(loss.statistics))[row] = {{total.shift, log_sum}};
+        A gap = counts ? total.shift * SPK_LOSS_UNIT - A(logits[row * classes + target]) * SPK_LOSS_UNIT : 0;
+        losses[row] = {gap + log_sum * SPK_LOSS_UNIT, counts};
     });
 }
 
@@ -138,9 +140,11 @@ __global__ void __launch_bounds__(kMaxTeam)
         const T *from = logits + row * classes;
         T *to = dlogits + row * classes;
         if (target < 0 || target >= classes) return map_row<N>(to, from, length, [](int64_t, A) { return A(0); });
-        A log_sum = static_cast<const A *>(spi_address(loss.log_sums))[row];
-        map_row<N>(to, from, length,
-                   [&](int64_t c, A logit) { return scale * (exp_below_one(logit - log_sum) - A(c == target)); });
+        Vector<A, 2> statistics = static_cast<const Vector<A, 2> *>(spi_address(loss.statistics))[row];
+        A shift = statistics.at[0], log_sum = statistics.at[1];
+        map_row<N>(to, from, length, [&](int64_t c, A logit) {
+            return scale * (exp_below_one(logit - shift - log_sum) - A(c == target));
+        });
     });
 }
 
@@ -188,7 +192,7 @@ void cross_entropy(const spk_cross_entropy *loss) {
         auto *losses = scratch<typename MeanLoss<Acc<T>>::State>(rows);
         if (!losses) return;
         run(row_losses<n.value, T>, *loss, losses);
-        reduce(MeanLoss<Acc<T>>{static_cast<Acc<T> *>(spi_address(loss->totals))}, losses, 1, rows, 1);
+        reduce(MeanLoss<Acc<T>>{static_cast<Acc<T> *>(spi_address(loss->totals)), loss->divisor}, losses, 1, rows, 1);
     });
 }
 

@@ -22,8 +22,11 @@ sp_tensor *spi_muon_updates(sp_tensors gradients, sp_tensors momenta, double bet
                           sp_mul_scalar(sp_stack(gradients, 0), 1 - beta * beta));
     const sp_dtype dtype = sp_dtype_of(x);
     const double scale = 0.2 * sqrt(fmax((double)sp_size(x, 1), (double)sp_size(x, 2)));
-    sp_tensor *squares =
-        sp_sum(sp_reshape(sp_mul(x, x), SP_SHAPE(gradients.count, 1, 1, sp_size(x, 1) * sp_size(x, 2))), -1);
-    x = sp_cast(sp_div(x, sp_clamp(sp_sqrt(squares), 1e-7, INFINITY)), product_dtype);
+    // x / max(|x|, 1e-7), by way of its largest element, so that the squares stay in range.
+    const sp_shape shape = sp_shape_of(x);
+    x = sp_reshape(x, SP_SHAPE(gradients.count, shape.size[1] * shape.size[2]));
+    if (sp_numel(x)) x = sp_div(x, sp_unsqueeze(sp_clamp(sp_max(sp_abs(x), 1), 1e-7, INFINITY), 1));
+    x = sp_div(x, sp_unsqueeze(sp_clamp(sp_sqrt(sp_sum(sp_mul(x, x), 1)), 1, INFINITY), 1));
+    x = sp_cast(sp_reshape(x, shape), product_dtype);
     return sp_scope_return(scope, sp_mul_scalar(sp_cast(orthogonalised(x), dtype), scale));
 }

@@ -80,11 +80,11 @@ __device__ __forceinline__ void each_of(Fragment (&fragments)[Tiles], Step step)
     for (int tile = 0; tile < Tiles; tile++) fragments[tile].each([&](float &x, int r, int c) { step(x, tile, r, c); });
 }
 
-// Turns dot products into softmax weights over the listed keys. Gives log2 of each row's denominator, or +inf.
+// Turns dot products into logits in base 2, less their row's peak, and -inf for the keys that are not listed.
 template <int Tiles>
-__device__ __forceinline__ void masked_softmax(Fragment (&dots)[Tiles], float (&log_sum)[2], const KeyMask<Tiles> &mask,
+__device__ __forceinline__ void shifted_logits(Fragment (&dots)[Tiles], float (&peak)[2], const KeyMask<Tiles> &mask,
                                                float scale_log2) {
-    float peak[2] = {-INFINITY, -INFINITY}, sum[2] = {};
+    peak[0] = peak[1] = -INFINITY;
     each_of(dots, [&](float &x, int tile, int r, int c) {
         x = mask.has(tile, r, c) ? x * scale_log2 : -INFINITY;
         peak[r] = max(peak[r], x);
@@ -93,14 +93,31 @@ __device__ __forceinline__ void masked_softmax(Fragment (&dots)[Tiles], float (&
         x = row_max(x);
         if (x == -INFINITY) x = 0;
     }
-    each_of(dots, [&](float &x, int, int r, int) { sum[r] += x = exp2_approx(x - peak[r]); });
+    each_of(dots, [&](float &x, int, int r, int) { x -= peak[r]; });
+}
+
+// Turns those into softmax weights. Gives log2 of each row's denominator, or +inf.
+template <int Tiles>
+__device__ __forceinline__ void softmax_of_shifted(Fragment (&logits)[Tiles], float (&log_sum)[2]) {
+    float sum[2] = {};
+    each_of(logits, [&](float &x, int, int r, int) { sum[r] += x = exp2_approx(x); });
 #pragma unroll
     for (int r = 0; r < 2; r++) {
         float total = row_sum(sum[r]);
-        log_sum[r] = total == 0 ? INFINITY : peak[r] + log2f(total);
+        log_sum[r] = total == 0 ? INFINITY : log2f(total);
         sum[r] = total == 0 ? 0 : 1 / total;
     }
-    each_of(dots, [&](float &x, int, int r, int) { x *= sum[r]; });
+    each_of(logits, [&](float &x, int, int r, int) { x *= sum[r]; });
+}
+
+// Both steps, with the denominator of the logits as they were.
+template <int Tiles>
+__device__ __forceinline__ void masked_softmax(Fragment (&dots)[Tiles], float (&log_sum)[2], const KeyMask<Tiles> &mask,
+                                               float scale_log2) {
+    float peak[2];
+    shifted_logits(dots, peak, mask, scale_log2);
+    softmax_of_shifted(dots, log_sum);
+    for (int r = 0; r < 2; r++) log_sum[r] += peak[r];
 }
 
 // start_first_rows for widths up to 64, in a fifth of the instructions.

@@ -136,12 +136,13 @@ __global__ void __launch_bounds__(32 * Tiles, Tiles < 8 ? 2 : 1) masked_kernel(S
         __syncthreads();
 
         dot_rows(weights, sq.from(own), sk, width);
-        float scale_log2 = p.scale * float(M_LOG2E), loss[2] = {}, target_sum[2] = {}, log_sum[2];
+        float loss[2] = {}, target_sum[2] = {}, peak[2], log_sum[2];
+        shifted_logits(weights, peak, mask, p.scale * float(M_LOG2E));
         each_of(targets, [&](float target, int tile, int r, int c) {
-            if (target != 0) loss[r] += target * (__log2f(target) - weights[tile].at(r, c) * scale_log2);
+            if (target != 0) loss[r] += target * (__log2f(target) - weights[tile].at(r, c));
             target_sum[r] += target;
         });
-        masked_softmax(weights, log_sum, mask, scale_log2);
+        softmax_of_shifted(weights, log_sum);
 #pragma unroll
         for (int r = 0; r < 2; r++) {
             target_sum[r] = row_sum(target_sum[r]);

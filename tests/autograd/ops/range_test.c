@@ -1,0 +1,218 @@
+// Softmax, losses, sampling and norms, shifted and scaled across the range of f32, against plain f64 loops.
+#include <math.h>
+
+#include "autograd/ops/linear.h"
+#include "autograd/ops/plain.h"
+#include "tests/support/far.h"
+
+enum { ROWS = 24, TURNS = 18 };
+
+// A turn sets the seed and the dtype, and whether an op runs as its kernel or as its plain ops.
+static bool is_plain(int turn) { return turn / 3 % 3 == 2; }
+
+static sp_tensor *draw_input(int turn) {
+    sp_seed(turn);
+    const int64_t widths[] = {768, 5, 64, 2, 131, 1, 4100};
+    return leaf_copy(draw_far_rows(ROWS, widths[turn % 7], float_dtype(turn)));
+}
+
+// Returns the upstream gradient.
+static const double *backward_from_noise(sp_tensor *y) {
+    sp_tensor *upstream = sp_cast(draw_normal(sp_shape_of(y)), sp_dtype_of(y));
+    sp_backward_from(SP_TENSORS(y), SP_TENSORS(upstream));
+    return values_of(upstream);
+}
+
+static void fill(double *to, int64_t count, double value) {
+    for (int64_t i = 0; i < count; i++) to[i] = value;
+}
+
+static double *log_softmax_of(const double *x, int64_t rows, int64_t width) {
+    double *log_p = doubles(rows * width);
+    for (int64_t first = 0; first < rows * width; first += width) {
+        double peak = -INFINITY, sum = 0;
+        for (int64_t i = first; i < first + width; i++) peak = fmax(peak, x[i]);
+        for (int64_t i = first; i < first + width; i++) sum += exp(x[i] - peak);
+        for (int64_t i = first; i < first + width; i++) log_p[i] = x[i] - peak - log(sum);
+    }
+    return log_p;
+}
+
+START_TEST(softmax_and_its_log) {
+    for (int take_log = 0; take_log < 2; take_log++) {
+        sp_tensor *x = draw_input(_i);
+        int64_t width = sp_size(x, 1), count = ROWS * width;
+        sp_tensor *y =
+            is_plain(_i) ? spi_plain_softmax(x, -1, take_log) : (take_log ? sp_log_softmax : sp_softmax)(x, -1);
+        const double *g = backward_from_noise(y), *log_p = log_softmax_of(values_of(x), ROWS, width);
+        double *want = doubles(count), *grad = doubles(count), *slack = doubles(count), *grad_slack = doubles(count);
+        for (int64_t first = 0; first < count; first += width) {
+            double sum = 0, size = 0;
+            for (int64_t i = first; i < first + width; i++) {
+                sum += take_log ? g[i] : g[i] * exp(log_p[i]);
+                size += fabs(take_log ? g[i] : g[i] * exp(log_p[i]));
+            }
+            for (int64_t i = first; i < first + width; i++) {
+                double p = exp(log_p[i]);
+                want[i] = take_log ? log_p[i] : p;
+                slack[i] = take_log;
+                grad[i] = take_log ? g[i] - p * sum : p * (g[i] - sum);
+                grad_slack[i] = (take_log ? 1 : p) * (fabs(g[i]) + 1e-3) + p * size;
+            }
+        }
+        ck_assert_int_gt(assert_elements("the result", y, want, slack, sp_dtype_of(x)), count / 2);
+        ck_assert_int_eq(assert_elements("the gradient", sp_grad(x), grad, grad_slack, sp_dtype_of(x)), count);
+    }
+}
+END_TEST
+
+// Logits are kept to half the range, so that no row's own loss overflows. The sum of the rows' still would.
+START_TEST(cross_entropy_alone_and_with_a_linear) {
+    sp_tensor *logits = sp_mul_scalar(sp_detach(draw_input(_i)), 0.5);
+    sp_dtype dtype = sp_dtype_of(logits);
+    if (sp_size(logits, 1) > 131) logits = sp_slice(logits, 1, 0, 96);
+    int64_t width = sp_size(logits, 1);
+    sp_tensor *all_targets = sp_randint(SP_SHAPE(ROWS), 0, width), *classes = sp_arange(0, width, 1);
+    sp_tensor *identity = sp_cast(sp_eq(classes, sp_unsqueeze(classes, 1)), dtype);
+    // One row at a time, where the largest loss cannot hide the others, and then all.
+    for (int64_t turn = 0; turn <= 2 * ROWS + 1; turn++) {
+        int64_t first = turn / 2 % ROWS, rows = turn / 2 < ROWS ? 1 : ROWS;
+        sp_tensor *x = leaf_copy(sp_slice(logits, 0, first, first + rows));
+        sp_tensor *target = sp_slice(all_targets, 0, first, first + rows);
+        sp_tensor *loss = turn % 2 ? spi_cross_entropy_in_chunks(x, (spi_affine){identity, NULL}, target, 7 * width)
+                          : is_plain(_i) ? spi_plain_cross_entropy(x, target)
+                                         : sp_cross_entropy(x, target);
+        sp_backward(loss);
+        const double *log_p = log_softmax_of(values_of(x), rows, width), *wanted_class = values_of(target);
+        double mean = 0, *grad = doubles(rows * width), *slack = doubles(rows * width);
+        for (int64_t i = 0; i < rows * width; i++) {
+            bool is_target = i % width == (int64_t)wanted_class[i / width];
+            mean -= is_target ? log_p[i] / (double)rows : 0;
+            grad[i] = (exp(log_p[i]) - is_target) / (double)rows;
+            slack[i] = is_target;
+        }
+        ck_assert_int_eq(assert_elements("the loss", loss, &mean, (double[]){1}, sp_dtype_of(loss)), 1);
+        assert_elements("the gradient", sp_grad(x), grad, slack, dtype);
+    }
+}
+END_TEST
+
+START_TEST(a_mean_loss_is_finite_where_the_sum_is_not) {
+    sp_dtype dtype = float_dtype(_i);
+    double large = dtype == SP_F64 ? 0x1p1022 : 0x1p126;
+    sp_tensor *logits = sp_expand(sp_cast(VALUES(SP_SHAPE(2), large, -large), dtype), SP_SHAPE(64, 2));
+    sp_tensor *target = sp_full(SP_SHAPE(64), 1, SP_I64),
+              *identity = sp_cast(VALUES(SP_SHAPE(2, 2), 1, 0, 0, 1), dtype);
+    ck_assert_double_eq(sp_item(sp_cross_entropy(logits, target)), 2 * large);
+    ck_assert_double_eq(sp_item(spi_plain_cross_entropy(logits, target)), 2 * large);
+    ck_assert_double_eq(sp_item(sp_cross_entropy_of_linear(logits, identity, NULL, target)), 2 * large);
+}
+END_TEST
+
+START_TEST(mean_squared_error) {
+    sp_seed(_i);
+    enum { COUNT = 1000 };
+    sp_dtype dtype = float_dtype(_i);
+    // First one square that overflows, then a sum that does, and then any size.
+    double scale = _i < 3 ? 1 : _i < 6 ? 1e19 : draw_power_of_ten(-15, 18), mean = 0, *grad = doubles(COUNT);
+    sp_tensor *target = sp_cast(sp_full(SP_SHAPE(COUNT), scale * draw_power_of_ten(-2, 2), SP_F64), dtype);
+    sp_tensor *x = sp_add(target, sp_cast(sp_mul_scalar(sp_randn(SP_SHAPE(COUNT)), scale), dtype));
+    if (_i < 3) sp_copy_into(sp_select(x, 0, 7), sp_number(4e20));
+    sp_tensor *loss = sp_mse(x = leaf_copy(x), target);
+    sp_backward(loss);
+    const double *a = values_of(x), *b = values_of(target);
+    for (int i = 0; i < COUNT; i++) {
+        mean += (a[i] - b[i]) * (a[i] - b[i]) / COUNT;
+        grad[i] = 2 * (a[i] - b[i]) / COUNT;
+    }
+    ck_assert_int_eq(assert_elements("the loss", loss, &mean, NULL, sp_dtype_of(loss)), 1);
+    assert_elements("the gradient", sp_grad(x), grad, NULL, dtype);
+}
+END_TEST
+
+START_TEST(samples_follow_the_softmax) {
+    sp_seed(_i);
+    enum { CLASSES = 4, DRAWS = 1500 };
+    sp_tensor *logits = draw_far_rows(ROWS, CLASSES, float_dtype(_i));
+    const double *log_p = log_softmax_of(values_of(logits), ROWS, CLASSES);
+    const double *drawn = values_of(sp_sample(sp_expand(logits, SP_SHAPE(DRAWS, ROWS, CLASSES))));
+    double *shares = doubles((int64_t)ROWS * CLASSES);
+    for (int i = 0; i < DRAWS * ROWS; i++) shares[i % ROWS * CLASSES + (int)drawn[i]] += 1.0 / DRAWS;
+    for (int i = 0; i < ROWS * CLASSES; i++) ck_assert_double_eq_tol(shares[i], exp(log_p[i]), 0.06);  // 4.6 sigma
+}
+END_TEST
+
+static sp_tensor *norm_of(int turn, bool centred, sp_tensor *x, sp_tensor *weight, double eps) {
+    if (is_plain(turn)) return spi_plain_norm(centred, x, weight, NULL, eps);
+    return centred ? sp_apply_layer_norm(x, weight, NULL, eps) : sp_apply_rms_norm(x, weight, eps);
+}
+
+// Writes the normalised row, and returns 1 / sqrt(variance + eps).
+static double normalise(const double *x, int64_t width, bool centred, double eps, double *n) {
+    double mean = 0, variance = 0;
+    for (int64_t i = 0; i < width; i++) n[i] = centred ? x[i] - x[0] : x[i];
+    for (int64_t i = 0; centred && i < width; i++) mean += n[i] / (double)width;
+    for (int64_t i = 0; i < width; i++) variance += (n[i] - mean) * (n[i] - mean) / (double)width;
+    for (int64_t i = 0; i < width; i++) n[i] = (n[i] - mean) / sqrt(variance + eps);
+    return 1 / sqrt(variance + eps);
+}
+
+START_TEST(layer_norm_and_rms_norm) {
+    for (int form = 0; form < 4; form++) {
+        bool centred = form % 2;
+        double eps = form < 2 ? 1e-6 : 1e-60;
+        sp_tensor *x = draw_input(_i);
+        sp_dtype dtype = sp_dtype_of(x);
+        int64_t width = sp_size(x, 1), count = ROWS * width;
+        sp_tensor *weight = leaf_copy(sp_cast(draw_normal(SP_SHAPE(width)), dtype));
+        sp_tensor *y = norm_of(_i, centred, x, weight, eps);
+        const double *g = backward_from_noise(y), *values = values_of(x), *w = values_of(weight);
+        double *want = doubles(count), *dx = doubles(count), *dweight = doubles(width), *n = doubles(width);
+        double *slack = doubles(count), *dx_slack = doubles(count), *dweight_slack = doubles(width);
+        for (int64_t first = 0; first < count; first += width) {
+            double scale = normalise(values + first, width, centred, eps, n), mean_g = 0, mean_gn = 0, largest = 0;
+            for (int64_t i = 0; i < width; i++) {
+                mean_g += centred * g[first + i] * w[i] / (double)width;
+                mean_gn += g[first + i] * w[i] * n[i] / (double)width;
+                largest = fmax(largest, fabs(g[first + i] * w[i]));
+            }
+            for (int64_t i = 0; i < width; i++) {
+                want[first + i] = n[i] * w[i];
+                dx[first + i] = scale * (g[first + i] * w[i] - mean_g - n[i] * mean_gn);
+                dweight[i] += g[first + i] * n[i];
+                dweight_slack[i] += fabs(g[first + i]) * (1 + fabs(n[i]));
+            }
+            fill(slack + first, width, 1);
+            fill(dx_slack + first, width, scale * largest);
+        }
+        ck_assert_int_eq(assert_elements("the result", y, want, slack, dtype), count);
+        ck_assert_int_eq(assert_elements("the gradient", sp_grad(x), dx, dx_slack, dtype), count);
+        assert_elements("the weight's gradient", sp_grad(weight), dweight, dweight_slack, dtype);
+    }
+}
+END_TEST
+
+// Without eps a norm does not see a power of two, which reaches the ends of f64 too, and the subnormal numbers.
+START_TEST(norms_at_the_ends_of_each_dtype) {
+    sp_dtype dtype = float_dtype(_i);
+    const double row[] = {3, -3, 1, 3, 2, 3, 0, 3};
+    const int powers[][2] = {{126, -140}, {126, -130}, {1022, -1060}};
+    for (int form = 0; form < 4; form++) {
+        double scaled[8], want[8];
+        for (int i = 0; i < 8; i++) scaled[i] = ldexp(row[i], powers[_i % 3][form / 2]);
+        normalise(row, 8, form % 2, 0, want);
+        sp_tensor *x = sp_cast(sp_from_array(scaled, SP_SHAPE(8), SP_F64), dtype);
+        assert_close(norm_of(_i, form % 2, x, NULL, 0), sp_from_array(want, SP_SHAPE(8), SP_F64), tolerance_of(dtype));
+    }
+}
+END_TEST
+
+void add_tests(void) {
+    add_device_test(softmax_and_its_log, TURNS);
+    add_device_test(cross_entropy_alone_and_with_a_linear, 9);
+    add_device_test(a_mean_loss_is_finite_where_the_sum_is_not, 3);
+    add_device_test(mean_squared_error, TURNS);
+    add_device_test(samples_follow_the_softmax, 3);
+    add_device_test(layer_norm_and_rms_norm, 21);
+    add_device_test(norms_at_the_ends_of_each_dtype, 9);
+}
