@@ -13,7 +13,7 @@
 BUILD ?= build
 VERSION := $(shell awk '/define SP_VERSION_/ { printf "%s%s", dot, $$3; dot = "." }' nn/spool.h)
 # It goes up with any change that a compiled program would notice, such as a new field in a public struct.
-SOVERSION := 0
+SOVERSION := 1
 ifeq ($(origin CC),default)
 CC := gcc
 endif

@@ -2,87 +2,33 @@
 // oldest, so that each has its whole upstream gradient when its turn comes.
 #include <stdlib.h>
 
-#include "autograd/ops/operands.h"
+#include "autograd/tape.h"
+
+typedef struct {
+    const spi_gradient_sums *sums;
+    struct spi_visit **visits;
+    size_t count;
+} walk;
 
 // What one walk knows of one vertex. A walk that starts inside a backward function has visits of its own.
 typedef struct spi_visit {
     spi_vertex *vertex;
-    const struct walk *walk;
+    const walk *walk;
     struct spi_visit *outer;  // the visit of the walk around this one
     int64_t edges_left;       // for a leaf: the ops that have yet to add to its gradient
     sp_tensor *grads[];       // retained sums so far, one for each output
 } spi_visit;
 
-typedef struct walk {
-    spi_visit **visits;
-    size_t count;
-} walk;
-
 static int grad_count(const spi_vertex *vertex) { return vertex->is_leaf ? 1 : ((const sp_op *)vertex)->output_count; }
 
-// ---- Adding gradients ----
+static sp_tensor **sum_of(const spi_edge *input) { return &input->vertex->visit->grads[input->output]; }
 
-// Whether nothing but its slot can see the tensor, so that it may be added to in place, or handed to a leaf.
-static bool is_private(const sp_tensor *x) {
-    return x && spi_is_sole_owner(x) && spi_is_sole_owner(x->storage) && spi_view_is_contiguous(&x->view) &&
-           x->storage->block->pool;  // a wrapped array has none
-}
+sp_tensor *spi_gradient_so_far(const spi_edge *input) { return *sum_of(input); }
 
-static void replace(sp_tensor **slot, sp_tensor *value) {
-    if (!value) return;
-    sp_retain(value);
-    sp_release(*slot);
-    *slot = value;
-}
-
-// A first gradient is taken as it is. Sums are made in `dtype`.
-static void add_to(sp_tensor **slot, sp_tensor *grad, sp_dtype dtype) {
-    if (!*slot) {
-        replace(slot, grad);
-    } else if (is_private(*slot) && (*slot)->view.dtype == dtype) {
-        spi_store(*slot, grad, true);
-    } else if (grad) {
-        sp_tensor *sum = sp_empty(sp_shape_of(grad), dtype);
-        spi_map(SPK_OP_add, sum, *slot, grad);
-        replace(slot, sp_error() ? NULL : sum);
-    }
-}
-
-// A bf16 weight that is used many times still sums its gradient in f32.
-static sp_dtype sum_dtype_of(const spi_edge *edge) {
-    return edge->vertex->is_leaf ? spi_sum_dtype(edge->dtype) : edge->dtype;
-}
-
-static sp_tensor **slot_of(const spi_edge *edge) { return &edge->vertex->visit->grads[edge->output]; }
+// ---- The calls that a backward function makes ----
 
 static bool is_running_backward(const sp_op *op) {
-    return spi_present(op, "the op") && (op->vertex.visit || sp_fail("this call is for the backward function"));
-}
-
-void sp_op_add_grad(sp_op *op, int input, sp_tensor *grad) {
-    if (!sp_op_wants_grad(op, input) || !is_running_backward(op) || !spi_present(grad, "a gradient")) return;
-    const spi_edge *edge = &op->inputs[input];
-    sp_scope scope = sp_scope_open();
-    sp_use_grad(false);
-    sp_use_device(edge->device);
-    grad = spi_sum_to_shape(sp_to_device(grad->tape ? sp_detach(grad) : grad, edge->device), edge->shape);
-    if (grad && grad->view.dtype != sum_dtype_of(edge) && !*slot_of(edge)) grad = sp_cast(grad, edge->dtype);
-    add_to(slot_of(edge), grad, sum_dtype_of(edge));
-    sp_scope_close(scope);
-}
-
-sp_tensor *sp_op_grad_buffer(sp_op *op, int input, bool *accumulate) {
-    if (!sp_op_wants_grad(op, input) || !is_running_backward(op) || !spi_present(accumulate, "accumulate")) return NULL;
-    spi_edge *edge = &op->inputs[input];
-    sp_tensor **slot = slot_of(edge);
-    if (!edge->buffer && is_private(*slot) && (*slot)->view.dtype == edge->dtype && edge->dtype == sum_dtype_of(edge)) {
-        edge->buffer = *slot;  // it goes back when the backward function returns
-        *slot = NULL;
-        edge->buffer->storage->version++;
-    }
-    *accumulate = edge->buffer != NULL;
-    if (!edge->buffer) replace(&edge->buffer, sp_empty(edge->shape, edge->dtype));
-    return edge->buffer;
+    return spi_check_op(op) && (op->vertex.visit || sp_fail("this call is for the backward function"));
 }
 
 sp_tensor *sp_op_upstream(const sp_op *op, int output) {
@@ -92,20 +38,41 @@ sp_tensor *sp_op_upstream(const sp_op *op, int output) {
 }
 
 sp_tensor *sp_op_saved(const sp_op *op, int position) {
-    if (!spi_present(op, "the op")) return NULL;
+    if (!spi_check_op(op)) return NULL;
     if (position < 0 || position >= op->saved_count) return sp_fail("nothing was saved at position %d", position);
     return op->saved[position].tensor;
 }
 
-const void *sp_op_attributes(const sp_op *op) { return op ? op->attributes : sp_fail("the op is NULL"); }
+// These two work while an error is pending, as backward functions use their results unchecked.
+const void *sp_op_attributes(const sp_op *op) { return spi_is_op(op) ? op->attributes : NULL; }
 
 sp_shape sp_op_input_shape(const sp_op *op, int input) {
-    if (op && input >= 0 && input < op->input_count) return op->inputs[input].shape;
+    if (spi_is_op(op) && input >= 0 && input < op->input_count) return op->inputs[input].shape;
     sp_fail("there is no input %d", input);
     return SP_NO_AXES;
 }
 
-// ---- The walk ----
+void sp_op_add_grad(sp_op *op, int input, sp_tensor *grad) {
+    if (sp_op_wants_grad(op, input) && is_running_backward(op) && spi_present(grad, "a gradient"))
+        op->vertex.visit->walk->sums->add(sum_of(&op->inputs[input]), grad, &op->inputs[input]);
+}
+
+sp_tensor *sp_op_grad_buffer(sp_op *op, int input, bool *accumulate) {
+    if (!sp_op_wants_grad(op, input) || !is_running_backward(op) || !spi_present(accumulate, "accumulate")) return NULL;
+    spi_edge *edge = &op->inputs[input];
+    sp_tensor **sum = sum_of(edge);
+    if (!edge->buffer && spi_is_private(*sum) && (*sum)->view.dtype == edge->dtype &&
+        edge->dtype == spi_gradient_dtype(edge)) {
+        edge->buffer = *sum;  // it goes back when the backward function returns
+        *sum = NULL;
+        edge->buffer->storage->version++;
+    }
+    *accumulate = edge->buffer != NULL;
+    if (!edge->buffer) sp_retain(edge->buffer = sp_empty(edge->shape, edge->dtype));
+    return edge->buffer;
+}
+
+// ---- Finding the ops ----
 
 static bool visit_once(walk *walk, spi_vertex *vertex) {
     if (vertex->visit && vertex->visit->walk == walk) return true;
@@ -134,14 +101,16 @@ static void visit_all(walk *walk, sp_op *root) {
     }
 }
 
-static uint64_t sequence_of(const void *visit) {
+static uint64_t serial_of(const void *visit) {
     const spi_vertex *vertex = (*(spi_visit *const *)visit)->vertex;
-    return vertex->is_leaf ? 0 : ((const sp_op *)vertex)->sequence;
+    return vertex->is_leaf ? 0 : ((const sp_op *)vertex)->serial;
 }
 
 static int newest_first(const void *a, const void *b) {
-    return (sequence_of(a) < sequence_of(b)) - (sequence_of(a) > sequence_of(b));
+    return (serial_of(a) < serial_of(b)) - (serial_of(a) > serial_of(b));
 }
+
+// ---- Running them ----
 
 static void drop_grads(spi_visit *visit) {
     for (int i = 0; i < grad_count(visit->vertex); i++) {
@@ -150,37 +119,20 @@ static void drop_grads(spi_visit *visit) {
     }
 }
 
-static void complete_leaf(sp_tensor *x) {
-    spi_leaf *leaf = spi_leaf_of(x);
-    sp_tensor *grad = leaf->vertex.visit->grads[0];
-    if (!grad || !leaf->wants_grad) return;
-    sp_scope scope = sp_scope_open();
-    sp_use_device(x->view.device);
-    if (spi_current_grad(x)) {
-        add_to(&leaf->grad, grad, x->view.dtype);
-    } else if (!sp_error()) {
-        // Clipping writes to a leaf's gradient, so it is a copy unless nothing else holds it.
-        if (!is_private(grad) || grad->view.dtype != x->view.dtype) grad = spi_copy_as(grad, x->view.dtype);
-        sp_retain(grad);
-        spi_leaf_adopt_grad(x, grad);
+static void check_saved(const sp_op *op) {
+    if (op->freed) sp_fail("the graph was freed by a backward pass inside this one");
+    for (int i = 0; i < op->saved_count; i++) {
+        const sp_tensor *saved = op->saved[i].tensor;
+        if (!saved || saved->storage->version == op->saved[i].version) continue;
+        sp_fail("a %s tensor that it saved has since been written, by a copy, a load or an optimiser step",
+                SPI_SHAPE_TEXT(saved));
     }
-    drop_grads(leaf->vertex.visit);
-    if (leaf->hook && !sp_error()) leaf->hook(x, leaf->hook_context);
-    sp_scope_close(scope);
 }
 
 static void call_backward(sp_op *op) {
-    bool nan_search = spi_current_settings()->nan_search;
+    spi_notify((spi_event){SPI_BACKWARD_BEGINS, .op = op});
     sp_scope scope = spi_op_scope_open(op);
-    if (op->freed) sp_fail("the graph was freed by a backward pass inside this one");
-    if (op->region && !sp_error()) spi_restore_saved(op);
-    for (int i = 0; i < op->saved_count; i++) {
-        const sp_tensor *saved = op->saved[i].tensor;
-        if (saved && saved->storage->version != op->saved[i].version) {
-            sp_fail("a %s tensor that it saved has since been written, by a copy, a load or an optimiser step",
-                    SPI_SHAPE_TEXT(saved));
-        }
-    }
+    check_saved(op);
     if (!sp_error()) op->backward(op);
     for (int i = 0; i < op->input_count; i++) {
         spi_edge *edge = &op->inputs[i];
@@ -188,16 +140,25 @@ static void call_backward(sp_op *op) {
         sp_release(edge->buffer);
         edge->buffer = NULL;
     }
-    for (int i = 0; nan_search && i < op->input_count; i++) {
-        if (op->inputs[i].vertex) spi_search_for_nan(*slot_of(&op->inputs[i]), "the gradient of input", i);
-    }
+    sp_scope_close(scope);
+    spi_notify((spi_event){SPI_BACKWARD_ENDS, .op = op});
+}
+
+static void complete_leaf(sp_tensor *x) {
+    spi_leaf *leaf = spi_leaf_of(x);
+    spi_visit *visit = leaf->vertex.visit;
+    if (!visit->grads[0] || !leaf->wants_grad) return;
+    sp_scope scope = sp_scope_open();
+    sp_use_device(x->view.device);
+    visit->walk->sums->add_to_leaf(x, visit->grads[0]);
+    drop_grads(visit);
+    if (leaf->hook && !sp_error()) leaf->hook(x, leaf->hook_context);
     sp_scope_close(scope);
 }
 
-static void run(sp_op *op, bool is_root) {
+static void pass_through(sp_op *op, bool is_root) {
     bool reached = is_root;
     for (int i = 0; i < op->output_count; i++) reached |= op->vertex.visit->grads[i] != NULL;
-    spi_profile_enter();
     if (reached) call_backward(op);
     spi_op_free_saved(op);
     drop_grads(op->vertex.visit);
@@ -205,79 +166,32 @@ static void run(sp_op *op, bool is_root) {
         spi_vertex *vertex = op->inputs[i].vertex;
         if (vertex && vertex->is_leaf && --vertex->visit->edges_left == 0) complete_leaf(op->inputs[i].source);
     }
-    spi_profile_leave(op->name, true);
 }
-
-static void walk_from(sp_op *root) {
-    walk walk = {0};
-    visit_all(&walk, root);
-    if (walk.count) qsort(walk.visits, walk.count, sizeof(spi_visit *), newest_first);
-    for (size_t i = 0; i < walk.count && !walk.visits[i]->vertex->is_leaf && !sp_error(); i++) {
-        run((sp_op *)walk.visits[i]->vertex, i == 0);
-    }
-    for (size_t i = 0; i < walk.count; i++) {
-        drop_grads(walk.visits[i]);
-        walk.visits[i]->vertex->visit = walk.visits[i]->outer;
-        free(walk.visits[i]);
-    }
-    free(walk.visits);
-}
-
-// ---- Starting it ----
 
 // The walk starts at one more op, whose inputs are the outputs and whose backward function hands out their upstreams.
 static void hand_out_upstreams(sp_op *op) {
     for (int i = 0; i < op->input_count; i++) sp_op_add_grad(op, i, sp_op_saved(op, i));
 }
 
-static void check_start(sp_tensors outputs, sp_tensors upstreams) {
-    if (outputs.count != upstreams.count)
-        sp_fail("%d outputs but %d upstream gradients", outputs.count, upstreams.count);
-    if (!spi_present(outputs.items, "the list of outputs") || !spi_present(upstreams.items, "the list of upstreams"))
-        return;
-    bool any_wanted = false;
-    for (int i = 0; i < outputs.count; i++) {
-        sp_tensor *output = outputs.items[i], *upstream = upstreams.items[i];
-        if (!spi_present(output, "an output") || !spi_present(upstream, "an upstream gradient")) return;
-        if (!spi_same_shape(sp_shape_of(output), sp_shape_of(upstream)) ||
-            output->view.device != upstream->view.device) {
-            sp_fail("an output is %s on %s, but its upstream gradient is %s on %s", SPI_SHAPE_TEXT(output),
-                    sp_device_name(output->view.device), SPI_SHAPE_TEXT(upstream),
-                    sp_device_name(upstream->view.device));
-        }
-        any_wanted |= sp_requires_grad(output);
-    }
-    if (!any_wanted)
-        sp_fail("nothing behind this result wants a gradient: were gradients off, or is all of it frozen?");
-}
-
-bool sp_backward_from(sp_tensors outputs, sp_tensors upstreams) {
-    sp_scope scope = spi_scope_open_named("backward");
-    check_start(outputs, upstreams);
-    if (!sp_error()) {
-        sp_use_grad(true);
-        spi_current_settings()->region = NULL;
-        sp_op *root = sp_op_begin("backward", hand_out_upstreams, outputs);
-        for (int i = 0; i < upstreams.count; i++) sp_op_save(root, upstreams.items[i]);
-        sp_tensor *anchor = sp_op_end(root, sp_number(0));  // keeps the op, and so the graph, alive
-        sp_use_grad(false);
-        if (anchor) walk_from(root);
-    }
-    sp_scope_close(scope);
-    if (sp_error()) ++*spi_failure_count();
-    return !sp_error();
-}
-
-bool sp_backward(sp_tensor *loss) {
+void spi_walk_back(sp_tensors outputs, sp_tensors upstreams, const spi_gradient_sums *sums) {
     sp_scope scope = sp_scope_open();
-    sp_tensor *one = NULL;
-    if (spi_present(loss, "backward: the loss") && sp_numel(loss) != 1) {
-        sp_fail("backward: the loss is %s, not one value; reduce it, or use sp_backward_from", SPI_SHAPE_TEXT(loss));
-    } else if (!sp_error()) {
-        sp_use_device(loss->view.device);
-        one = sp_full(sp_shape_of(loss), 1, loss->view.dtype);
+    sp_use_grad(true);
+    sp_op *root = sp_op_begin("backward", hand_out_upstreams, outputs);
+    for (int i = 0; i < upstreams.count; i++) sp_op_save(root, upstreams.items[i]);
+    sp_keep(root);  // it has no output to keep it, and so the graph, alive
+    walk walk = {.sums = sums};
+    if (root && spi_op_close(root)) visit_all(&walk, root);
+    sp_use_grad(false);
+
+    if (walk.count) qsort(walk.visits, walk.count, sizeof(spi_visit *), newest_first);
+    for (size_t i = 0; i < walk.count && !walk.visits[i]->vertex->is_leaf && !sp_error(); i++)
+        pass_through((sp_op *)walk.visits[i]->vertex, i == 0);
+
+    for (size_t i = 0; i < walk.count; i++) {
+        drop_grads(walk.visits[i]);
+        walk.visits[i]->vertex->visit = walk.visits[i]->outer;
+        free(walk.visits[i]);
     }
-    sp_backward_from(SP_TENSORS(loss), SP_TENSORS(one));
+    free(walk.visits);
     sp_scope_close(scope);
-    return !sp_error();
 }

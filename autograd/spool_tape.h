@@ -35,9 +35,6 @@ bool sp_backward_from(sp_tensors outputs, sp_tensors upstreams);
 
 // A view of x through which no gradient flows.
 sp_tensor *sp_detach(sp_tensor *x);
-// For recurrent state: releases *slot (NULL at first) and puts there a retained, detached view of `next`. On failure
-// the slot keeps what it had. Release the slot at the end.
-bool sp_swap_state(sp_tensor **slot, sp_tensor *next);
 
 // ---- Making an op ----
 // Every op of the library is made this way too:
@@ -85,64 +82,6 @@ void sp_op_add_grad(sp_op *op, int input, sp_tensor *grad);
 // The other way to do that, which spares a pass: a contiguous tensor of the input's shape and dtype. The op adds its
 // share to it if *accumulate is set, and fills it if not. NULL if the input wants no gradient.
 sp_tensor *sp_op_grad_buffer(sp_op *op, int input, bool *accumulate);
-
-// Compares the gradients of `function` with central finite differences, on f64 copies of the float inputs, for every
-// input element. Returns false on a mismatch, with an error that names the input, the element and both values.
-bool sp_check_grad(sp_tensor *(*function)(sp_tensor *const *inputs, void *context), sp_tensors inputs, void *context);
-
-// ---- Activation checkpointing ----
-
-typedef void sp_recomputed_function(sp_tensor *const *inputs, sp_tensor **outputs, void *context);
-
-// Runs `function`, which fills `output_count` outputs, and keeps its inputs but none of its activations. The backward
-// pass runs it again, with the same random numbers and settings, so `context` must last until then. Gradients are those
-// of a plain call, for parameters that it reaches through the context too. It is an error if it runs other ops the
-// second time, or if a tensor that it reads has been written.
-bool sp_recompute(sp_recomputed_function *function, sp_tensors inputs, int output_count, sp_tensor **outputs,
-                  void *context);
-
-// ---- Steps ----
-// A step is a function that a program runs again and again. On a GPU its second run is captured as a CUDA graph, which
-// later runs replay without calling it; on the CPU it is just called. So that the two agree:
-//   - Changing values enter only by copies into tensors made beforehand, and results leave the same way. The plain
-//     numbers and shapes that the function uses are taken to be fixed: after changing one, call sp_step_reset.
-//   - Gradients last for one run. The step drops those that it made.
-//   - What a replay would leave out is an error inside a step on both devices: reading back, sp_from_array, a swap of
-//     state, a decoding cache, making a module, and setting a seed, a learning rate or a topk.
-// Replays draw new random numbers, and see a new learning rate. Other settings, a changed topk, a frozen parameter or a
-// swap of state between runs make the step capture again. Gradient hooks run only when the function does.
-
-typedef struct sp_step sp_step;
-
-// The step runs on the current device, on this thread, and belongs to the current scope.
-sp_step *sp_step_new(void (*function)(void *context), void *context);
-// The function runs in a scope of its own.
-bool sp_step_run(sp_step *step);
-// Drops the graph and its memory.
-void sp_step_reset(sp_step *step);
-bool sp_step_is_captured(const sp_step *step);
-
-// ---- Looking inside ----
-// Returned text belongs to the current scope.
-
-// The graph behind x in Graphviz's dot language: ops, leaves and shapes.
-const char *sp_tape_to_dot(const sp_tensor *x);
-
-// One line of the profile. The ops that an op calls count as part of it, so the times add up.
-typedef struct {
-    const char *op;
-    int64_t calls, backward_calls;
-    int64_t fallbacks;  // calls that no fused kernel took
-    double seconds, backward_seconds;
-} sp_profile_entry;
-
-// Starts this thread's profile afresh. While it runs, each op waits for the GPU.
-void sp_profile_start(void);
-void sp_profile_stop(void);
-// The line at this position, slowest first; `op` is NULL past the last.
-sp_profile_entry sp_profile_at(int position);
-// The whole profile as a table.
-const char *sp_profile_report(void);
 
 SP_PUBLIC_END
 

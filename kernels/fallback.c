@@ -9,13 +9,9 @@
 #include "kernels/rotary.h"
 #include "kernels/sort.h"
 
-static _Thread_local int64_t fallback_count;
-
-int64_t spk_fallback_count(void) { return fallback_count; }
-
 // The CPU's kernels, to run on what has been fetched; NULL if that has failed.
 static const spk_table *on_cpu(sp_dtype dtype) {
-    fallback_count++;
+    spi_activity()->host_detours++;
     return sp_error() ? NULL : spk_cpu_backend.table_for(spk_kernel_dtype(SP_CPU, dtype));
 }
 

@@ -6,7 +6,4 @@
 
 extern const spk_table spk_fallbacks;
 
-// How many of them the calling thread has run.
-int64_t spk_fallback_count(void);
-
 #endif

@@ -10,7 +10,7 @@ typedef struct {
 static void destroy_scratch(void *object) { spi_block_free(((scratch *)object)->block); }
 
 void *spk_scratch(sp_device device, size_t bytes) {
-    scratch *holder = spi_own(spi_object_new(sizeof *holder, destroy_scratch));
+    scratch *holder = spi_own(spi_object_new("scratch memory", sizeof *holder, destroy_scratch));
     if (holder) holder->block = spi_block_new(device, bytes);
     return holder && holder->block ? holder->block->buffer : NULL;
 }

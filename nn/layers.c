@@ -1,14 +1,15 @@
-#include "nn/layers.h"
-
+// The common layers. A pointer to one is a pointer to its module, which holds its fields.
 #include <math.h>
 
 #include "autograd/ops/linear.h"
+#include "autograd/ops/product.h"
 #include "kernels/matmul.h"
+#include "nn/module.h"
 
 // A constructor checks its sizes before it makes anything, so a refused layer leaves no trace in its parent.
 static bool check_sizes(const char *layer, const char *first_name, int64_t first, const char *second_name,
                         int64_t second) {
-    sp_scope scope = spi_scope_open_named(layer);
+    sp_scope scope = sp_scope_open_named(layer);
     if (spi_check_count(first_name, first, 1) && spi_check_count(second_name, second, 1))
         spi_checked_numel(SP_SHAPE(first, second));
     sp_scope_close(scope);
@@ -17,91 +18,122 @@ static bool check_sizes(const char *layer, const char *first_name, int64_t first
 
 // ---- Linear ----
 
-struct sp_linear {
-    sp_module module;
-    sp_tensor *weight, *bias;
-};
-
-static sp_tensor *uniform_within(sp_shape shape, double bound) {
+// Gives the module a parameter, uniform within 1 / sqrt(in).
+static sp_tensor *add_uniform(sp_module *module, const char *name, sp_shape shape, int64_t in) {
     sp_scope scope = sp_scope_open();
-    return sp_scope_return(scope, sp_add_scalar(sp_mul_scalar(sp_rand(shape), 2 * bound), -bound));
+    double bound = 1 / sqrt((double)in);
+    sp_tensor *value = sp_add_scalar(sp_mul_scalar(sp_rand(shape), 2 * bound), -bound);
+    return sp_module_add_parameter(module, name, sp_scope_return(scope, value));
 }
 
-sp_linear *sp_linear_new_without_bias(sp_module *parent, const char *name, int64_t in, int64_t out) {
-    sp_linear *layer = check_sizes("linear", "in", in, "out", out) ? spi_layer_new(parent, name, sizeof *layer) : NULL;
-    if (!layer) return NULL;
-    layer->weight =
-        sp_module_add_parameter(&layer->module, "weight", uniform_within(SP_SHAPE(out, in), 1 / sqrt((double)in)));
-    return layer->weight ? layer : NULL;
+static sp_linear *linear_new(sp_module *parent, const char *name, int64_t in, int64_t out, bool with_bias) {
+    if (!check_sizes("linear", "in", in, "out", out)) return NULL;
+    sp_module *module = sp_layer_new(parent, name, "linear", sizeof(spi_affine));
+    spi_affine *linear = sp_layer_fields(module, "linear");
+    if (!linear) return NULL;
+    linear->weight = add_uniform(module, "weight", SP_SHAPE(out, in), in);
+    if (with_bias) linear->bias = add_uniform(module, "bias", SP_SHAPE(out), in);
+    return sp_error() ? NULL : (sp_linear *)module;
 }
 
 sp_linear *sp_linear_new(sp_module *parent, const char *name, int64_t in, int64_t out) {
-    sp_linear *layer = sp_linear_new_without_bias(parent, name, in, out);
-    if (!layer) return NULL;
-    layer->bias = sp_module_add_parameter(&layer->module, "bias", uniform_within(SP_SHAPE(out), 1 / sqrt((double)in)));
-    return layer->bias ? layer : NULL;
+    return linear_new(parent, name, in, out, true);
+}
+
+sp_linear *sp_linear_new_without_bias(sp_module *parent, const char *name, int64_t in, int64_t out) {
+    return linear_new(parent, name, in, out, false);
+}
+
+static spi_affine affine_of(const sp_linear *layer) {
+    const spi_affine *linear = sp_layer_fields(layer, "linear");
+    return linear ? *linear : (spi_affine){NULL, NULL};
+}
+
+// The shape of the layer's result, or an error that names the layer.
+static sp_shape result_shape(const sp_linear *layer, const sp_tensor *x) {
+    sp_scope scope = sp_layer_scope_open(layer);
+    sp_scope_open_named("linear");
+    spi_affine linear = affine_of(layer);
+    sp_shape shape = spi_linear_shape(x, linear.weight, linear.bias);
+    sp_scope_close(scope);
+    return shape;
+}
+
+// Whether the product's own pass can add the residual.
+static bool can_fuse(const sp_tensor *residual, sp_shape result) {
+    return spi_present(residual, "the residual") && spi_same_shape(sp_shape_of(residual), result);
 }
 
 sp_tensor *sp_linear_forward(const sp_linear *layer, sp_tensor *x) {
-    return spi_present(layer, "linear: the layer") ? sp_apply_linear(x, layer->weight, layer->bias) : NULL;
+    sp_scope scope = sp_layer_scope_open(layer);
+    return sp_scope_return(scope, spi_apply_linear_onto(NULL, x, affine_of(layer)));
 }
 
-static spi_affine affine_of(const sp_linear *layer) { return (spi_affine){layer->weight, layer->bias}; }
-
-sp_tensor *spi_linear_forward_onto(sp_tensor *residual, const sp_linear *layer, sp_tensor *x) {
-    return spi_apply_linear_onto(residual, x, affine_of(layer));
+sp_tensor *sp_linear_forward_onto(const sp_linear *layer, sp_tensor *x, sp_tensor *residual) {
+    sp_scope scope = sp_layer_scope_open(layer);
+    if (!can_fuse(residual, result_shape(layer, x)))
+        return sp_scope_return(scope, sp_add(residual, sp_linear_forward(layer, x)));
+    return sp_scope_return(scope, spi_apply_linear_onto(residual, x, affine_of(layer)));
 }
 
-void spi_project(sp_tensor *x, sp_tensor *context, int count, sp_linear *const *layers, sp_tensor **outputs) {
-    spi_affine linears[SPK_MOST_LINEARS];
-    for (int i = 0; i < count; i++) linears[i] = affine_of(layers[i]);
-    spi_apply_linears(x, context == x ? count : 1, linears, outputs);
-    if (context != x) spi_apply_linears(context, count - 1, linears + 1, outputs + 1);
+bool sp_linear_forward_many(sp_linear *const *layers, int count, sp_tensor *x, sp_tensor **outputs) {
+    spi_check_count("linear: count", count, 1);
+    if (spi_check_pointer(outputs, "linear: the array for the outputs"))
+        spi_check_pointer(layers, "linear: the list of layers");
+    for (int first = 0; first < count && !sp_error(); first += SPK_MOST_LINEARS) {
+        spi_affine linears[SPK_MOST_LINEARS];
+        int together = (int)spi_min(count - first, SPK_MOST_LINEARS);
+        for (int i = 0; i < together; i++) {
+            result_shape(layers[first + i], x);
+            linears[i] = affine_of(layers[first + i]);
+        }
+        spi_apply_linears(x, together, linears, outputs + first);
+    }
+    for (int i = 0; outputs && i < count && sp_error(); i++) outputs[i] = NULL;
+    return !sp_error();
 }
 
 // ---- Embedding ----
 
-struct sp_embedding {
-    sp_module module;
-    sp_tensor *weight;
-};
-
 sp_embedding *sp_embedding_new(sp_module *parent, const char *name, int64_t count, int64_t width) {
     if (!check_sizes("embedding", "count", count, "width", width)) return NULL;
-    sp_embedding *layer = spi_layer_new(parent, name, sizeof *layer);
-    if (!layer) return NULL;
-    layer->weight = sp_module_add_parameter(&layer->module, "weight", sp_randn(SP_SHAPE(count, width)));
-    return layer->weight ? layer : NULL;
+    sp_module *module = sp_layer_new(parent, name, "embedding", sizeof(sp_tensor *));
+    sp_tensor **weight = sp_layer_fields(module, "embedding");
+    if (weight) *weight = sp_module_add_parameter(module, "weight", sp_randn(SP_SHAPE(count, width)));
+    return sp_error() ? NULL : (sp_embedding *)module;
 }
 
 sp_tensor *sp_embedding_forward(const sp_embedding *layer, sp_tensor *index) {
-    return spi_present(layer, "embedding: the layer") ? sp_apply_embedding(layer->weight, index) : NULL;
+    sp_scope scope = sp_layer_scope_open(layer);
+    sp_tensor **weight = sp_layer_fields(layer, "embedding");
+    return sp_scope_return(scope, weight ? sp_apply_embedding(*weight, index) : NULL);
 }
 
-// ---- Norms ----
+// ---- Norms: LayerNorm is centred, and has a bias ----
 
 typedef struct {
-    sp_module module;
     sp_tensor *weight, *bias;
     double eps;
-} norm_layer;
+} norm_fields;
 
-struct sp_layer_norm {
-    norm_layer norm;
-};
+static const char *norm_kind(bool centred) { return centred ? "layer_norm" : "rms_norm"; }
 
-struct sp_rms_norm {
-    norm_layer norm;
-};
-
-static void *norm_new(sp_module *parent, const char *name, int64_t width, double eps, bool with_bias) {
+static void *norm_new(sp_module *parent, const char *name, int64_t width, double eps, bool centred) {
     if (!spi_check_count("norm: width", width, 1) || !spi_check_real("norm: eps", eps, 0)) return NULL;
-    norm_layer *layer = spi_layer_new(parent, name, sizeof *layer);
-    if (!layer) return NULL;
-    layer->eps = eps;
-    layer->weight = sp_module_add_parameter(&layer->module, "weight", sp_ones(SP_SHAPE(width)));
-    if (with_bias) layer->bias = sp_module_add_parameter(&layer->module, "bias", sp_zeros(SP_SHAPE(width)));
-    return sp_error() ? NULL : layer;
+    sp_module *module = sp_layer_new(parent, name, norm_kind(centred), sizeof(norm_fields));
+    norm_fields *norm = sp_layer_fields(module, norm_kind(centred));
+    if (!norm) return NULL;
+    norm->eps = eps;
+    norm->weight = sp_module_add_parameter(module, "weight", sp_ones(SP_SHAPE(width)));
+    if (centred) norm->bias = sp_module_add_parameter(module, "bias", sp_zeros(SP_SHAPE(width)));
+    return sp_error() ? NULL : module;
+}
+
+static sp_tensor *norm_forward(const void *layer, sp_tensor *x, bool centred, bool autocast) {
+    sp_scope scope = sp_layer_scope_open(layer);
+    const norm_fields *norm = sp_layer_fields(layer, norm_kind(centred));
+    return sp_scope_return(scope,
+                           norm ? spi_normalise(centred, x, norm->weight, norm->bias, norm->eps, autocast) : NULL);
 }
 
 sp_layer_norm *sp_layer_norm_new(sp_module *parent, const char *name, int64_t width, double eps) {
@@ -113,38 +145,60 @@ sp_rms_norm *sp_rms_norm_new(sp_module *parent, const char *name, int64_t width,
 }
 
 sp_tensor *sp_layer_norm_forward(const sp_layer_norm *layer, sp_tensor *x) {
-    if (!spi_present(layer, "layer_norm: the layer")) return NULL;
-    return sp_apply_layer_norm(x, layer->norm.weight, layer->norm.bias, layer->norm.eps);
+    return norm_forward(layer, x, true, false);
+}
+sp_tensor *sp_rms_norm_forward(const sp_rms_norm *layer, sp_tensor *x) { return norm_forward(layer, x, false, false); }
+
+sp_tensor *sp_layer_norm_forward_autocast(const sp_layer_norm *layer, sp_tensor *x) {
+    return norm_forward(layer, x, true, true);
 }
 
-sp_tensor *spi_layer_norm_forward_for_matmul(const sp_layer_norm *layer, sp_tensor *x) {
-    return spi_layer_norm_for_matmul(x, layer->norm.weight, layer->norm.bias, layer->norm.eps);
-}
-
-sp_tensor *sp_rms_norm_forward(const sp_rms_norm *layer, sp_tensor *x) {
-    return spi_present(layer, "rms_norm: the layer") ? sp_apply_rms_norm(x, layer->norm.weight, layer->norm.eps) : NULL;
+sp_tensor *sp_rms_norm_forward_autocast(const sp_rms_norm *layer, sp_tensor *x) {
+    return norm_forward(layer, x, false, true);
 }
 
 // ---- MLP ----
 
-struct sp_mlp {
-    sp_module module;
+typedef struct {
     sp_linear *fc1, *fc2;
-};
+    sp_tensor *(*activation)(sp_tensor *x);
+} mlp_fields;
 
-sp_mlp *sp_mlp_new(sp_module *parent, const char *name, int64_t width, int64_t inner) {
-    sp_mlp *layer =
-        check_sizes("mlp", "width", width, "inner", inner) ? spi_layer_new(parent, name, sizeof *layer) : NULL;
-    if (!layer) return NULL;
-    layer->fc1 = sp_linear_new(&layer->module, "fc1", width, inner);
-    layer->fc2 = sp_linear_new(&layer->module, "fc2", inner, width);
-    return layer->fc2 ? layer : NULL;
+sp_mlp *sp_mlp_new_with_activation(sp_module *parent, const char *name, int64_t width, int64_t inner,
+                                   sp_tensor *(*activation)(sp_tensor *x)) {
+    if (!activation) return sp_fail("mlp: the activation is NULL");
+    if (!check_sizes("mlp", "width", width, "inner", inner)) return NULL;
+    sp_module *module = sp_layer_new(parent, name, "mlp", sizeof(mlp_fields));
+    mlp_fields *mlp = sp_layer_fields(module, "mlp");
+    if (!mlp) return NULL;
+    mlp->fc1 = sp_linear_new(module, "fc1", width, inner);
+    mlp->fc2 = sp_linear_new(module, "fc2", inner, width);
+    mlp->activation = activation;
+    return sp_error() ? NULL : (sp_mlp *)module;
 }
 
-sp_tensor *spi_mlp_forward_onto(sp_tensor *residual, const sp_mlp *layer, sp_tensor *x) {
-    return spi_apply_mlp_onto(residual, x, affine_of(layer->fc1), affine_of(layer->fc2));
+sp_mlp *sp_mlp_new(sp_module *parent, const char *name, int64_t width, int64_t inner) {
+    return sp_mlp_new_with_activation(parent, name, width, inner, sp_gelu);
+}
+
+// The residual is NULL, or of the shape of x. Narrow Linears have GELU in their kernels.
+static sp_tensor *mlp_forward(const sp_mlp *layer, sp_tensor *x, sp_tensor *residual) {
+    const mlp_fields *mlp = sp_layer_fields(layer, "mlp");
+    if (!mlp) return NULL;
+    if (mlp->activation == sp_gelu) return spi_apply_mlp_onto(residual, x, affine_of(mlp->fc1), affine_of(mlp->fc2));
+    sp_tensor *inner = sp_linear_forward(mlp->fc1, x);
+    if (inner) inner = mlp->activation(inner);
+    return residual ? sp_linear_forward_onto(mlp->fc2, inner, residual) : sp_linear_forward(mlp->fc2, inner);
 }
 
 sp_tensor *sp_mlp_forward(const sp_mlp *layer, sp_tensor *x) {
-    return spi_present(layer, "mlp: the layer") ? spi_mlp_forward_onto(NULL, layer, x) : NULL;
+    sp_scope scope = sp_layer_scope_open(layer);
+    return sp_scope_return(scope, mlp_forward(layer, x, NULL));
+}
+
+sp_tensor *sp_mlp_forward_onto(const sp_mlp *layer, sp_tensor *x, sp_tensor *residual) {
+    sp_scope scope = sp_layer_scope_open(layer);
+    if (!can_fuse(residual, sp_shape_of(x)))
+        return sp_scope_return(scope, sp_add(residual, mlp_forward(layer, x, NULL)));
+    return sp_scope_return(scope, mlp_forward(layer, x, residual));
 }

@@ -1,5 +1,6 @@
 #include "nn/module.h"
 
+#include <jansson.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -14,29 +15,39 @@ bool spi_check_real(const char *field, double value, double least) {
            sp_fail("%s is %g, but must be finite and at least %g", field, value, least);
 }
 
-// ---- Building ----
+static bool is_module(const void *module) { return spi_check_object(module, "a module", "the module"); }
 
-// "prefix.name", or a copy of the name.
-static char *dotted(const char *prefix, const char *name) {
-    size_t size = (prefix ? strlen(prefix) + 1 : 0) + strlen(name) + 1;
-    char *key = spi_calloc(size, 1);
-    if (key) (void)snprintf(key, size, "%s%s%s", prefix ? prefix : "", prefix ? "." : "", name);
+// ---- Hash tables, which are Jansson's objects ----
+
+static int look_up(const json_t *table, const char *key) {
+    const json_t *position = json_object_get(table, key);
+    return position ? (int)json_integer_value(position) : -1;
+}
+
+static bool enter(json_t **table, const char *key, int position) {
+    if (!*table) *table = json_object();
+    return json_object_set_new_nocheck(*table, key, json_integer(position)) == 0 || sp_fail("out of host memory");
+}
+
+typedef struct {
+    char text[24];
+} address_key;
+
+static address_key key_for(const sp_tensor *x) {
+    address_key key;
+    (void)snprintf(key.text, sizeof key.text, "%p", (const void *)x);
     return key;
 }
 
-static const spi_entry *find_entry(const sp_module *module, const char *key) {
-    for (int i = 0; i < module->entry_count; i++) {
-        if (strcmp(module->entries[i].key, key) == 0) return &module->entries[i];
-    }
-    return NULL;
-}
+// ---- Building ----
 
 static bool check_new_name(const sp_module *parent, const char *name) {
-    if (!spi_present(name, "module: a name") || !spi_check_outside_step("making or extending a module")) return false;
+    if ((parent && !is_module(parent)) || !spi_present(name, "module: a name") ||
+        !spi_check_outside_step("making or extending a module"))
+        return false;
     if (!*name) return sp_fail("module: a name is empty");
-    bool taken = parent && find_entry(parent, name);
-    for (int i = 0; parent && i < parent->child_count; i++) taken |= strcmp(parent->children[i]->name, name) == 0;
-    return !taken || sp_fail("module: \"%s\" already has something named \"%s\"", parent->name, name);
+    bool taken = parent && (look_up(parent->entry_by_key, name) >= 0 || look_up(parent->child_by_name, name) >= 0);
+    return !taken || sp_fail("module: \"%s\" already has something named \"%s\"", parent->name->text, name);
 }
 
 static void destroy_module(void *object) {
@@ -45,21 +56,32 @@ static void destroy_module(void *object) {
         module->children[i]->parent = NULL;  // an optimiser may keep it alive
         sp_release(module->children[i]);
     }
-    for (int i = 0; i < module->entry_count; i++) {
-        free((char *)module->entries[i].key);
-        sp_release(module->entries[i].value);
-    }
-    free(module->name);
+    for (int i = 0; i < module->entry_count; i++) sp_release(module->entries[i].value);
+    sp_release(module->name);
+    sp_release(module->key);
     free(module->children);
     free(module->entries);
     free(module->parameters);
+    json_decref(module->child_by_name);
+    json_decref(module->entry_by_key);
+    json_decref(module->entry_by_tensor);
 }
 
-void *spi_layer_new(sp_module *parent, const char *name, size_t size) {
-    sp_module *module = check_new_name(parent, name) ? spi_object_new(size, destroy_module) : NULL;
+// The key of something directly below the module, as the root sees it.
+static spi_key *key_below(const sp_module *module, const char *name) {
+    return spi_key_new(module && module->parent ? module->key->text : NULL, name);
+}
+
+sp_module *sp_layer_new(sp_module *parent, const char *name, const char *kind, size_t size) {
+    if (!check_new_name(parent, name) || !spi_present(kind, "module: the kind")) return NULL;
+    if (size > INT32_MAX) return sp_fail("module: %zu bytes of fields are too many", size);
+    sp_module *module = spi_object_new("a module", sizeof *module + size, destroy_module);
     if (!module) return NULL;
-    module->name = dotted(NULL, name);
-    if (!module->name || (parent && !spi_grow(&parent->children, (size_t)parent->child_count, sizeof(sp_module *)))) {
+    module->kind = kind;
+    module->name = spi_key_new(NULL, name);
+    module->key = key_below(parent, name);
+    if (sp_error() || (parent && !(spi_grow(&parent->children, (size_t)parent->child_count, sizeof(sp_module *)) &&
+                                   enter(&parent->child_by_name, name, parent->child_count)))) {
         sp_release(module);
         return NULL;
     }
@@ -68,41 +90,64 @@ void *spi_layer_new(sp_module *parent, const char *name, size_t size) {
     return parent->children[parent->child_count++] = module;
 }
 
-sp_module *sp_module_new(sp_module *parent, const char *name) { return spi_layer_new(parent, name, sizeof(sp_module)); }
+sp_module *sp_module_new(sp_module *parent, const char *name) { return sp_layer_new(parent, name, "module", 0); }
 
-sp_module *sp_module_of(void *layer) { return layer; }
+sp_module *sp_module_of(void *layer) {
+    return layer && spi_check_object(layer, "a module", "module_of: the layer") ? layer : NULL;
+}
 
-// Takes over the entry's key.
-static bool list_entry(sp_module *module, spi_entry entry) {
-    if (entry.key && find_entry(module, entry.key))
-        sp_fail("module: \"%s\" already has the key \"%s\"", module->name, entry.key);
-    if (sp_error() || !spi_grow(&module->entries, (size_t)module->entry_count, sizeof entry) ||
-        !spi_grow(&module->parameters, (size_t)module->parameter_count, sizeof(int))) {
-        free((char *)entry.key);
+void *sp_layer_fields(const void *layer, const char *kind) {
+    const sp_module *module = layer;
+    if (!spi_check_pointer(kind, "the kind of layer") || !spi_check_object(layer, "a module", "the layer")) return NULL;
+    if (strcmp(module->kind, kind) == 0) return (void *)module->fields;
+    return sp_fail("the layer \"%s\" is of the kind %s, and not %s", module->key->text, module->kind, kind);
+}
+
+sp_scope sp_layer_scope_open(const void *layer) {
+    sp_scope scope = sp_scope_open();
+    if (scope.id && spi_check_object(layer, "a module", "the layer"))
+        spi_current_settings()->layer = spi_share(((const sp_module *)layer)->key);
+    return scope;
+}
+
+static bool list_entry(sp_module *module, const char *key, sp_tensor *value, bool is_parameter) {
+    if (look_up(module->entry_by_key, key) >= 0)
+        return sp_fail("module: \"%s\" already has the key \"%s\"", module->name->text, key);
+    int position = module->entry_count, first = look_up(module->entry_by_tensor, key_for(value).text);
+    if (!spi_grow(&module->entries, (size_t)position, sizeof(spi_entry)) ||
+        !spi_grow(&module->parameters, (size_t)module->parameter_count, sizeof(int)) ||
+        !enter(&module->entry_by_key, key, position))
         return false;
-    }
-    for (int i = 0; i < module->entry_count; i++) entry.is_repeat |= module->entries[i].value == entry.value;
-    if (entry.is_parameter && !entry.is_repeat) module->parameters[module->parameter_count++] = module->entry_count;
-    sp_retain(entry.value);
+    spi_entry entry = {json_object_iter_key(json_object_iter_at(module->entry_by_key, key)),
+                       value,
+                       is_parameter,
+                       first >= 0,
+                       first >= 0 ? first : position,
+                       first >= 0 ? module->entries[first].parameter : -1};
+    if (is_parameter && !entry.is_repeat) module->parameters[entry.parameter = module->parameter_count++] = position;
+    sp_retain(value);
     module->entries[module->entry_count++] = entry;
-    return true;
+    return entry.is_repeat || enter(&module->entry_by_tensor, key_for(value).text, position);
 }
 
 static sp_tensor *add_entry(sp_module *module, const char *name, sp_tensor *value, bool is_parameter) {
-    if (!spi_present(module, "the module") || !check_new_name(module, name) || !spi_present(value, name)) return NULL;
+    if (!is_module(module) || !check_new_name(module, name) || !spi_present(value, name)) return NULL;
     if (value->is_number || !sp_is_contiguous(value) || (value->tape && !spi_leaf_of(value))) {
         return sp_fail(
             "module: \"%s\" must be a contiguous tensor that is no recorded result; try sp_clone(sp_detach(x))", name);
     }
     if (is_parameter && !spi_leaf_of(value) && !sp_set_requires_grad(value, true)) return NULL;
-
-    const char *key = name;
-    for (const char *prefix = NULL; module; prefix = module->name, module = module->parent) {
-        key = dotted(prefix, key);
-        if (!list_entry(module, (spi_entry){key, value, is_parameter, false})) return NULL;
-    }
-    if (is_parameter && !spi_leaf_of(value)->name) spi_leaf_of(value)->name = dotted(NULL, key);
+    if (is_parameter && !spi_leaf_of(value)->key) spi_leaf_of(value)->key = key_below(module, name);
     if (is_parameter && !value->storage->bf16_thread) value->storage->bf16_thread = spi_thread_id();
+
+    spi_key *key = spi_key_new(NULL, name);
+    for (; !sp_error() && list_entry(module, key->text, value, is_parameter) && module->parent;
+         module = module->parent) {
+        spi_key *longer = spi_key_new(module->name->text, key->text);
+        sp_release(key);
+        key = longer;
+    }
+    sp_release(key);
     return sp_error() ? NULL : value;
 }
 
@@ -116,9 +161,11 @@ sp_tensor *sp_module_add_buffer(sp_module *module, const char *name, sp_tensor *
 
 // ---- Listing ----
 
-int sp_module_parameter_count(const sp_module *module) {
-    if (!module) sp_fail("the module is NULL");
-    return module ? module->parameter_count : 0;
+int sp_module_parameter_count(const sp_module *module) { return is_module(module) ? module->parameter_count : 0; }
+
+int spi_parameter_position(const sp_module *module, const sp_tensor *parameter) {
+    int first = look_up(module->entry_by_tensor, key_for(parameter).text);
+    return first < 0 ? -1 : module->entries[first].parameter;
 }
 
 static spi_entry parameter_at(const sp_module *module, int position) {
@@ -141,9 +188,10 @@ int64_t sp_module_numel(const sp_module *module) {
 }
 
 sp_tensor *sp_module_get(const sp_module *module, const char *key) {
-    if (!spi_present(module, "the module") || !spi_present(key, "the key")) return NULL;
-    const spi_entry *entry = find_entry(module, key);
-    return entry ? entry->value : sp_fail("module: \"%s\" has no key \"%s\"", module->name, key);
+    if (!is_module(module) || !spi_present(key, "the key")) return NULL;
+    int position = look_up(module->entry_by_key, key);
+    return position >= 0 ? module->entries[position].value
+                         : sp_fail("module: \"%s\" has no key \"%s\"", module->name->text, key);
 }
 
 bool sp_module_freeze(sp_module *module, bool frozen) {

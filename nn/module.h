@@ -1,6 +1,8 @@
-// The module, for the layers that extend it and for the optimisers and checkpoints that list it.
+// The inside of a module, for the optimisers and checkpoints that list it.
 #ifndef SPOOL_NN_MODULE_H
 #define SPOOL_NN_MODULE_H
+
+#include <stddef.h>
 
 #include "autograd/ops/operands.h"
 #include "spool_nn.h"
@@ -11,21 +13,28 @@ typedef struct {
     sp_tensor *value;
     bool is_parameter;
     bool is_repeat;  // a later key of a tied tensor
+    int first;       // the position of the tensor's first entry
+    int parameter;   // the tensor's position among the parameters, or -1
 } spi_entry;
 
 // A module lists its own entries and those of all below it.
 struct sp_module {
     spi_object object;
     sp_module *parent;  // not retained
-    char *name;
+    spi_key *name;
+    spi_key *key;  // as its root sees it; a root's is its name
     sp_module **children;
     spi_entry *entries;
     int *parameters;  // positions among the entries, without repeats
     int child_count, entry_count, parameter_count;
+    // Hash tables of positions, or NULL while they would be empty.
+    struct json_t *child_by_name, *entry_by_key, *entry_by_tensor;
+    const char *kind;
+    max_align_t fields[];  // a layer's own
 };
 
-// A zeroed layer of `size` bytes, whose first member is its sp_module.
-void *spi_layer_new(sp_module *parent, const char *name, size_t size);
+// The position of this tensor among the module's parameters, or -1.
+int spi_parameter_position(const sp_module *module, const sp_tensor *parameter);
 
 // These are false, with an error that names the field, for a value that is too small or not finite.
 bool spi_check_count(const char *field, int64_t value, int64_t least);

@@ -13,8 +13,10 @@
 
 #include "spool_tensor.h"  // errors, scopes, settings, devices, tensors
 
-#include "spool_ops.h"   // the ops
-#include "spool_tape.h"  // gradients, custom ops, the profiler
+#include "spool_inspect.h"  // the gradient check, pictures, the profiler
+#include "spool_modes.h"    // recomputation, captured steps
+#include "spool_ops.h"      // the ops
+#include "spool_tape.h"     // gradients, custom ops
 
 #include "spool_archive.h"    // checkpoints
 #include "spool_attention.h"  // dense and sparse attention, and their layers

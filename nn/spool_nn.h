@@ -16,7 +16,7 @@ typedef struct sp_module sp_module;
 
 // A name is not empty, and is unique under its parent.
 sp_module *sp_module_new(sp_module *parent, const char *name);
-// Every layer is a module too. This only changes the pointer's type.
+// Every layer is a module too. This changes the pointer's type, and refuses what is no layer.
 sp_module *sp_module_of(void *layer);
 
 // Makes a contiguous float leaf a parameter, and returns it. A tensor added twice (tied weights) is listed, stepped and
@@ -42,6 +42,17 @@ void sp_zero_grad(sp_module *module);
 // so that nothing waits for the GPU.
 sp_tensor *sp_clip_grad_norm(sp_module *module, double max_norm);
 
+// ---- A layer of your own ----
+// The library's layers are made with these calls too. nn/attention/multihead.c is a whole one, to copy and change.
+
+// A module with `size` zeroed bytes for its fields. `kind` names the type of layer, and must outlive it.
+sp_module *sp_layer_new(sp_module *parent, const char *name, const char *kind, size_t size);
+// Those fields. NULL, with an error, unless the layer is of this kind. It works while an error is pending.
+void *sp_layer_fields(const void *layer, const char *kind);
+// A scope for the layer's forward pass. Errors inside it, and in the backward functions of its ops, name the layer's
+// key.
+sp_scope sp_layer_scope_open(const void *layer);
+
 // ---- Layers ----
 // Parameters go on the current device in the current float dtype, with PyTorch's names and initialisation.
 // A layer is owned as a module is. A size below 1 or a bad field is refused by name, and leaves the parent as it was;
@@ -52,6 +63,10 @@ typedef struct sp_linear sp_linear;
 sp_linear *sp_linear_new(sp_module *parent, const char *name, int64_t in, int64_t out);
 sp_linear *sp_linear_new_without_bias(sp_module *parent, const char *name, int64_t in, int64_t out);
 sp_tensor *sp_linear_forward(const sp_linear *layer, sp_tensor *x);
+// residual + linear(x): in one pass, if the residual has the result's shape.
+sp_tensor *sp_linear_forward_onto(const sp_linear *layer, sp_tensor *x, sp_tensor *residual);
+// outputs[i] = layers[i](x), which casts x once, and runs narrow Linears in one kernel. All are NULL on failure.
+bool sp_linear_forward_many(sp_linear *const *layers, int count, sp_tensor *x, sp_tensor **outputs);
 
 // weight [count, width]. index [...] -> [..., width].
 typedef struct sp_embedding sp_embedding;
@@ -62,16 +77,23 @@ sp_tensor *sp_embedding_forward(const sp_embedding *layer, sp_tensor *index);
 typedef struct sp_layer_norm sp_layer_norm;
 sp_layer_norm *sp_layer_norm_new(sp_module *parent, const char *name, int64_t width, double eps);
 sp_tensor *sp_layer_norm_forward(const sp_layer_norm *layer, sp_tensor *x);
+// sp_autocast of that, in one pass: for a result that goes only into Linears.
+sp_tensor *sp_layer_norm_forward_autocast(const sp_layer_norm *layer, sp_tensor *x);
 
 // weight [width], over the last axis.
 typedef struct sp_rms_norm sp_rms_norm;
 sp_rms_norm *sp_rms_norm_new(sp_module *parent, const char *name, int64_t width, double eps);
 sp_tensor *sp_rms_norm_forward(const sp_rms_norm *layer, sp_tensor *x);
+sp_tensor *sp_rms_norm_forward_autocast(const sp_rms_norm *layer, sp_tensor *x);
 
 // fc2(gelu(fc1(x))): [..., width] -> [..., inner] -> [..., width].
 typedef struct sp_mlp sp_mlp;
 sp_mlp *sp_mlp_new(sp_module *parent, const char *name, int64_t width, int64_t inner);
+// The same with any function in place of sp_gelu, such as sp_relu or one of your own, that keeps the shape.
+sp_mlp *sp_mlp_new_with_activation(sp_module *parent, const char *name, int64_t width, int64_t inner,
+                                   sp_tensor *(*activation)(sp_tensor *x));
 sp_tensor *sp_mlp_forward(const sp_mlp *layer, sp_tensor *x);
+sp_tensor *sp_mlp_forward_onto(const sp_mlp *layer, sp_tensor *x, sp_tensor *residual);  // residual + mlp(x)
 
 // ---- Optimisers ----
 // An optimiser steps the f32 or f64 parameters that its module has when it is made, all on one device, as PyTorch's

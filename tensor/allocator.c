@@ -55,7 +55,7 @@ static void empty_cache(spi_pool *pool) {
 
 spi_pool *spi_pool_new(sp_device device) {
     void *stream = spi_stream_of(device);  // a full GPU has no room for one, and may have it later
-    spi_pool *pool = stream || !spi_driver_of(device)->stream_new ? spi_object_new(sizeof *pool, NULL) : NULL;
+    spi_pool *pool = stream || !spi_driver_of(device)->stream_new ? spi_object_new("a pool", sizeof *pool, NULL) : NULL;
     if (!pool) return NULL;
     pthread_mutex_init(&pool->lock, NULL);
     pool->device = device;

@@ -27,6 +27,11 @@ typedef struct {
 static _Thread_local slot slots[SPI_DEVICES];
 static _Thread_local sp_random_state random_state;
 
+spi_thread_activity *spi_activity(void) {
+    static _Thread_local spi_thread_activity activity;
+    return &activity;
+}
+
 const char *sp_device_unavailable_reason(sp_device device) {
     if ((unsigned)device >= SPI_DEVICES) return "there is no such device";
     const spi_driver *driver = spi_drivers[device];

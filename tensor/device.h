@@ -61,6 +61,16 @@ void spi_count_draws_from_here(sp_device device);
 // sp_set_random_state, allowed inside a step too.
 void spi_set_random_state(sp_random_state state);
 
+// What the calling thread's work is like, for steps and the profiler.
+typedef struct {
+    // How often a device's work went by way of the host, as a kernel that it lacks or a sum over MPI does. A step with
+    // such work is never captured.
+    int64_t host_detours;
+    bool is_profiled;  // each op waits for the device, so no step is captured
+} spi_thread_activity;
+
+spi_thread_activity *spi_activity(void);
+
 // Frees the calling thread's streams and states.
 void spi_devices_leave(void);
 

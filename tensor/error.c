@@ -1,7 +1,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-#include "tensor/tensor.h"
+#include "tensor/scope.h"
 
 // Empty while no error is pending. It is a fixed array, so that running out of memory can be reported too.
 static _Thread_local char message[2048];
@@ -18,9 +18,4 @@ void *sp_fail(const char *format, ...) {
     (void)vsnprintf(message + length, sizeof message - length, format && *format ? format : "failed", arguments);
     va_end(arguments);
     return NULL;
-}
-
-bool spi_present(const void *pointer, const char *what) {
-    if (!pointer) sp_fail("%s is NULL", what);
-    return pointer && !sp_error();
 }

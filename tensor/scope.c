@@ -24,41 +24,9 @@ static _Thread_local struct {
     size_t owned_count;
     uint64_t scopes_opened, id, failure_count;
     spi_settings settings;
-    spi_object *dead;
-    bool destroying;
 } thread;
 
-// ---- Objects ----
-
-void *spi_object_new(size_t size, void (*destroy)(void *object)) {
-    spi_object *object = spi_calloc(1, size);
-    if (object) *object = (spi_object){.references = 1, .destroy = destroy};
-    return object;
-}
-
-bool spi_is_sole_owner(const void *object) {
-    return __atomic_load_n(&((const spi_object *)object)->references, __ATOMIC_ACQUIRE) == 1;
-}
-
-void sp_retain(void *object) {
-    if (object) __atomic_fetch_add(&((spi_object *)object)->references, 1, __ATOMIC_RELAXED);
-}
-
-void sp_release(void *pointer) {
-    spi_object *object = pointer;
-    if (!object || __atomic_sub_fetch(&object->references, 1, __ATOMIC_ACQ_REL) > 0) return;
-    // What dies with an object joins a list, since recursion down a chain of a million ops would overflow the stack.
-    object->next_dead = thread.dead;
-    thread.dead = object;
-    if (thread.destroying) return;
-    thread.destroying = true;
-    while ((object = thread.dead)) {
-        thread.dead = object->next_dead;
-        if (object->destroy) object->destroy(object);
-        free(object);
-    }
-    thread.destroying = false;
-}
+// ---- Owning ----
 
 void *spi_own(void *object) {
     if (!object) return NULL;
@@ -76,7 +44,7 @@ void *spi_share(void *object) {
 }
 
 void sp_keep(void *object) {
-    if (!thread.depth || !spi_share(object)) return;
+    if (!object || !spi_check_object(object, NULL, "keep: the pointer") || !thread.depth || !spi_share(object)) return;
     // Trading places with the current scope's first object puts it just below that scope.
     size_t first = thread.frames[thread.depth - 1].first_owned++;
     thread.owned[thread.owned_count - 1] = thread.owned[first];
@@ -89,7 +57,7 @@ static void release_down_to(size_t count) {
     while (thread.owned_count > count) sp_release(thread.owned[--thread.owned_count]);
 }
 
-sp_scope spi_scope_open_named(const char *name) {
+sp_scope sp_scope_open_named(const char *name) {
     if (!thread.frames) spi_thread_enter();
     frame opened = {++thread.scopes_opened, name, thread.owned_count, thread.settings};
     if (spi_grow(&thread.frames, thread.depth, sizeof(frame))) {
@@ -102,7 +70,18 @@ sp_scope spi_scope_open_named(const char *name) {
     return (sp_scope){opened.id};
 }
 
-sp_scope sp_scope_open(void) { return spi_scope_open_named(NULL); }
+sp_scope sp_scope_open(void) { return sp_scope_open_named(NULL); }
+
+sp_scope spi_scope_open_for_op(const char *name, spi_key *layer, sp_device device) {
+    sp_scope scope = sp_scope_open_named(name);
+    if (!scope.id) return scope;
+    thread.settings.layer = layer;
+    thread.settings.device = device;
+    thread.settings.no_gradients = true;
+    thread.settings.mixed_precision = false;
+    thread.settings.nan_search = false;  // an op may have a NaN on the way that it masks again
+    return scope;
+}
 
 void sp_scope_close(sp_scope scope) {
     if (!scope.id) return;
@@ -121,20 +100,26 @@ void sp_scope_close(sp_scope scope) {
 }
 
 sp_tensor *sp_scope_return(sp_scope scope, sp_tensor *result) {
-    if (sp_error()) result = NULL;
+    if (sp_error() || (result && !spi_check_object(result, NULL, "scope_return: the result"))) result = NULL;
     sp_retain(result);
     sp_scope_close(scope);
     result = spi_own(result);
     return sp_error() ? NULL : result;
 }
 
+static size_t append_name(char *text, size_t capacity, size_t length, const char *name) {
+    int added = name ? snprintf(text + length, capacity - length, "%s: ", name) : 0;
+    return added > 0 && length + (size_t)added < capacity ? length + (size_t)added : length;
+}
+
+// The key goes before the name of the scope in which its layer began to run.
 size_t spi_scope_names(char *text, size_t capacity) {
-    size_t length = 0;
+    const spi_key *layer = thread.settings.layer;
+    size_t length = 0, outside_layer = thread.depth;
+    while (outside_layer && thread.frames[outside_layer - 1].settings_outside.layer == layer) outside_layer--;
     for (size_t i = 0; i < thread.depth; i++) {
-        if (!thread.frames[i].name) continue;
-        int added = snprintf(text + length, capacity - length, "%s: ", thread.frames[i].name);
-        if (added < 0 || length + (size_t)added >= capacity) break;
-        length += (size_t)added;
+        if (layer && i + 1 == outside_layer) length = append_name(text, capacity, length, layer->text);
+        length = append_name(text, capacity, length, thread.frames[i].name);
     }
     return length;
 }
@@ -145,6 +130,12 @@ spi_settings *spi_current_settings(void) { return &thread.settings; }
 
 bool spi_check_outside_step(const char *what) {
     return !thread.settings.step || sp_fail("%s is not allowed inside a step, as a replay would leave it out", what);
+}
+
+sp_settings sp_current_settings(void) {
+    const spi_settings *s = &thread.settings;
+    return (sp_settings){s->device,          s->dtype, s->executor,      !s->no_gradients,
+                         s->mixed_precision, s->tf32,  s->deterministic, s->nan_search};
 }
 
 sp_device sp_current_device(void) { return thread.settings.device; }
@@ -171,7 +162,6 @@ void sp_use_executor(sp_executor executor) {
 
 void sp_use_grad(bool on) { thread.settings.no_gradients = !on; }
 void sp_use_mixed_precision(bool on) { thread.settings.mixed_precision = on; }
-void sp_use_nan_search(bool on) { thread.settings.nan_search = on; }
 void sp_use_tf32(bool on) { thread.settings.tf32 = on; }
 void sp_use_deterministic(bool on) { thread.settings.deterministic = on; }
 

@@ -4,7 +4,8 @@
 //   - Arguments are borrowed. A result belongs to the innermost open scope, and dies when that closes.
 //   - A call that fails returns NULL (or false) and records the thread's first error. While that error is pending
 //     every op returns NULL and nothing is written, stepped or saved, so a program checks once a step.
-//   - Any call fails on a NULL pointer, a shape, axis or dtype that does not fit, or a lack of memory.
+//   - Any call fails on a NULL pointer, one to another kind of object, a shape, axis or dtype that does not fit, or a
+//     lack of memory. With SPOOL_CHECK=1 in the environment, it also fails on an object whose scope has closed.
 //   - Scopes, settings, the random state and the error are per thread. Reference counts are atomic.
 #ifndef SPOOL_TENSOR_H
 #define SPOOL_TENSOR_H
@@ -47,6 +48,8 @@ typedef struct {
 } sp_scope;
 
 sp_scope sp_scope_open(void);
+// The same, and "`name`: " goes before the errors that are raised inside. The name must outlive the scope.
+sp_scope sp_scope_open_named(const char *name);
 // Closes the scope and those inside it: releases what they own, and undoes their settings. Closing it
 // twice is an error.
 void sp_scope_close(sp_scope scope);
@@ -85,6 +88,15 @@ void sp_use_executor(sp_executor executor);  // how the attention ops run
 // For debugging: the first op that makes a NaN, forwards or backwards, fails with its name. Each op then waits for the
 // GPU, and steps are not captured.
 void sp_use_nan_search(bool on);
+
+typedef struct {
+    sp_device device;
+    sp_dtype dtype;
+    sp_executor executor;
+    bool grad, mixed_precision, tf32, deterministic, nan_search;
+} sp_settings;
+
+sp_settings sp_current_settings(void);
 
 // ---- Devices ----
 // A process uses one GPU. Each thread queues work on its own stream: synchronise before another thread takes over a
@@ -138,6 +150,8 @@ sp_shape sp_shape_of(const sp_tensor *x);
 sp_dtype sp_dtype_of(const sp_tensor *x);
 sp_device sp_device_of(const sp_tensor *x);
 bool sp_is_contiguous(const sp_tensor *x);
+// False, with an error about `what`, unless x has this shape. A size of -1 stands for any.
+bool sp_check_shape(const sp_tensor *x, const char *what, sp_shape shape);
 
 size_t sp_dtype_size(sp_dtype dtype);       // bool takes one byte; bf16 is the upper half of an f32
 const char *sp_dtype_name(sp_dtype dtype);  // "f32", "f64", "bf16", "i32", "i64", "bool"
@@ -147,14 +161,15 @@ const char *sp_dtype_name(sp_dtype dtype);  // "f32", "f64", "bf16", "i32", "i64
 sp_tensor *sp_empty(sp_shape shape, sp_dtype dtype);
 // A tensor over a row-major array in the memory of `device`, with no copy. The array must be aligned as its elements
 // are, and last as long as any view or graph of the tensor. Then `release(context)` is called, unless it is NULL; after
-// a failure it never is. Call sp_mutable_data whenever you write to the array, and wrap it once: the library cannot
-// tell that two wrappings overlap. It does not count as live bytes.
+// a failure it never is. Writes to the array are as through sp_mutable_data. Wrap it once: the library cannot tell
+// that two wrappings overlap. It does not count as live bytes.
 sp_tensor *sp_wrap_array(void *array, sp_shape shape, sp_dtype dtype, sp_device device, void (*release)(void *context),
                          void *context);
 // The first element, in the memory of the tensor's device, for custom kernels. It lasts as long as the tensor. NULL
 // while an error is pending.
 const void *sp_data(const sp_tensor *x);
-// The same for writing: a backward pass that needs the old values will refuse to run.
+// The same for writing. The pointer can be kept, and later ops see what is written through it. A backward pass that
+// needs values from before the call refuses to run; it cannot see a write through a pointer that was fetched earlier.
 void *sp_mutable_data(sp_tensor *x);
 
 SP_PUBLIC_END

@@ -3,6 +3,10 @@
 #include "tensor/device.h"
 #include "tensor/watch.h"
 
+static const char tensor_kind[] = "a tensor";
+
+bool spi_check_tensor(const sp_tensor *x, const char *what) { return spi_check_object(x, tensor_kind, what); }
+
 uint64_t spi_next_serial(void) {
     static uint64_t serials;
     return __atomic_add_fetch(&serials, 1, __ATOMIC_RELAXED);
@@ -22,7 +26,7 @@ static void destroy_tensor(void *object) {
 }
 
 sp_tensor *spi_tensor_new(spi_storage *storage, const spi_view *view) {
-    sp_tensor *x = spi_object_new(sizeof *x, destroy_tensor);
+    sp_tensor *x = spi_object_new(tensor_kind, sizeof *x, destroy_tensor);
     if (!x) return NULL;
     sp_retain(storage);
     x->storage = storage;
@@ -34,9 +38,20 @@ sp_tensor *spi_alias(const sp_tensor *x, const spi_view *view) {
     return sp_error() ? NULL : spi_own(spi_tensor_new(x->storage, view));
 }
 
+sp_tensor *spi_detached(const sp_tensor *x) {
+    sp_tensor *view = spi_tensor_new(x->storage, &x->view);
+    if (view) view->is_number = x->is_number;
+    return view;
+}
+
+bool spi_is_private(const sp_tensor *x) {
+    return x && spi_is_sole_owner(x) && spi_is_sole_owner(x->storage) && spi_view_is_contiguous(&x->view) &&
+           x->storage->block->pool;  // a wrapped array has none
+}
+
 sp_tensor *sp_empty(sp_shape shape, sp_dtype dtype) {
     int64_t count = sp_error() || !spi_check_dtype_on(sp_current_device(), dtype) ? -1 : spi_checked_numel(shape);
-    spi_storage *storage = count < 0 ? NULL : spi_object_new(sizeof *storage, destroy_storage);
+    spi_storage *storage = count < 0 ? NULL : spi_object_new("a storage", sizeof *storage, destroy_storage);
     if (!storage) return NULL;
     sp_tensor *x = NULL;
     storage->serial = spi_next_serial();
@@ -50,18 +65,18 @@ sp_tensor *sp_empty(sp_shape shape, sp_dtype dtype) {
     return x;
 }
 
+static const spi_view nothing;
+
 static const spi_view *view_or_nothing(const sp_tensor *x) {
-    static const spi_view nothing;
-    if (!x) sp_fail("a tensor is NULL");
-    return x ? &x->view : &nothing;
+    return spi_check_tensor(x, "a tensor") ? &x->view : &nothing;
 }
 
 int sp_ndim(const sp_tensor *x) { return view_or_nothing(x)->ndim; }
-int64_t sp_numel(const sp_tensor *x) { return spi_view_numel(view_or_nothing(x)) * (x != NULL); }
+int64_t sp_numel(const sp_tensor *x) { return view_or_nothing(x) == &nothing ? 0 : spi_view_numel(&x->view); }
 sp_shape sp_shape_of(const sp_tensor *x) { return spi_view_shape(view_or_nothing(x)); }
 sp_dtype sp_dtype_of(const sp_tensor *x) { return view_or_nothing(x)->dtype; }
 sp_device sp_device_of(const sp_tensor *x) { return view_or_nothing(x)->device; }
-bool sp_is_contiguous(const sp_tensor *x) { return spi_view_is_contiguous(view_or_nothing(x)) && x; }
+bool sp_is_contiguous(const sp_tensor *x) { return view_or_nothing(x) != &nothing && spi_view_is_contiguous(&x->view); }
 
 int64_t sp_size(const sp_tensor *x, int axis) {
     axis = spi_axis(axis, sp_ndim(x));
@@ -71,6 +86,17 @@ int64_t sp_size(const sp_tensor *x, int axis) {
 int64_t sp_stride(const sp_tensor *x, int axis) {
     axis = spi_axis(axis, sp_ndim(x));
     return axis < 0 ? 0 : view_or_nothing(x)->stride[axis];
+}
+
+bool sp_check_shape(const sp_tensor *x, const char *what, sp_shape shape) {
+    if (!spi_present(what, "check_shape: the name") || !spi_present(x, what)) return false;
+    bool fits = shape.ndim == x->view.ndim, has_any = false;
+    for (int axis = 0; axis < shape.ndim && axis < SP_MAX_AXES; axis++) {
+        has_any |= shape.size[axis] == -1;
+        fits = fits && (shape.size[axis] == -1 || shape.size[axis] == x->view.size[axis]);
+    }
+    return fits || sp_fail("%s is %s, but must be %s%s", what, SPI_SHAPE_TEXT(x), spi_shape_text(shape).text,
+                           has_any ? ", with any size for -1" : "");
 }
 
 bool spi_is_aligned(const sp_tensor *x, int64_t bytes) {
@@ -89,4 +115,8 @@ const void *sp_data(const sp_tensor *x) {
     return spi_present(x, "a tensor") && spi_check_addresses(x->view.device) ? spi_address(x->view.memory) : NULL;
 }
 
-void *sp_mutable_data(sp_tensor *x) { return sp_data(x) ? spi_address(spi_memory_to_write(x)) : NULL; }
+void *sp_mutable_data(sp_tensor *x) {
+    if (!sp_data(x)) return NULL;
+    x->storage->is_exposed = true;
+    return spi_address(spi_memory_to_write(x));
+}

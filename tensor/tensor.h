@@ -12,8 +12,12 @@ typedef struct spi_storage {
     uint64_t serial;       // later storages have higher ones
     uint64_t version;      // bumped by every write after the first
     int computed_tensors;  // live tensors over it that are `is_computed`; changed atomically
+    bool is_exposed;       // the program holds a pointer through which it may write without a new version
+    uint64_t last_watch;   // the watch that noted it last; changed atomically
+    uint64_t fingerprint;  // of how a recomputed function made it; else 0
     // The elements in bf16 too, for mixed precision. A parameter keeps them for the thread that made it. In other
     // storage a kernel may have left them for the first cast to take.
+    bool is_bf16_copy;     // it is, or was, such a copy
     uint64_t bf16_thread;  // 0 unless it is a parameter's
     struct spi_storage *bf16;
     uint64_t bf16_version;
@@ -36,8 +40,23 @@ sp_tensor *spi_alias(const sp_tensor *x, const spi_view *view);
 // The same over any storage, with its one reference the caller's.
 sp_tensor *spi_tensor_new(spi_storage *storage, const spi_view *view);
 
-// False, with an error unless one is pending, if `pointer` is NULL; false too while an error is pending.
-bool spi_present(const void *pointer, const char *what);
+// The same for all of x, with nothing in its tape slot.
+sp_tensor *spi_detached(const sp_tensor *x);
+// Whether x, which may be NULL, is contiguous and seen by its one owner alone, who may then write to it.
+bool spi_is_private(const sp_tensor *x);
+
+// False, with an error about `what`, unless x is a live tensor.
+bool spi_check_tensor(const sp_tensor *x, const char *what);
+// The same, or for another type false if `pointer` is NULL. Both are also false while an error is pending.
+#define spi_present(pointer, what) \
+    spi_passes(_Generic((pointer), sp_tensor *: spi_check_tensor, const sp_tensor *: spi_check_tensor, default: spi_check_pointer)(pointer, what))
+
+static inline bool spi_passes(bool check) { return check && !sp_error(); }
+
+static inline bool spi_check_pointer(const void *pointer, const char *what) {
+    if (!pointer) sp_fail("%s is NULL", what);
+    return pointer;
+}
 
 static inline size_t spi_bytes_of(const sp_tensor *x) { return (size_t)sp_numel(x) * sp_dtype_size(sp_dtype_of(x)); }
 

@@ -8,7 +8,9 @@
 
 static void destroy_text(void *object) { free(((spi_text *)object)->characters); }
 
-spi_text *spi_text_new(void) { return sp_error() ? NULL : spi_own(spi_object_new(sizeof(spi_text), destroy_text)); }
+spi_text *spi_text_new(void) {
+    return sp_error() ? NULL : spi_own(spi_object_new("a text", sizeof(spi_text), destroy_text));
+}
 
 static bool reserve(spi_text *text, size_t capacity) {
     if (capacity <= text->capacity) return true;

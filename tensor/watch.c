@@ -15,9 +15,7 @@ void spi_watch_start(spi_watch *watch) {
 
 void spi_watch_note(spi_watch *watch, spi_storage *storage) {
     if (!watch || spi_made_inside(watch, storage)) return;
-    for (size_t i = watch->count; i > 0; i--) {
-        if (watch->noted[i - 1].storage == storage) return;
-    }
+    if (__atomic_exchange_n(&storage->last_watch, watch->first_serial, __ATOMIC_RELAXED) == watch->first_serial) return;
     if (!spi_grow(&watch->noted, watch->count, sizeof *watch->noted)) return;
     sp_retain(storage);
     watch->noted[watch->count++] = (spi_noted){storage, storage->version};

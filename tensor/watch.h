@@ -7,7 +7,7 @@
 
 typedef struct {
     spi_storage *storage;  // retained
-    uint64_t version;      // when it was first noted
+    uint64_t version;      // when it was noted
 } spi_noted;
 
 typedef struct spi_watch {
@@ -19,7 +19,8 @@ typedef struct spi_watch {
 // Forgets what was noted, and starts a new stretch.
 void spi_watch_start(spi_watch *watch);
 void spi_watch_clear(spi_watch *watch);
-// Does nothing if `watch` is NULL, or the storage was made inside it.
+// Does nothing if `watch` is NULL, or the storage was made inside it. Where watches take turns, one may note a storage
+// again.
 void spi_watch_note(spi_watch *watch, spi_storage *storage);
 
 static inline bool spi_made_inside(const spi_watch *watch, const spi_storage *storage) {

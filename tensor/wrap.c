@@ -28,11 +28,12 @@ static sp_tensor *wrap(void *array, sp_shape shape, sp_dtype dtype, sp_device de
     if ((uintptr_t)array % sp_dtype_size(dtype))
         return sp_fail("an array of %s must be aligned to %zu bytes", sp_dtype_name(dtype), sp_dtype_size(dtype));
 
-    wrapped_storage *wrapped = spi_object_new(sizeof *wrapped, destroy_wrapped);
+    wrapped_storage *wrapped = spi_object_new("a storage", sizeof *wrapped, destroy_wrapped);
     if (!wrapped) return NULL;
     wrapped->device = device;
     wrapped->block = (spi_block){.buffer = array ? array : &no_elements, .bytes = count * sp_dtype_size(dtype)};
     wrapped->storage.block = &wrapped->block;
+    wrapped->storage.is_exposed = true;
     wrapped->storage.serial = spi_next_serial();
     spi_view view = {.memory = {wrapped->block.buffer, 0}, .dtype = dtype, .device = device};
     spi_view_set_contiguous(&view, shape);
@@ -43,7 +44,7 @@ static sp_tensor *wrap(void *array, sp_shape shape, sp_dtype dtype, sp_device de
 
 sp_tensor *sp_wrap_array(void *array, sp_shape shape, sp_dtype dtype, sp_device device, void (*release)(void *context),
                          void *context) {
-    sp_scope scope = spi_scope_open_named("wrap_array");
+    sp_scope scope = sp_scope_open_named("wrap_array");
     sp_tensor *x = sp_scope_return(scope, wrap(array, shape, dtype, device));
     if (!x) return NULL;
     wrapped_storage *wrapped = (wrapped_storage *)x->storage;

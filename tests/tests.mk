@@ -16,12 +16,12 @@ $(SUITES): $(BUILD)/%: $(BUILD)/obj/%.c.o $(BUILD)/libsupport.a $(BUILD)/libspoo
 	@mkdir -p $(@D)
 	$(CC) $(SANITIZERS) $(LDFLAGS) $(filter %.o,$^) $(filter %.a,$^) $(LIBS) $(CHECK_LIBS) -o $@
 
-# The NULL test calls whatever spool.h declares.
+# The test of bad pointers calls whatever spool.h declares.
 $(BUILD)/declarations: $(HEADERS) tests/api/declarations.awk
 	$(CC) -E $(BUILD)/include/spool.h | awk -f tests/api/declarations.awk >$@
 $(BUILD)/obj/calls.o: $(BUILD)/declarations tests/api/calls.awk tests/api/calls.h $(BUILD)/configuration
 	awk -f tests/api/calls.awk $< | $(CC) $(C_FLAGS) -O0 -w $(INCLUDES) -x c -c - -o $@
-$(BUILD)/tests/api/null_test: $(BUILD)/obj/calls.o
+$(BUILD)/tests/api/pointers_test: $(BUILD)/obj/calls.o
 
 suites: $(SUITES)
 

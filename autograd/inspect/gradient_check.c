@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "autograd/ops/operands.h"
+#include "spool_inspect.h"
 
 typedef struct {
     sp_tensor *(*function)(sp_tensor *const *inputs, void *context);
@@ -50,7 +51,7 @@ static void compare(const subject *subject, int input) {
 }
 
 bool sp_check_grad(sp_tensor *(*function)(sp_tensor *const *inputs, void *context), sp_tensors inputs, void *context) {
-    sp_scope scope = spi_scope_open_named("check_grad");
+    sp_scope scope = sp_scope_open_named("check_grad");
     if (!function) sp_fail("the function is NULL");
     if (inputs.count < 1 || !inputs.items) sp_fail("there is no input");
     subject subject = {function, context, NULL, sp_get_random_state()};
@@ -61,7 +62,7 @@ bool sp_check_grad(sp_tensor *(*function)(sp_tensor *const *inputs, void *contex
         sp_use_dtype(SP_F64);
         for (int i = 0; i < inputs.count; i++) {
             sp_tensor *x = inputs.items[i];
-            bool checked = x && spi_is_float(x->view.dtype) && !x->is_number;
+            bool checked = x && spi_present(x, "an input") && spi_is_float(x->view.dtype) && !x->is_number;
             subject.inputs[i] = checked ? sp_set_requires_grad(sp_clone(sp_cast(sp_detach(x), SP_F64)), true) : x;
         }
         sp_tensor *value = sp_error() ? NULL : weighted_output(&subject);

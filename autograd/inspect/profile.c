@@ -1,19 +1,21 @@
 // The profiler: a table for each thread, with a line for each op name.
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
-#include "autograd/ops/operands.h"
-#include "kernels/fallback.h"
+#include "autograd/tape.h"
+#include "spool_inspect.h"
+#include "tensor/device.h"
 #include "tensor/text.h"
 
 enum { MOST_LINES = 256 };  // the ops past that many share the last line
 
 static _Thread_local struct {
-    bool running, timing;
-    int depth, count;
+    const sp_op *timed;  // the outermost op that is running, or NULL
+    int count;
     double start;
-    int64_t earlier_fallbacks;
+    int64_t earlier_detours;
     sp_profile_entry lines[MOST_LINES];
 } profile;
 
@@ -33,35 +35,38 @@ static sp_profile_entry *line_of(const char *op) {
     return &profile.lines[profile.count++];
 }
 
-void spi_profile_enter(void) {
-    if (profile.depth++ > 0) return;
-    profile.timing = profile.running;
-    if (profile.timing) profile.start = now();
-    profile.earlier_fallbacks = spk_fallback_count();
+static void begin_timing(const sp_op *op) {
+    profile.timed = op;
+    profile.earlier_detours = spi_activity()->host_detours;
+    profile.start = now();
 }
 
-void spi_profile_leave(const char *op, bool backward) {
-    if (--profile.depth > 0 || !profile.timing) return;
+static void end_timing(bool backward) {
     double seconds = now() - profile.start;
-    sp_profile_entry *line = line_of(op);
-    line->fallbacks += spk_fallback_count() > profile.earlier_fallbacks;
+    sp_profile_entry *line = line_of(profile.timed->name);
+    line->fallbacks += spi_activity()->host_detours > profile.earlier_detours;
     *(backward ? &line->backward_calls : &line->calls) += 1;
     *(backward ? &line->backward_seconds : &line->seconds) += seconds;
+    profile.timed = NULL;
 }
 
-void spi_profile_fallback(const char *op) {
-    if (profile.running) line_of(op)->fallbacks++;
+static void observe(const spi_event *event) {
+    bool begins = event->kind == SPI_FORWARD_BEGINS || event->kind == SPI_BACKWARD_BEGINS;
+    bool ends = event->kind == SPI_FORWARD_ENDS || event->kind == SPI_BACKWARD_ENDS;
+    if (ends && event->op == profile.timed) end_timing(event->kind == SPI_BACKWARD_ENDS);
+    if (!spi_activity()->is_profiled) return;
+    if (begins && !profile.timed) begin_timing(event->op);
+    if (event->kind == SPI_FELL_BACK) line_of(event->bytes)->fallbacks++;
 }
-
-bool spi_profile_is_running(void) { return profile.running; }
 
 void sp_profile_start(void) {
     if (!spi_check_outside_step("starting the profiler")) return;
-    profile.running = true;
+    spi_observe(observe);
+    spi_activity()->is_profiled = true;
     profile.count = 0;
 }
 
-void sp_profile_stop(void) { profile.running = false; }
+void sp_profile_stop(void) { spi_activity()->is_profiled = false; }
 
 static double total_seconds(const sp_profile_entry *line) { return line->seconds + line->backward_seconds; }
 

@@ -2,7 +2,8 @@
 #include <search.h>
 #include <stdlib.h>
 
-#include "autograd/ops/operands.h"
+#include "autograd/tape.h"
+#include "spool_inspect.h"
 #include "tensor/text.h"
 
 // Vertices are numbered as they are found, so that one graph always gives one text.
@@ -50,8 +51,8 @@ static size_t number_of(picture *picture, const spi_vertex *vertex) {
     if (!tsearch(entry, &picture->by_address, by_address)) sp_fail("out of host memory");
 
     spi_text_append(picture->text, "  n%zu [%slabel=\"", entry->number, vertex->is_leaf ? "shape=ellipse, " : "");
-    const char *leaf_name = vertex->is_leaf ? ((const spi_leaf *)vertex)->name : NULL;
-    append_label(picture->text, !vertex->is_leaf ? ((const sp_op *)vertex)->name : leaf_name ? leaf_name : "leaf");
+    const spi_key *key = vertex->is_leaf ? ((const spi_leaf *)vertex)->key : NULL;
+    append_label(picture->text, !vertex->is_leaf ? ((const sp_op *)vertex)->name : key ? key->text : "leaf");
     spi_text_append(picture->text, "\"];\n");
     return entry->number;
 }

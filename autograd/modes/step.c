@@ -1,10 +1,10 @@
 // A program's step as a graph. On a GPU the first run is an ordinary one, which loads kernels and makes whatever lasts;
 // the second is captured, with its memory from a private pool; and the rest replay that.
 #include <stdlib.h>
-#include <string.h>
 
-#include "autograd/ops/operands.h"
-#include "kernels/fallback.h"
+#include "autograd/tape.h"
+#include "spool_modes.h"
+#include "tensor/device.h"
 #include "tensor/watch.h"
 
 struct sp_step {
@@ -27,25 +27,26 @@ struct sp_step {
 
 static _Thread_local uint64_t changes;
 
-void spi_steps_must_capture_again(const char *cause) {
-    if (spi_check_outside_step(cause)) changes++;
+bool sp_invalidate_steps(const char *cause) {
+    if (spi_present(cause, "invalidate_steps: the cause") && spi_check_outside_step(cause)) changes++;
+    return !sp_error();
 }
 
-// ---- What the library tells a running step ----
+// ---- Watching the tape ----
 
-void spi_step_check_input(const sp_step *step, const sp_tensor *input) {
-    if (input->is_number || input->view.device == step->device) return;
-    sp_fail("an input is on %s, inside a step that runs on %s", sp_device_name(input->view.device),
-            sp_device_name(step->device));
-}
-
-void spi_step_note_grad(sp_step *step, sp_tensor *leaf) {
-    if (spi_grow(&step->leaves, step->leaf_count, sizeof(sp_tensor *)))
-        sp_retain(step->leaves[step->leaf_count++] = leaf);
-}
-
-void spi_step_forbid_capture(sp_step *step) {
-    if (step) step->needs_host = true;
+static void observe(const spi_event *event) {
+    sp_step *step = spi_current_settings()->step;
+    sp_tensor *x = (sp_tensor *)event->tensor;
+    if (event->kind == SPI_LEAF_SWITCHED) sp_invalidate_steps("freezing or thawing a tensor");
+    if (!step) return;
+    if (event->kind == SPI_INPUT_READ && !x->is_number && x->view.device != step->device) {
+        sp_fail("an input is on %s, inside a step that runs on %s", sp_device_name(x->view.device),
+                sp_device_name(step->device));
+    } else if (event->kind == SPI_GRAD_USED && !spi_made_inside(&step->writes, spi_leaf_of(x)->grad->storage)) {
+        sp_fail("a gradient dates from before the step; call sp_zero_grad first");
+    } else if (event->kind == SPI_GRAD_STARTED && spi_grow(&step->leaves, step->leaf_count, sizeof(sp_tensor *))) {
+        sp_retain(step->leaves[step->leaf_count++] = x);
+    }
 }
 
 // ---- Running ----
@@ -58,9 +59,9 @@ static void run_function(sp_step *step) {
     spi_current_settings()->step = step;
     spi_current_settings()->step_writes = &step->writes;
     spi_current_settings()->device = step->device;
-    int64_t fallbacks = spk_fallback_count();
+    int64_t uses = spi_activity()->host_detours;
     step->function(step->context);
-    step->needs_host |= spk_fallback_count() > fallbacks;
+    step->needs_host |= spi_activity()->host_detours > uses;
     // A replay could not give the leaves their gradients, so no run does.
     while (step->leaf_count) {
         sp_tensor *leaf = step->leaves[--step->leaf_count];
@@ -72,7 +73,7 @@ static void run_function(sp_step *step) {
 }
 
 void sp_step_reset(sp_step *step) {
-    if (!step) return;
+    if (!step || !spi_check_object(step, "a step", "step_reset: the step")) return;
     if (step->graph) spi_driver_of(step->device)->graph_free(step->graph);
     spi_pool_release(step->pool);
     step->graph = step->pool = NULL;
@@ -111,10 +112,10 @@ static bool same_settings(const spi_settings *a, const spi_settings *b) {
 }
 
 bool sp_step_run(sp_step *step) {
-    sp_scope scope = spi_scope_open_named("step");
-    if (spi_present(step, "the step") && spi_check_outside_step("running another step")) {
+    sp_scope scope = sp_scope_open_named("step");
+    if (spi_present_object(step, "a step", "the step") && spi_check_outside_step("running another step")) {
         if (step->changes != changes || !same_settings(&step->settings, spi_current_settings()) ||
-            spi_profile_is_running() || spi_current_settings()->nan_search || step->needs_host) {
+            spi_activity()->is_profiled || spi_current_settings()->nan_search || step->needs_host) {
             sp_step_reset(step);
         }
         step->changes = changes;
@@ -137,9 +138,12 @@ static void destroy_step(void *object) {
 
 sp_step *sp_step_new(void (*function)(void *context), void *context) {
     if (!function) return sp_fail("step: the function is NULL");
-    sp_step *step = sp_error() ? NULL : spi_own(spi_object_new(sizeof *step, destroy_step));
+    spi_observe(observe);
+    sp_step *step = sp_error() ? NULL : spi_own(spi_object_new("a step", sizeof *step, destroy_step));
     if (step) *step = (sp_step){step->object, function, context, sp_current_device(), .graph = NULL};
     return step;
 }
 
-bool sp_step_is_captured(const sp_step *step) { return step && step->graph; }
+bool sp_step_is_captured(const sp_step *step) {
+    return step && spi_check_object(step, "a step", "step_is_captured: the step") && step->graph;
+}

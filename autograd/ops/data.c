@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "autograd/ops/operands.h"
+#include "spool_modes.h"
 
 // ---- New tensors ----
 
@@ -39,6 +40,7 @@ sp_tensor *sp_from_array(const void *array, sp_shape shape, sp_dtype dtype) {
     if (!op) return NULL;
     sp_tensor *out = spi_check_outside_step("reading an array") ? sp_empty(shape, dtype) : NULL;
     if (out && sp_numel(out) && spi_present(array, "the array")) {
+        spi_note_bytes(array, spi_bytes_of(out));
         spi_upload(out->view.device, out->view.memory, array, spi_bytes_of(out));
     }
     return sp_op_end(op, out);
@@ -70,21 +72,50 @@ double sp_item(sp_tensor *x) {
 
 // ---- Copies ----
 
+sp_tensor *spi_copy_as(sp_tensor *x, sp_dtype dtype) {
+    sp_tensor *copy = dtype == SP_BF16 && !sp_error() ? spi_take_left_cast(x) : NULL;
+    if (copy) return copy;
+    copy = sp_empty(sp_shape_of(x), dtype);
+    spi_store(copy, x, false);
+    return sp_error() ? NULL : copy;
+}
+
+sp_tensor *spi_cast_cached(sp_tensor *x, sp_dtype dtype) {
+    if (!spi_present(x, "a tensor")) return NULL;
+    if (dtype != SP_BF16 || !spi_keeps_bf16(x)) return sp_cast(x, dtype);
+    sp_tensor *kept = spi_kept_bf16(x);
+    if (kept) return kept;
+    spi_view whole = x->view;
+    whole.memory.offset = 0;
+    spi_view_set_contiguous(&whole, SP_SHAPE((int64_t)(x->storage->block->bytes / sizeof(float))));
+    spi_keep_bf16(x, NULL);  // so that the new copy can have its memory
+    spi_keep_bf16(x, spi_copy_as(spi_alias(x, &whole), SP_BF16));
+    return spi_kept_bf16(x);
+}
+
 static sp_tensor *copy(const char *name, sp_tensor *x, sp_dtype dtype) {
     sp_op *op = sp_op_begin(name, spi_pass_gradient, SP_TENSORS(x));
     return op ? sp_op_end(op, spi_copy_as(x, dtype)) : NULL;
 }
 
-sp_tensor *sp_clone(sp_tensor *x) { return copy("clone", x, x ? x->view.dtype : SP_F32); }
+sp_tensor *sp_clone(sp_tensor *x) { return copy("clone", x, x ? sp_dtype_of(x) : SP_F32); }
 
 sp_tensor *sp_cast(sp_tensor *x, sp_dtype dtype) {
-    return x && x->view.dtype == dtype && !sp_error() ? spi_share(x) : copy("cast", x, dtype);
+    return x && sp_dtype_of(x) == dtype && !sp_error() ? spi_share(x) : copy("cast", x, dtype);
+}
+
+sp_tensor *sp_autocast(sp_tensor *x) {
+    if (!spi_present(x, "autocast: the input")) return NULL;
+    sp_dtype dtype = spi_product_dtype(SP_TENSORS(x));
+    if (dtype == x->view.dtype || !spi_keeps_bf16(x)) return sp_cast(x, dtype);
+    sp_op *op = sp_op_begin("cast", spi_pass_gradient, SP_TENSORS(x));
+    return op ? sp_op_end(op, spi_cast_cached(x, dtype)) : NULL;
 }
 
 sp_tensor *sp_contiguous(sp_tensor *x) { return x && sp_is_contiguous(x) && !sp_error() ? spi_share(x) : sp_clone(x); }
 
 sp_tensor *sp_to_device(sp_tensor *x, sp_device device) {
-    if (x && x->view.device == device && !sp_error()) return spi_share(x);
+    if (x && sp_device_of(x) == device && !sp_error()) return spi_share(x);
     sp_op *op = sp_op_begin("to_device", spi_pass_gradient, SP_TENSORS(x));
     if (!op) return NULL;
     spi_check_outside_step("a copy between devices");
@@ -115,8 +146,18 @@ bool sp_copy_into(sp_tensor *destination, sp_tensor *source) {
         if (!source->is_number && !spi_holds_dtype(destination->view.device, source->view.dtype))
             source = sp_cast(source, destination->view.dtype);
         if (source && !source->is_number) source = sp_to_device(source, destination->view.device);
+        if (source && !source->is_number) sp_op_add_input(op, source);
         if (source && source->storage == destination->storage) source = sp_clone(source);  // the two may overlap
         spi_store(destination, source, false);
     }
     return spi_op_close(op);
+}
+
+bool sp_swap_state(sp_tensor **slot, sp_tensor *next) {
+    if (!spi_present(slot, "swap_state: the slot") || !spi_present(next, "swap_state: the tensor")) return false;
+    sp_tensor *detached = sp_invalidate_steps("swapping state") ? spi_detached(next) : NULL;
+    if (!detached) return false;
+    sp_release(*slot);
+    *slot = detached;
+    return true;
 }

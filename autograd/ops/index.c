@@ -5,6 +5,7 @@
 // `table` is contiguous. `index` has its axes, or has one axis and picks whole slices.
 static void gather_or_scatter(bool scatter, sp_tensor *table, int axis, sp_tensor *index, sp_tensor *picked) {
     if (sp_error()) return;
+    spi_note_arguments(axis);
     spi_view table_view = spi_around_axis(table, axis), picked_view = picked->view;
     int64_t outer = table_view.size[0], inner = table_view.size[2];
     bool whole_slices = index->view.ndim == 1;

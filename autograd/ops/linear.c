@@ -160,7 +160,7 @@ sp_tensor *spi_apply_linear_onto(sp_tensor *residual, sp_tensor *x, spi_affine l
 }
 
 sp_tensor *spi_apply_mlp_onto(sp_tensor *residual, sp_tensor *x, spi_affine first, spi_affine second) {
-    sp_scope scope = spi_scope_open_named("mlp");
+    sp_scope scope = sp_scope_open_named("mlp");
     sp_tensor *inner = NULL, *gelu = NULL, *out = NULL;
     apply(x, (linear_call){1, &first, .gelu_of_output = &gelu}, &inner);
     apply(inner, (linear_call){1, &second, residual, .gelu_of_x = gelu}, &out);

@@ -8,7 +8,7 @@ typedef struct {
     sp_tensor *weight, *bias;
 } spi_affine;
 
-// Up to three Linears of one input, as one op, which may take one pass each way. NULLs on failure.
+// Up to SPK_MOST_LINEARS Linears of one input, as one op, which may take one pass each way. NULLs on failure.
 void spi_apply_linears(sp_tensor *x, int count, const spi_affine *linears, sp_tensor **outputs);
 // residual + linear(x), where the residual has the result's shape, or is NULL.
 sp_tensor *spi_apply_linear_onto(sp_tensor *residual, sp_tensor *x, spi_affine linear);

@@ -85,7 +85,7 @@ sp_tensor *spi_cross_entropy_in_chunks(sp_tensor *x, spi_affine linear, sp_tenso
 }
 
 sp_tensor *sp_cross_entropy_of_linear(sp_tensor *x, sp_tensor *weight, sp_tensor *bias, sp_tensor *target) {
-    if (x && !sp_error() && !spk_kernels_for(x->view.device, SP_F32).softmax) {
+    if (x && !spk_kernels_for(sp_device_of(x), SP_F32).softmax) {
         sp_scope scope = sp_scope_open();
         return sp_scope_return(scope, sp_cross_entropy(sp_apply_linear(x, weight, bias), target));
     }

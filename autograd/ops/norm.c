@@ -54,8 +54,7 @@ static bool check_arguments(const sp_tensor *x, const sp_tensor *weight, const s
     return check_per_feature(weight, "weight", x) && check_per_feature(bias, "bias", x);
 }
 
-// Under mixed precision the result is f32, or with `autocast` what a matmul would cast it to.
-static sp_tensor *normalise(bool centred, sp_tensor *x, sp_tensor *weight, sp_tensor *bias, double eps, bool autocast) {
+sp_tensor *spi_normalise(bool centred, sp_tensor *x, sp_tensor *weight, sp_tensor *bias, double eps, bool autocast) {
     const char *name = centred ? "layer_norm" : "rms_norm";
     bool mixed = spi_current_settings()->mixed_precision;
     sp_dtype dtype = spi_product_dtype(SP_TENSORS(x, weight, bias)), sum_dtype = spi_sum_dtype(dtype);
@@ -71,6 +70,7 @@ static sp_tensor *normalise(bool centred, sp_tensor *x, sp_tensor *weight, sp_te
     sp_op_add_input(op, bias);
     if (!check_arguments(x, weight, bias, eps)) return sp_op_end(op, NULL);
 
+    spi_note_arguments(eps);
     if (weight) weight = spi_contiguous_as(weight, sum_dtype);
     if (bias) bias = spi_contiguous_as(bias, sum_dtype);
     x = spi_for_kernel(dtype == SP_F64 ? sp_cast(x, SP_F64) : x);
@@ -93,13 +93,9 @@ static sp_tensor *normalise(bool centred, sp_tensor *x, sp_tensor *weight, sp_te
 }
 
 sp_tensor *sp_apply_layer_norm(sp_tensor *x, sp_tensor *weight, sp_tensor *bias, double eps) {
-    return normalise(true, x, weight, bias, eps, false);
-}
-
-sp_tensor *spi_layer_norm_for_matmul(sp_tensor *x, sp_tensor *weight, sp_tensor *bias, double eps) {
-    return normalise(true, x, weight, bias, eps, true);
+    return spi_normalise(true, x, weight, bias, eps, false);
 }
 
 sp_tensor *sp_apply_rms_norm(sp_tensor *x, sp_tensor *weight, double eps) {
-    return normalise(false, x, weight, NULL, eps, false);
+    return spi_normalise(false, x, weight, NULL, eps, false);
 }

@@ -1,13 +1,13 @@
 #include "autograd/ops/operands.h"
 
 sp_scope spi_composite_begin(const char *name, const sp_tensor *x) {
-    sp_scope scope = spi_scope_open_named(name);
+    sp_scope scope = sp_scope_open_named(name);
     if (spi_present(x, "the input")) spi_current_settings()->device = x->view.device;
     return scope;
 }
 
 sp_scope spi_fallback_begin(const char *name, const sp_tensor *x) {
-    spi_profile_fallback(name);
+    spi_note_fallback(name);
     return spi_composite_begin(name, x);
 }
 
@@ -63,15 +63,4 @@ sp_tensor *spi_as_index(sp_tensor *index) {
     if (dtype != SP_I32 && dtype != SP_I64)
         return sp_fail("the indices are %s, but must be i32 or i64", sp_dtype_name(dtype));
     return sp_cast(index, SP_I64);
-}
-
-sp_dtype spi_product_dtype(sp_tensors inputs) {
-    sp_dtype dtype = SP_BOOL;
-    bool mixed = spi_current_settings()->mixed_precision;
-    for (int i = 0; i < inputs.count; i++) {
-        if (!inputs.items[i]) continue;
-        dtype = spi_promote(dtype, inputs.items[i]->view.dtype);
-        mixed &= spi_holds_dtype(inputs.items[i]->view.device, SP_BF16);
-    }
-    return dtype == SP_F32 && mixed ? SP_BF16 : dtype;
 }

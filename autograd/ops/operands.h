@@ -4,14 +4,23 @@
 
 #include <inttypes.h>
 
+#include "autograd/modes/mixed_precision.h"
 #include "autograd/tape.h"
 #include "kernels/pointwise.h"
 #include "kernels/table.h"
+#include "spool_ops.h"
 
 // Opens a named scope for a function made of recorded ops, on the device of x. Check sp_error() before using x.
 sp_scope spi_composite_begin(const char *name, const sp_tensor *x);
-// The same for the plain form of a fused op, which the profiler counts as a fallback.
+// The same for the plain form of a fused op.
 sp_scope spi_fallback_begin(const char *name, const sp_tensor *x);
+static inline void spi_note_fallback(const char *name) { spi_notify((spi_event){SPI_FELL_BACK, .bytes = name}); }
+// Tells the tape's observers of the plain arguments on which the running op's values depend, but for those that show in
+// its shapes or strides, or go through another op: spi_note_arguments(axis, eps).
+#define spi_note_arguments(...) spi_note_bytes((const double[]){__VA_ARGS__}, sizeof((const double[]){__VA_ARGS__}))
+static inline void spi_note_bytes(const void *bytes, size_t size) {
+    spi_notify((spi_event){SPI_ARGUMENTS_READ, .bytes = bytes, .size = size});
+}
 // Records an error, and ends the op. Returns NULL.
 #define spi_op_fail(op, ...) sp_op_end(op, sp_fail(__VA_ARGS__))
 // The backward function of an op that only moves, casts or broadcasts its input, all of which sp_op_add_grad undoes.
@@ -20,7 +29,7 @@ void spi_pass_gradient(sp_op *op);
 bool spi_check_float(const sp_tensor *x, const char *what);
 // As in PyTorch, a tensor without axes can be reduced, sorted, squeezed and transposed along axis 0 or -1.
 static inline bool spi_is_scalar_axis(const sp_tensor *x, int axis) {
-    return x && !x->view.ndim && (axis == 0 || axis == -1);
+    return x && !sp_ndim(x) && (axis == 0 || axis == -1);
 }
 
 // ---- Unrecorded writes ----
@@ -54,21 +63,18 @@ sp_tensor *spi_empty_heads_like(const sp_tensor *x, int64_t width);
 // An i32 or i64 tensor as i64.
 sp_tensor *spi_as_index(sp_tensor *index);
 
-// The dtype in which a matmul or attention runs on these: bf16 under mixed precision. Ask before the op begins.
-sp_dtype spi_product_dtype(sp_tensors inputs);
 // sp_cast, which reuses a parameter's bf16 copy until the parameter is written.
 sp_tensor *spi_cast_cached(sp_tensor *x, sp_dtype dtype);
-// For a kernel that is about to write all of x: room for the same values in bf16, which the next cast of x will take
-// instead of making a pass of its own. None unless x is f32, fills its storage, and is on a device whose kernels take
-// bf16.
-spi_memory spi_room_for_cast(sp_tensor *x);
+
+// The flag of the current device's state, as an i64 tensor to compute with.
+sp_tensor *spi_device_error_flag(void);
 
 // Sums x over the axes along which `shape` was broadcast to make it. bf16 then gives f32.
 sp_tensor *spi_sum_to_shape(sp_tensor *x, sp_shape shape);
 // Sums the rows of x [rows, width] into the gradient of an op's [width] input.
 void spi_add_row_sum_to_grad(sp_op *op, int input, sp_tensor *x);
 
-// LayerNorm for a result that goes only into matmuls: under mixed precision it is written as bf16 at once.
-sp_tensor *spi_layer_norm_for_matmul(sp_tensor *x, sp_tensor *weight, sp_tensor *bias, double eps);
+// LayerNorm if `centred`, else RMSNorm. Under mixed precision the result is f32, or bf16 with `autocast`.
+sp_tensor *spi_normalise(bool centred, sp_tensor *x, sp_tensor *weight, sp_tensor *bias, double eps, bool autocast);
 
 #endif

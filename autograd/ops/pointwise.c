@@ -33,6 +33,7 @@ static void run_map(spk_pointwise_op op, spk_pointwise_part part, sp_dtype dtype
         const sp_tensor *x = operands.items[i];
         if (x && x->is_number) {
             map.operands[i] = number_operand(x);
+            spi_note_bytes(spi_host_data(x), spi_bytes_of(x));
         } else if (x) {
             views[i] = x->view;
             map.operands[i].view = &views[i];
@@ -79,7 +80,7 @@ static sp_shape take_operands(sp_op *op, sp_tensors operands) {
     for (int i = 0; i < operands.count; i++) {
         sp_tensor *x = operands.items[i];
         if (!x) sp_fail("input %d is NULL", i);
-        if (!x) break;
+        if (!x || !spi_present(x, "an input")) break;
         sp_op_add_input(op, x->is_number ? NULL : x);
         if (!spi_broadcast(shape, sp_shape_of(x), &shape)) {
             sp_fail("%s and %s do not broadcast", spi_shape_text(shape).text, SPI_SHAPE_TEXT(x));

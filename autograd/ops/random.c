@@ -7,6 +7,9 @@ static sp_tensor *fill(const char *name, sp_shape shape, sp_dtype dtype, spk_dra
     if (!op) return NULL;
     sp_device device = sp_current_device();
     sp_tensor *out = sp_empty(shape, dtype == SP_BF16 ? SP_F32 : dtype);
+    sp_random_state from = draw.distribution == SPK_COUNTING ? (sp_random_state){0} : sp_get_random_state();
+    const uint64_t arguments[] = {from.seed, from.draws, (uint64_t)draw.low, draw.span};
+    spi_note_bytes(arguments, sizeof arguments);
     draw.state = spi_state_on(device);
     if (out && draw.distribution != SPK_COUNTING) draw.draw = spi_next_draw(device);
     if (out && !sp_error()) spk_kernels_for(device, dtype).random->fill(&draw, &out->view);
@@ -39,7 +42,7 @@ sp_tensor *sp_randint(sp_shape shape, int64_t low, int64_t high) {
 }
 
 sp_tensor *sp_randperm(int64_t count) {
-    sp_scope scope = spi_scope_open_named("randperm");
+    sp_scope scope = sp_scope_open_named("randperm");
     return sp_scope_return(scope, sp_argsort(sp_randint(SP_SHAPE(count), 0, INT64_MAX), 0, false));
 }
 

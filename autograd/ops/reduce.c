@@ -86,6 +86,7 @@ static sp_tensor *sum_or_mean(const char *name, sp_tensor *x, int axis, bool mea
     if (mean && !spi_is_float(x->view.dtype)) x = sp_cast(x, spi_current_settings()->dtype);
     if (sp_error()) return sp_op_end(op, NULL);
     scaled_sum sum = {axis, mean ? 1 / (double)(axis == SP_ALL_AXES ? sp_numel(x) : x->view.size[axis]) : 1};
+    spi_note_arguments(axis);
     sp_op_set_attributes(op, &sum, sizeof sum);
     sp_tensor *out = sum_along(spi_for_kernel(x), axis, shape, sum.scale);
     return sp_op_end(op, x->view.dtype == SP_BF16 ? sp_cast(out, SP_BF16) : out);
@@ -113,6 +114,7 @@ static sp_tensor *arg_extreme(const char *name, sp_tensor *x, int axis, bool sma
     x = spi_for_kernel(x);
     if (!x) return sp_op_end(op, NULL);
     spk_reduction reduction = reduction_of(x, axis);
+    spi_note_arguments(axis);
     if (!reduction.length) return spi_op_fail(op, "%s has nothing to choose from", SPI_SHAPE_TEXT(x));
     spk_kernels_for(x->view.device, x->view.dtype).reduce->arg_extreme(&reduction, smallest, out->view.memory);
     return sp_op_end(op, out);
@@ -138,6 +140,7 @@ sp_tensor *sp_min(sp_tensor *x, int axis) { return extreme("min", x, axis, sp_ar
 sp_tensor *sp_argsort(sp_tensor *x, int axis, bool descending) {
     sp_op *op = sp_op_begin("argsort", NULL, SP_TENSORS(x));
     if (!op) return NULL;
+    spi_note_arguments(descending);
     x = spi_for_kernel(sp_transpose(x, axis, -1));
     sp_tensor *order = sp_empty(sp_shape_of(x), SP_I64);
     if (order) {

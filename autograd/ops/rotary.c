@@ -27,6 +27,7 @@ sp_tensor *sp_rotary(sp_tensor *x, int64_t width, int64_t first, double base) {
     }
     if (!(base > 0 && isfinite(base))) return spi_op_fail(op, "the base is %g, but must be finite and above 0", base);
     if (!spi_check_float(x, "the input")) return sp_op_end(op, NULL);
+    spi_note_arguments((double)width, (double)first, base);
     sp_op_set_attributes(op, &(spk_rotation){width, first, base, true}, sizeof(spk_rotation));
     return sp_op_end(op, rotated(x, &(spk_rotation){width, first, base, false}));
 }

@@ -4,7 +4,7 @@
 #include "autograd/ops/plain.h"
 
 static bool lacks_kernels(const sp_tensor *x) {
-    return x && !sp_error() && spi_is_float(x->view.dtype) && !spk_kernels_for(x->view.device, x->view.dtype).softmax;
+    return x && spi_is_float(sp_dtype_of(x)) && !sp_error() && !spk_kernels_for(x->view.device, x->view.dtype).softmax;
 }
 
 // ---- Softmax: the kernels work along the last axis, to which another is first swapped ----

@@ -52,9 +52,16 @@ const char *sp_to_string(sp_tensor *x);
 // destination that overlaps itself, or that is or views a recorded result.
 bool sp_copy_into(sp_tensor *destination, sp_tensor *source);
 
-// These three return x itself where there is nothing to change.
+// For recurrent state: releases *slot (NULL at first) and puts there a retained, detached view of `next`. On failure
+// the slot keeps what it had. Release the slot at the end.
+bool sp_swap_state(sp_tensor **slot, sp_tensor *next);
+
+// These four return x itself where there is nothing to change.
 sp_tensor *sp_to_device(sp_tensor *x, sp_device device);
 sp_tensor *sp_cast(sp_tensor *x, sp_dtype dtype);  // floats round to nearest even, and truncate to integers
+// What matmul would cast x to: bf16 for f32 under mixed precision. A parameter's copy is kept until the parameter is
+// written, so a program's own op can take its weights this way for the price that the built-in ones pay.
+sp_tensor *sp_autocast(sp_tensor *x);
 sp_tensor *sp_contiguous(sp_tensor *x);
 sp_tensor *sp_clone(sp_tensor *x);  // always a contiguous copy
 
@@ -75,6 +82,10 @@ sp_tensor *sp_unsqueeze(sp_tensor *x, int axis);
 // Cuts the axis into `count` parts of the given sizes, or into equal parts if `sizes` is NULL. They must
 // add up to the axis. `parts` has room for `count` tensors, which are all NULL on failure.
 bool sp_split(sp_tensor *x, int axis, int count, const int64_t *sizes, sp_tensor **parts);
+
+// [B, N, H * D] -> [B, H, N, D], and back. As with sp_reshape, they copy only where strides cannot express the shape.
+sp_tensor *sp_split_heads(sp_tensor *x, int64_t heads);
+sp_tensor *sp_merge_heads(sp_tensor *x);
 
 // ---- Joining ----
 

@@ -180,6 +180,23 @@ bool sp_split(sp_tensor *x, int axis, int count, const int64_t *sizes, sp_tensor
     return !sp_error();
 }
 
+// ---- Heads ----
+
+sp_tensor *sp_split_heads(sp_tensor *x, int64_t heads) {
+    sp_scope scope = sp_scope_open_named("split_heads");
+    if (sp_check_shape(x, "the input", SP_SHAPE(-1, -1, -1)) && (heads < 1 || sp_size(x, 2) % heads))
+        sp_fail("the last axis of %s does not divide into %" PRId64 " heads", SPI_SHAPE_TEXT(x), heads);
+    if (!sp_error()) x = sp_reshape(x, SP_SHAPE(sp_size(x, 0), sp_size(x, 1), heads, sp_size(x, 2) / heads));
+    return sp_scope_return(scope, sp_transpose(x, 1, 2));
+}
+
+sp_tensor *sp_merge_heads(sp_tensor *x) {
+    sp_scope scope = sp_scope_open_named("merge_heads");
+    sp_check_shape(x, "the input", SP_SHAPE(-1, -1, -1, -1));
+    sp_shape merged = SP_SHAPE(sp_size(x, 0), sp_size(x, 2), sp_size(x, 1) * sp_size(x, 3));
+    return sp_scope_return(scope, sp_reshape(sp_transpose(x, 1, 2), merged));
+}
+
 // ---- Joining ----
 
 typedef struct {

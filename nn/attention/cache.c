@@ -1,66 +1,100 @@
-#include "nn/attention/cache.h"
+// The decoding cache.
+#include "nn/module.h"
+#include "spool_attention.h"
+
+typedef struct {
+    sp_tensor *tokens;  // retained: [batch, ..., capacity, width]
+    int64_t appended;   // since the last commit
+} part;
 
 struct sp_cache {
     spi_object object;
-    sp_module *layer;
-    sp_tensor *parts[SPI_CACHE_PARTS];
+    sp_module *layer;  // retained
     int64_t length;
+    int count;
+    part parts[];
 };
+
+static bool is_cache(const sp_cache *cache) { return spi_check_object(cache, "a cache", "the cache"); }
 
 static void destroy_cache(void *object) {
     sp_cache *cache = object;
     sp_release(cache->layer);
-    for (int i = 0; i < SPI_CACHE_PARTS; i++) sp_release(cache->parts[i]);
+    for (int i = 0; i < cache->count; i++) sp_release(cache->parts[i].tokens);
 }
 
-sp_cache *spi_cache_new(const sp_module *layer, int count, const sp_shape *shapes) {
-    sp_cache *cache = sp_error() ? NULL : spi_own(spi_object_new(sizeof *cache, destroy_cache));
-    if (!cache) return NULL;
-    sp_retain(cache->layer = (sp_module *)layer);
+static bool check_part_shape(sp_shape shape) {
+    if (shape.ndim < 3 || shape.ndim > SP_MAX_AXES)
+        return sp_fail("a part of %s: wanted [batch, ..., capacity, width]", spi_shape_text(shape).text);
+    return spi_check_count("batch", shape.size[0], 1) && spi_check_count("capacity", shape.size[shape.ndim - 2], 1);
+}
+
+sp_cache *sp_cache_new(const void *layer, int count, const sp_shape *shapes) {
+    sp_scope scope = sp_scope_open_named("cache");
     sp_tensor *weight = sp_module_parameter(layer, 0);
-    sp_scope scope = spi_composite_begin("cache", weight);
-    spi_check_count("batch", shapes[0].size[0], 1);
-    spi_check_count("capacity", shapes[0].size[2], 1);
-    for (int i = 0; i < count; i++)
-        sp_retain(cache->parts[i] = sp_empty(shapes[i], spi_product_dtype(SP_TENSORS(weight))));
+    sp_cache *cache = NULL;
+    if (spi_check_count("count", count, 1) && spi_present(shapes, "the list of shapes"))
+        cache = spi_object_new("a cache", sizeof *cache + (size_t)count * sizeof(part), destroy_cache);
+    if (cache) {
+        sp_retain(cache->layer = (sp_module *)layer);
+        sp_use_device(sp_device_of(weight));
+        for (int i = 0; i < count && check_part_shape(shapes[i]); i++)
+            sp_retain(cache->parts[cache->count++].tokens = sp_empty(shapes[i], spi_product_dtype(SP_TENSORS(weight))));
+    }
     sp_scope_close(scope);
+    cache = spi_own(cache);
     return sp_error() ? NULL : cache;
 }
 
-bool spi_cache_check(const sp_cache *cache, const sp_module *layer, const sp_tensor *x, const sp_tensor *context) {
-    if (!cache) return true;
-    if (!spi_check_outside_step("decoding with a cache")) return false;
-    const sp_tensor *keys = cache->parts[SPI_CACHED_K];
+static bool check_append(const sp_cache *cache, const void *layer, int part, const sp_tensor *x) {
+    if (!is_cache(cache) || !spi_present(x, "the input") || !spi_check_outside_step("decoding with a cache"))
+        return false;
     if (cache->layer != layer) return sp_fail("the cache was made for another layer");
-    if (context) return sp_fail("a call takes a context or a cache, not both");
-    if (sp_size(x, 0) != sp_size(keys, 0))
-        return sp_fail("an input of %s for a cache with a batch of %" PRId64, SPI_SHAPE_TEXT(x), sp_size(keys, 0));
-    if (sp_size(x, 1) <= sp_size(keys, 2) - cache->length) return true;
+    if (part < 0 || part >= cache->count) return sp_fail("the cache has no part %d", part);
+    sp_shape wanted = sp_shape_of(cache->parts[part].tokens);
+    int64_t capacity = wanted.size[wanted.ndim - 2];
+    if (sp_ndim(x) == wanted.ndim && sp_size(x, 0) != wanted.size[0])
+        return sp_fail("a batch of %" PRId64 " for a cache with a batch of %" PRId64, sp_size(x, 0), wanted.size[0]);
+    wanted.size[wanted.ndim - 2] = -1;
+    if (!sp_check_shape(x, "what is appended to the cache", wanted)) return false;
+    if (sp_size(x, -2) <= capacity - cache->length) return true;
     return sp_fail("the cache holds %" PRId64 " of %" PRId64 " tokens, and has no room for %" PRId64 " more",
-                   cache->length, sp_size(keys, 2), sp_size(x, 1));
+                   cache->length, capacity, sp_size(x, -2));
 }
 
-sp_tensor *spi_cache_extend(sp_cache *cache, int part, sp_tensor *x) {
-    if (!cache) return x;
-    sp_tensor *held = sp_slice(cache->parts[part], -2, 0, cache->length + sp_size(x, -2));
-    return sp_copy_into(sp_slice(held, -2, cache->length, SP_END), x) ? held : NULL;
+sp_tensor *sp_cache_append(sp_cache *cache, const void *layer, int part, sp_tensor *x) {
+    if (!cache) return spi_present(x, "cache_append: the input") ? spi_share(x) : NULL;
+    if (!check_append(cache, layer, part, x)) return NULL;
+    sp_scope scope = sp_scope_open();
+    cache->parts[part].appended = sp_size(x, -2);
+    sp_tensor *held = sp_slice(cache->parts[part].tokens, -2, 0, cache->length + sp_size(x, -2));
+    sp_copy_into(sp_slice(held, -2, cache->length, SP_END), x);
+    return sp_scope_return(scope, held);
 }
 
-void spi_cache_advance(sp_cache *cache, int64_t tokens) {
-    if (cache && !sp_error()) cache->length += tokens;
+bool sp_cache_commit(sp_cache *cache) {
+    if (!cache || !is_cache(cache)) return !sp_error();
+    int64_t tokens = cache->parts[0].appended;
+    for (int i = 0; i < cache->count; i++) {
+        if (cache->parts[i].appended != tokens) {
+            sp_fail("cache_commit: part 0 got %" PRId64 " tokens, and part %d got %" PRId64, tokens, i,
+                    cache->parts[i].appended);
+        }
+        cache->parts[i].appended = 0;
+    }
+    if (!sp_error()) cache->length += tokens;
+    return !sp_error();
 }
 
-int64_t sp_cache_length(const sp_cache *cache) {
-    if (!cache) sp_fail("cache_length: the cache is NULL");
-    return cache ? cache->length : 0;
-}
+int64_t sp_cache_length(const sp_cache *cache) { return is_cache(cache) ? cache->length : 0; }
 
 bool sp_cache_truncate(sp_cache *cache, int64_t length) {
-    if (!spi_present(cache, "cache_truncate: the cache")) return false;
+    if (!is_cache(cache) || sp_error()) return false;
     if (length < 0 || length > cache->length) {
         return sp_fail("cache_truncate: a length of %" PRId64 ", but the cache holds %" PRId64 " tokens", length,
                        cache->length);
     }
     cache->length = length;
+    for (int i = 0; i < cache->count; i++) cache->parts[i].appended = 0;
     return true;
 }

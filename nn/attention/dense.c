@@ -50,6 +50,7 @@ static sp_tensor *fused_dense(const spi_heads *heads, sp_attention_options optio
     sp_op *op = sp_op_begin("dense_attention", dense_backward, SP_TENSORS(heads->q, heads->k, heads->v));
     if (!op) return NULL;
     sp_op_add_input(op, options.mask);
+    spi_note_arguments(heads->scale, options.causal);
     sp_tensor *tensors[SPI_HEAD_TENSORS] = {heads->q, heads->k, heads->v};
     for (int i = SPI_Q; i <= SPI_V; i++) tensors[i] = spi_rows_for_kernel(tensors[i], heads->dtype);
     tensors[SPI_OUT] = spi_empty_heads_like(tensors[SPI_Q], heads->value_width);
@@ -95,7 +96,7 @@ static bool check_call(sp_tensor *q, sp_tensor *k, sp_tensor *v, sp_attention_op
         return false;
     }
     sp_tensor *mask = options->mask;
-    if (!mask) return true;
+    if (!mask || !spi_present(mask, "the mask")) return !mask;
     if (mask->view.dtype != SP_BOOL && !spi_is_float(mask->view.dtype)) {
         return sp_fail("the mask is %s, but must be bool or of a float dtype", sp_dtype_name(mask->view.dtype));
     }
@@ -119,7 +120,7 @@ sp_tensor *sp_attention(sp_tensor *q, sp_tensor *k, sp_tensor *v) {
 }
 
 sp_tensor *sp_attention_with(sp_tensor *q, sp_tensor *k, sp_tensor *v, sp_attention_options options) {
-    sp_scope scope = spi_scope_open_named("attention");
+    sp_scope scope = sp_scope_open_named("attention");
     spi_heads heads;
     if (!check_call(q, k, v, &options, &heads)) return sp_scope_return(scope, NULL);
     sp_tensor *out = spi_dense_attention(&heads, options);
@@ -127,7 +128,7 @@ sp_tensor *sp_attention_with(sp_tensor *q, sp_tensor *k, sp_tensor *v, sp_attent
 }
 
 sp_executor_choice sp_attention_executor(sp_tensor *q, sp_tensor *k, sp_tensor *v, sp_attention_options options) {
-    sp_scope scope = spi_scope_open_named("attention");
+    sp_scope scope = sp_scope_open_named("attention");
     spi_heads heads;
     sp_executor_choice choice = {SP_REFERENCE, NULL};
     if (check_call(q, k, v, &options, &heads)) {

@@ -22,6 +22,7 @@ typedef struct {
 // A size of -1 in `wanted` stands for any.
 static bool check_part(const sp_tensor *x, const char *name, const char *axes, sp_shape wanted) {
     if (!x || sp_error()) return !sp_error();
+    if (!spi_present(x, name)) return false;
     if (x->view.device != sp_current_device())
         return sp_fail("%s is on %s, and the rest on %s", name, sp_device_name(x->view.device),
                        sp_device_name(sp_current_device()));
@@ -141,7 +142,7 @@ static sp_dsa_result attend(sp_tensor *q, sp_tensor *k, sp_tensor *v, sp_dsa_opt
     if (!check_call(q, k, v, options, &heads, &call)) return (sp_dsa_result){0};
     bool fused = !is_empty(&heads, &call) && spi_runs_fused("sparse_attention", path_of(&heads, &call));
     sp_dsa_result result = fused ? run_fused(&heads, &call) : run_reference(&heads, &call);
-    if (v) result.out = spi_merge_heads(result.out);
+    if (v) result.out = sp_merge_heads(result.out);
     if (!options.return_indices) result.indices = NULL;
     return result;
 }
@@ -157,7 +158,7 @@ sp_dsa_result spi_return_dsa_result(sp_scope scope, sp_dsa_result result) {
 sp_dsa_options sp_dsa_options_defaults(int64_t topk) { return (sp_dsa_options){.topk = topk, .scale = NAN}; }
 
 sp_dsa_result sp_dsa_attention_with(sp_tensor *q, sp_tensor *k, sp_tensor *v, sp_dsa_options options) {
-    sp_scope scope = spi_scope_open_named("dsa_attention");
+    sp_scope scope = sp_scope_open_named("dsa_attention");
     spi_present(v, "v");
     return spi_return_dsa_result(scope, attend(q, k, v, options));
 }
@@ -178,19 +179,19 @@ sp_tensor *sp_indexed_attention(sp_tensor *q, sp_tensor *k, sp_tensor *v, sp_ten
 }
 
 sp_tensor *sp_dsa_selector_loss(sp_tensor *q, sp_tensor *k, sp_dsa_options options) {
-    sp_scope scope = spi_scope_open_named("selector_loss");
+    sp_scope scope = sp_scope_open_named("selector_loss");
     options.return_loss = true;
     options.return_indices = false;
     return sp_scope_return(scope, attend(q, k, NULL, options).selector_loss);
 }
 
 sp_tensor *sp_dsa_select(sp_dsa_options options) {
-    sp_scope scope = spi_scope_open_named("dsa_select");
+    sp_scope scope = sp_scope_open_named("dsa_select");
     const sp_tensor *rows = options.scores ? options.scores : options.sq;
     if (options.indices || !rows || (!options.scores && !options.sk)) {
         return sp_scope_return(scope, sp_fail("wanted either scores, or the factors sq and sk"));
     }
-    sp_use_device(rows->view.device);
+    sp_use_device(sp_device_of(rows));
     options.return_loss = false;
     call call = {.options = options, .batch = sp_size(rows, 0), .queries = sp_size(rows, 1)};
     call.keys = options.scores ? sp_size(options.scores, -1) : sp_size(options.sk, 1);
@@ -200,7 +201,7 @@ sp_tensor *sp_dsa_select(sp_dsa_options options) {
 }
 
 sp_executor_choice sp_dsa_executor(sp_tensor *q, sp_tensor *k, sp_tensor *v, sp_dsa_options options) {
-    sp_scope scope = spi_scope_open_named("dsa_attention");
+    sp_scope scope = sp_scope_open_named("dsa_attention");
     spi_heads heads;
     call call;
     sp_executor_choice choice = {SP_REFERENCE, NULL};

@@ -1,58 +1,75 @@
-#include "nn/attention/cache.h"
-#include "nn/attention/dsa_config.h"
-#include "nn/attention/sparse.h"
-#include "nn/layers.h"
+// The DSA block. It uses the public header alone, so a copy of this file is as fast.
+#include <math.h>
+#include <spool.h>
 
-struct sp_dsa_block {
-    sp_module module;
+#define KIND "dsa_block"
+
+typedef struct {
     sp_dsa_config config;
     sp_layer_norm *attention_norm, *ffn_norm;
     sp_linear *q_score, *k_score, *q_proj, *k_proj, *v_proj, *o_proj;
     sp_mlp *ffn;
-};
+} fields;
+
+enum { CACHED_K, CACHED_V, CACHED_SK, CACHE_PARTS };
 
 sp_dsa_block *sp_dsa_block_new(sp_module *parent, const char *name, sp_dsa_config config) {
-    sp_dsa_block *block = sp_dsa_config_check(config) ? spi_layer_new(parent, name, sizeof *block) : NULL;
-    if (!block) return NULL;
-    sp_module *module = &block->module;
-    int64_t hidden = config.hidden, key_width = spi_dsa_key_width(config);
-    block->config = config;
-    block->attention_norm = sp_layer_norm_new(module, "attention_norm", hidden, config.layer_norm_eps);
-    block->q_score = sp_linear_new(module, "q_score", hidden, config.score_dim);
-    block->k_score = sp_linear_new(module, "k_score", hidden, config.score_dim);
-    block->q_proj = sp_linear_new(module, "q_proj", hidden, config.n_heads * key_width);
-    block->k_proj = sp_linear_new(module, "k_proj", hidden, config.n_kv_heads * key_width);
-    block->v_proj = sp_linear_new(module, "v_proj", hidden, config.n_kv_heads * config.dsa_dim);
-    block->o_proj = sp_linear_new(module, "o_proj", config.n_heads * config.dsa_dim, hidden);
-    block->ffn_norm = sp_layer_norm_new(module, "ffn_norm", hidden, config.layer_norm_eps);
-    block->ffn = sp_mlp_new(module, "ffn", hidden, spi_dsa_mlp_width(config));
-    return block->ffn ? block : NULL;
+    sp_module *module = sp_dsa_config_check(config) ? sp_layer_new(parent, name, KIND, sizeof(fields)) : NULL;
+    fields *self = sp_layer_fields(module, KIND);
+    if (!self) return NULL;
+    int64_t hidden = config.hidden, key_width = config.dsa_dim + config.dsa_tail_dim;
+    self->config = config;
+    self->attention_norm = sp_layer_norm_new(module, "attention_norm", hidden, config.layer_norm_eps);
+    self->q_score = sp_linear_new(module, "q_score", hidden, config.score_dim);
+    self->k_score = sp_linear_new(module, "k_score", hidden, config.score_dim);
+    self->q_proj = sp_linear_new(module, "q_proj", hidden, config.n_heads * key_width);
+    self->k_proj = sp_linear_new(module, "k_proj", hidden, config.n_kv_heads * key_width);
+    self->v_proj = sp_linear_new(module, "v_proj", hidden, config.n_kv_heads * config.dsa_dim);
+    self->o_proj = sp_linear_new(module, "o_proj", config.n_heads * config.dsa_dim, hidden);
+    self->ffn_norm = sp_layer_norm_new(module, "ffn_norm", hidden, config.layer_norm_eps);
+    self->ffn = sp_mlp_new(module, "ffn", hidden, llround((double)hidden * config.mlp_ratio));
+    return sp_error() ? NULL : (sp_dsa_block *)module;
 }
 
 sp_dsa_config sp_dsa_block_config(const sp_dsa_block *block) {
-    if (!block) sp_fail("dsa_block: the block is NULL");
-    return block ? block->config : sp_dsa_defaults(0);
+    const fields *self = sp_layer_fields(block, KIND);
+    return self ? self->config : sp_dsa_defaults(0);
 }
 
 bool sp_dsa_block_set_topk(sp_dsa_block *block, int64_t topk) {
-    if (!spi_present(block, "dsa_block: the block") || !spi_check_count("dsa_block: topk", topk, 1)) return false;
-    if (topk != block->config.topk) spi_steps_must_capture_again("dsa_block: changing topk");
-    if (!sp_error()) block->config.topk = topk;
+    fields *self = sp_layer_fields(block, KIND);
+    if (!self) return false;
+    sp_dsa_config config = self->config;
+    config.topk = topk;
+    if (sp_dsa_config_check(config) && topk != self->config.topk && sp_invalidate_steps(KIND ": changing topk"))
+        self->config = config;
     return !sp_error();
 }
 
 sp_cache *sp_dsa_block_cache_new(const sp_dsa_block *block, int64_t batch, int64_t capacity) {
-    if (!spi_present(block, "dsa_block: the block")) return NULL;
-    sp_dsa_config config = block->config;
-    const sp_shape shapes[] = {[SPI_CACHED_K] = SP_SHAPE(batch, config.n_kv_heads, capacity, spi_dsa_key_width(config)),
-                               [SPI_CACHED_V] = SP_SHAPE(batch, config.n_kv_heads, capacity, config.dsa_dim),
-                               [SPI_CACHED_SK] = SP_SHAPE(batch, capacity, config.score_dim)};
-    return spi_cache_new(&block->module, SPI_CACHE_PARTS, shapes);
+    sp_dsa_config c = sp_dsa_block_config(block);
+    const sp_shape shapes[] = {[CACHED_K] = SP_SHAPE(batch, c.n_kv_heads, capacity, c.dsa_dim + c.dsa_tail_dim),
+                               [CACHED_V] = SP_SHAPE(batch, c.n_kv_heads, capacity, c.dsa_dim),
+                               [CACHED_SK] = SP_SHAPE(batch, capacity, c.score_dim)};
+    return sp_cache_new(block, CACHE_PARTS, shapes);
 }
 
 // ---- The forward pass ----
 
-static sp_tensor *turned(const sp_dsa_config *config, sp_tensor *x, int64_t width, int64_t first) {
+// sp_scope_return for all of a result.
+static sp_dsa_result return_result(sp_scope scope, sp_dsa_result result) {
+    sp_keep(result.selector_loss);
+    sp_keep(result.indices);
+    return sp_scope_return(scope, result.out) ? result : (sp_dsa_result){0};
+}
+
+// The first Linear is of the queries' tokens, and the rest of the keys', which may be the same.
+static void project(sp_linear *const *linears, int count, sp_tensor *queries, sp_tensor *keys, sp_tensor **outputs) {
+    sp_linear_forward_many(linears, keys == queries ? count : 1, queries, outputs);
+    if (keys != queries) sp_linear_forward_many(linears + 1, count - 1, keys, outputs + 1);
+}
+
+static sp_tensor *rotated(const sp_dsa_config *config, sp_tensor *x, int64_t width, int64_t first) {
     return config->rope_base > 0 ? sp_rotary(x, width, first, config->rope_base) : x;
 }
 
@@ -60,19 +77,19 @@ static sp_tensor *turned(const sp_dsa_config *config, sp_tensor *x, int64_t widt
 static sp_dsa_result attend(const sp_dsa_block *block, sp_tensor *normed, sp_tensor *context,
                             sp_dsa_block_options call) {
     sp_scope scope = sp_scope_open();
-    const sp_dsa_config *config = &block->config;
+    const fields *self = sp_layer_fields(block, KIND);
+    const sp_dsa_config *config = &self->config;
     // Positions count from the first key, and the last query lines up with the last key.
     int64_t first_key = call.cache ? sp_cache_length(call.cache) : 0, keys = first_key + sp_size(context, 1);
     int64_t first_query = keys - sp_size(normed, 1);
 
-    sp_tensor *projected[3], *factors[2];
-    spi_project(normed, context, 3, (sp_linear *[]){block->q_proj, block->k_proj, block->v_proj}, projected);
-    sp_tensor *q = spi_split_heads(projected[0], config->n_heads);
-    sp_tensor *k = spi_split_heads(projected[1], config->n_kv_heads);
-    sp_tensor *v = spi_split_heads(projected[2], config->n_kv_heads);
-    q = turned(config, q, config->dsa_tail_dim, first_query);
-    k = spi_cache_extend(call.cache, SPI_CACHED_K, turned(config, k, config->dsa_tail_dim, first_key));
-    v = spi_cache_extend(call.cache, SPI_CACHED_V, v);
+    sp_tensor *qkv[3], *factors[2];
+    project((sp_linear *[]){self->q_proj, self->k_proj, self->v_proj}, 3, normed, context, qkv);
+    sp_tensor *q = rotated(config, sp_split_heads(qkv[0], config->n_heads), config->dsa_tail_dim, first_query);
+    sp_tensor *k = rotated(config, sp_split_heads(qkv[1], config->n_kv_heads), config->dsa_tail_dim, first_key);
+    sp_tensor *v = sp_split_heads(qkv[2], config->n_kv_heads);
+    k = sp_cache_append(call.cache, block, CACHED_K, k);
+    v = sp_cache_append(call.cache, block, CACHED_V, v);
 
     sp_dsa_options options = sp_dsa_options_defaults(config->topk);
     options.causal = config->causal;
@@ -81,29 +98,36 @@ static sp_dsa_result attend(const sp_dsa_block *block, sp_tensor *normed, sp_ten
     // A cache needs the selector's keys even while topk covers them: later tokens will outgrow it.
     if (config->topk < keys || call.return_loss || call.cache) {
         sp_tensor *detached = sp_detach(normed);
-        spi_project(detached, context == normed ? detached : sp_detach(context), 2,
-                    (sp_linear *[]){block->q_score, block->k_score}, factors);
-        options.sq = turned(config, factors[0], config->score_dim / 2, first_query);
-        options.sk = turned(config, factors[1], config->score_dim / 2, first_key);
-        options.sk = spi_cache_extend(call.cache, SPI_CACHED_SK, options.sk);
+        project((sp_linear *[]){self->q_score, self->k_score}, 2, detached,
+                context == normed ? detached : sp_detach(context), factors);
+        options.sq = rotated(config, factors[0], config->score_dim / 2, first_query);
+        options.sk = rotated(config, factors[1], config->score_dim / 2, first_key);
+        options.sk = sp_cache_append(call.cache, block, CACHED_SK, options.sk);
     }
-    return spi_return_dsa_result(scope, sp_dsa_attention_with(q, k, v, options));
+    return return_result(scope, sp_dsa_attention_with(q, k, v, options));
+}
+
+static bool check_call(const fields *self, const sp_tensor *x, sp_dsa_block_options options) {
+    if (!self || !sp_check_shape(x, "the input", SP_SHAPE(-1, -1, self->config.hidden))) return false;
+    if (options.context && options.cache) return sp_fail("a call takes a context or a cache, not both");
+    return !options.context ||
+           sp_check_shape(options.context, "the context", SP_SHAPE(sp_size(x, 0), -1, self->config.hidden));
 }
 
 sp_dsa_result sp_dsa_block_forward_with(const sp_dsa_block *block, sp_tensor *x, sp_dsa_block_options options) {
-    sp_scope scope = spi_scope_open_named("dsa_block");
-    if (!spi_present(block, "the block") || !spi_check_tokens(x, options.context, block->config.hidden) ||
-        !spi_cache_check(options.cache, &block->module, x, options.context)) {
-        return spi_return_dsa_result(scope, (sp_dsa_result){0});
-    }
-    sp_tensor *normed = spi_layer_norm_forward_for_matmul(block->attention_norm, x);
+    sp_scope scope = sp_layer_scope_open(block);
+    const fields *self = sp_layer_fields(block, KIND);
+    if (!check_call(self, x, options)) return return_result(scope, (sp_dsa_result){0});
+
+    sp_tensor *normed = sp_layer_norm_forward_autocast(self->attention_norm, x);
     sp_tensor *context =
-        options.context ? spi_layer_norm_forward_for_matmul(block->attention_norm, options.context) : normed;
+        options.context ? sp_layer_norm_forward_autocast(self->attention_norm, options.context) : normed;
     sp_dsa_result result = attend(block, normed, context, options);
-    sp_tensor *mixed = spi_linear_forward_onto(x, block->o_proj, result.out);
-    result.out = spi_mlp_forward_onto(mixed, block->ffn, spi_layer_norm_forward_for_matmul(block->ffn_norm, mixed));
-    result = spi_return_dsa_result(scope, result);
-    spi_cache_advance(options.cache, sp_size(x, 1));
+    x = sp_linear_forward_onto(self->o_proj, result.out, x);
+    result.out = sp_mlp_forward_onto(self->ffn, sp_layer_norm_forward_autocast(self->ffn_norm, x), x);
+
+    result = return_result(scope, result);
+    sp_cache_commit(options.cache);
     return result;
 }
 

@@ -1,11 +1,11 @@
 // A DSA block's config: its defaults, its limits, its counts and its JSON.
-#include "nn/attention/dsa_config.h"
-
 #include <jansson.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "nn/module.h"
+#include "spool_attention.h"
 #include "tensor/text.h"
 
 typedef enum { COUNT, REAL, SWITCH } field_type;
@@ -40,6 +40,9 @@ sp_dsa_config sp_dsa_defaults(int64_t hidden) {
 
 // ---- Limits and counts ----
 
+static int64_t key_width(sp_dsa_config config) { return config.dsa_dim + config.dsa_tail_dim; }
+static int64_t mlp_width(sp_dsa_config config) { return llround((double)config.hidden * config.mlp_ratio); }
+
 // In floating point, where nothing overflows.
 static double rough_parameter_count(sp_dsa_config config) {
     double heads = (double)config.n_heads * ((double)config.dsa_dim + (double)config.dsa_tail_dim);
@@ -48,7 +51,7 @@ static double rough_parameter_count(sp_dsa_config config) {
 }
 
 bool sp_dsa_config_check(sp_dsa_config config) {
-    sp_scope scope = spi_scope_open_named("dsa_config");
+    sp_scope scope = sp_scope_open_named("dsa_config");
     for (const struct field *field = fields; field < fields_end; field++) {
         if (field->type == COUNT) spi_check_count(field->name, *(int64_t *)place_of(&config, field), field->least);
         if (field->type == REAL) spi_check_real(field->name, *(double *)place_of(&config, field), field->least);
@@ -70,13 +73,11 @@ bool sp_dsa_config_check(sp_dsa_config config) {
 
 // The widths that the Linears take from `hidden` or give to it, leaving out the selector's.
 static int64_t linear_outputs(sp_dsa_config config) {
-    return (config.n_heads + config.n_kv_heads) * spi_dsa_key_width(config) + config.n_kv_heads * config.dsa_dim +
-           spi_dsa_mlp_width(config);
+    return (config.n_heads + config.n_kv_heads) * key_width(config) + config.n_kv_heads * config.dsa_dim +
+           mlp_width(config);
 }
 
-static int64_t linear_inputs(sp_dsa_config config) {
-    return config.n_heads * config.dsa_dim + spi_dsa_mlp_width(config);
-}
+static int64_t linear_inputs(sp_dsa_config config) { return config.n_heads * config.dsa_dim + mlp_width(config); }
 
 int64_t sp_dsa_config_numel(sp_dsa_config config) {
     if (!sp_dsa_config_check(config)) return -1;
@@ -88,7 +89,7 @@ int64_t sp_dsa_config_numel(sp_dsa_config config) {
 int64_t sp_dsa_config_macs_per_token(sp_dsa_config config, int64_t keys) {
     if (!sp_dsa_config_check(config) || !spi_check_count("dsa_config: keys", keys, 0)) return -1;
     __int128_t macs = config.hidden * (linear_outputs(config) + linear_inputs(config));
-    macs += (__int128_t)spi_min(config.topk, keys) * config.n_heads * (spi_dsa_key_width(config) + config.dsa_dim);
+    macs += (__int128_t)spi_min(config.topk, keys) * config.n_heads * (key_width(config) + config.dsa_dim);
     if (config.topk < keys) macs += ((__int128_t)2 * config.hidden + keys) * config.score_dim;
     if (macs > INT64_MAX) sp_fail("dsa_config: the multiply-accumulates overflow");
     return sp_error() ? -1 : (int64_t)macs;
@@ -111,6 +112,8 @@ const char *sp_dsa_config_to_json(sp_dsa_config config) {
 }
 
 static void read_field(sp_dsa_config *config, const char *name, const json_t *value) {
+    // burn's DSA block saves these two beside ours. They choose its kernel, and change no result.
+    if (strcmp(name, "block_i") == 0 || strcmp(name, "executor") == 0) return;
     const struct field *field = fields;
     while (field < fields_end && strcmp(field->name, name) != 0) field++;
     double number = json_number_value(value);

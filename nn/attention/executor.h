@@ -20,7 +20,7 @@ static inline sp_executor_choice spi_choose_executor(spk_path path) {
 
 // The same for a call that is about to run, which the profiler counts as a fallback if the kernel refuses it.
 static inline bool spi_runs_fused(const char *op, spk_path path) {
-    if (!path.accepts && spi_current_settings()->executor == SP_AUTO) spi_profile_fallback(op);
+    if (!path.accepts && spi_current_settings()->executor == SP_AUTO) spi_note_fallback(op);
     return spi_choose_executor(path).executor == SP_FUSED;
 }
 

@@ -75,21 +75,3 @@ bool spi_begin_head_gradients(const sp_op *op, sp_tensor *saved[SPI_HEAD_TENSORS
     gradients[SPI_OUT] = spi_rows_for_kernel(sp_op_upstream(op, 0), sp_dtype_of(saved[SPI_Q]));
     return !sp_error();
 }
-
-bool spi_check_tokens(const sp_tensor *x, const sp_tensor *context, int64_t hidden) {
-    if (!spi_present(x, "the input")) return false;
-    if (x->view.ndim != 3 || x->view.size[2] != hidden)
-        return sp_fail("the input is %s, not [B, N, %" PRId64 "]", SPI_SHAPE_TEXT(x), hidden);
-    if (!context ||
-        (context->view.ndim == 3 && context->view.size[0] == x->view.size[0] && context->view.size[2] == hidden))
-        return true;
-    return sp_fail("a context of %s for an input of %s", SPI_SHAPE_TEXT(context), SPI_SHAPE_TEXT(x));
-}
-
-sp_tensor *spi_split_heads(sp_tensor *x, int64_t heads) {
-    return sp_transpose(sp_reshape(x, SP_SHAPE(sp_size(x, 0), sp_size(x, 1), heads, sp_size(x, 2) / heads)), 1, 2);
-}
-
-sp_tensor *spi_merge_heads(sp_tensor *x) {
-    return sp_reshape(sp_transpose(x, 1, 2), SP_SHAPE(sp_size(x, 0), sp_size(x, 2), sp_size(x, 1) * sp_size(x, 3)));
-}

@@ -38,11 +38,4 @@ bool spi_begin_head_gradients(const sp_op *op, sp_tensor *saved[SPI_HEAD_TENSORS
 sp_tensor *spi_dense_attention(const spi_heads *heads, sp_attention_options options);
 spk_path spi_dense_path(const spi_heads *heads, sp_attention_options options);
 
-// Checks an attention layer's input, and its context or NULL.
-bool spi_check_tokens(const sp_tensor *x, const sp_tensor *context, int64_t hidden);
-
-// [B, N, H * D] <-> [B, H, N, D], as views where strides allow.
-sp_tensor *spi_split_heads(sp_tensor *x, int64_t heads);
-sp_tensor *spi_merge_heads(sp_tensor *x);
-
 #endif

@@ -1,82 +1,103 @@
-// The multi-head attention layer.
-#include "nn/attention/cache.h"
-#include "nn/attention/heads.h"
-#include "nn/layers.h"
+// The multi-head attention layer. It uses the public header alone, so a copy of this file is as fast.
+#include <inttypes.h>
+#include <math.h>
+#include <spool.h>
 
-struct sp_multihead {
-    sp_module module;
+#define KIND "multihead"
+
+typedef struct {
     sp_multihead_config config;
     sp_linear *q_proj, *k_proj, *v_proj, *o_proj;
-};
+} fields;
+
+enum { CACHED_K, CACHED_V, CACHE_PARTS };
 
 sp_multihead_config sp_multihead_defaults(int64_t hidden, int64_t n_heads) {
-    return (sp_multihead_config){
-        .hidden = hidden, .n_heads = n_heads, .n_kv_heads = n_heads, .head_dim = n_heads > 0 ? hidden / n_heads : 0};
+    return (sp_multihead_config){.hidden = hidden,
+                                 .n_heads = n_heads,
+                                 .n_kv_heads = n_heads,
+                                 .head_dim = n_heads > 0 ? hidden / n_heads : 0,
+                                 .bias = true};
 }
 
-static bool check_config(sp_multihead_config config) {
-    sp_scope scope = spi_scope_open_named("multihead");
-    spi_check_count("hidden", config.hidden, 1);
-    spi_check_count("n_heads", config.n_heads, 1);
-    if (spi_check_count("n_kv_heads", config.n_kv_heads, 1) && config.n_heads % config.n_kv_heads) {
-        sp_fail("n_heads is %" PRId64 ", but must be a multiple of n_kv_heads, %" PRId64, config.n_heads,
-                config.n_kv_heads);
-    }
-    spi_check_count("head_dim", config.head_dim, 1);
-    if (spi_check_real("rope_base", config.rope_base, 0) && config.rope_base > 0 && config.head_dim % 2) {
-        sp_fail("head_dim is %" PRId64 ", but with a rope_base it must be even", config.head_dim);
-    }
-    spi_checked_numel(SP_SHAPE(config.n_heads, config.head_dim, config.hidden));
-    sp_scope_close(scope);
-    return !sp_error();
+static bool is_positive(const char *field, int64_t value) {
+    return value >= 1 || sp_fail(KIND ": %s is %" PRId64 ", but must be at least 1", field, value);
+}
+
+static bool check_config(sp_multihead_config c) {
+    if (!is_positive("hidden", c.hidden) || !is_positive("n_heads", c.n_heads) ||
+        !is_positive("n_kv_heads", c.n_kv_heads) || !is_positive("head_dim", c.head_dim))
+        return false;
+    if (c.n_heads % c.n_kv_heads)
+        return sp_fail(KIND ": n_heads is %" PRId64 ", but must be a multiple of n_kv_heads, %" PRId64, c.n_heads,
+                       c.n_kv_heads);
+    if (!(c.rope_base >= 0 && isfinite(c.rope_base)))
+        return sp_fail(KIND ": rope_base is %g, but must be finite and at least 0", c.rope_base);
+    if (c.rope_base > 0 && c.head_dim % 2)
+        return sp_fail(KIND ": head_dim is %" PRId64 ", but with a rope_base it must be even", c.head_dim);
+    return (double)c.n_heads * (double)c.head_dim * (double)c.hidden < 0x1p59 ||
+           sp_fail(KIND ": hidden, n_heads and head_dim together overflow");
 }
 
 sp_multihead *sp_multihead_new(sp_module *parent, const char *name, sp_multihead_config config) {
-    sp_multihead *layer = check_config(config) ? spi_layer_new(parent, name, sizeof *layer) : NULL;
-    if (!layer) return NULL;
-    layer->config = config;
-    layer->q_proj = sp_linear_new(&layer->module, "q_proj", config.hidden, config.n_heads * config.head_dim);
-    layer->k_proj = sp_linear_new(&layer->module, "k_proj", config.hidden, config.n_kv_heads * config.head_dim);
-    layer->v_proj = sp_linear_new(&layer->module, "v_proj", config.hidden, config.n_kv_heads * config.head_dim);
-    layer->o_proj = sp_linear_new(&layer->module, "o_proj", config.n_heads * config.head_dim, config.hidden);
-    return layer->o_proj ? layer : NULL;
+    sp_module *module = check_config(config) ? sp_layer_new(parent, name, KIND, sizeof(fields)) : NULL;
+    fields *self = sp_layer_fields(module, KIND);
+    if (!self) return NULL;
+    sp_linear *(*linear_new)(sp_module *, const char *, int64_t, int64_t) =
+        config.bias ? sp_linear_new : sp_linear_new_without_bias;
+    self->config = config;
+    self->q_proj = linear_new(module, "q_proj", config.hidden, config.n_heads * config.head_dim);
+    self->k_proj = linear_new(module, "k_proj", config.hidden, config.n_kv_heads * config.head_dim);
+    self->v_proj = linear_new(module, "v_proj", config.hidden, config.n_kv_heads * config.head_dim);
+    self->o_proj = linear_new(module, "o_proj", config.n_heads * config.head_dim, config.hidden);
+    return sp_error() ? NULL : (sp_multihead *)module;
 }
 
 sp_cache *sp_multihead_cache_new(const sp_multihead *layer, int64_t batch, int64_t capacity) {
-    if (!spi_present(layer, "multihead: the layer")) return NULL;
-    sp_shape shape = SP_SHAPE(batch, layer->config.n_kv_heads, capacity, layer->config.head_dim);
-    return spi_cache_new(&layer->module, 2, (const sp_shape[]){shape, shape});
+    const fields *self = sp_layer_fields(layer, KIND);
+    if (!self) return NULL;
+    sp_shape shape = SP_SHAPE(batch, self->config.n_kv_heads, capacity, self->config.head_dim);
+    return sp_cache_new(layer, CACHE_PARTS, (const sp_shape[]){shape, shape});
+}
+
+// ---- The forward pass ----
+
+static bool check_call(const fields *self, const sp_tensor *x, sp_multihead_options options) {
+    if (!self || !sp_check_shape(x, "the input", SP_SHAPE(-1, -1, self->config.hidden))) return false;
+    if (options.context && options.cache) return sp_fail("a call takes a context or a cache, not both");
+    return !options.context ||
+           sp_check_shape(options.context, "the context", SP_SHAPE(sp_size(x, 0), -1, self->config.hidden));
 }
 
 sp_tensor *sp_multihead_forward_with(const sp_multihead *layer, sp_tensor *x, sp_multihead_options options) {
-    sp_scope scope = spi_scope_open_named("multihead");
-    if (!spi_present(layer, "the layer") || !spi_check_tokens(x, options.context, layer->config.hidden) ||
-        !spi_cache_check(options.cache, &layer->module, x, options.context)) {
-        return sp_scope_return(scope, NULL);
-    }
-    const sp_multihead_config *config = &layer->config;
+    sp_scope scope = sp_layer_scope_open(layer);
+    const fields *self = sp_layer_fields(layer, KIND);
+    if (!check_call(self, x, options)) return sp_scope_return(scope, NULL);
+    const sp_multihead_config *config = &self->config;
+
     // With the cast outside the projections, their gradients for x are summed in bf16, which halves the bytes.
-    sp_dtype dtype = spi_product_dtype(SP_TENSORS(x, sp_module_parameter(&layer->module, 0)));
-    sp_tensor *input = sp_cast(x, dtype), *context = options.context ? sp_cast(options.context, dtype) : input;
-    sp_tensor *projected[3];
-    spi_project(input, context, 3, (sp_linear *[]){layer->q_proj, layer->k_proj, layer->v_proj}, projected);
-    sp_tensor *q = spi_split_heads(projected[0], config->n_heads);
-    sp_tensor *k = spi_split_heads(projected[1], config->n_kv_heads);
-    sp_tensor *v = spi_split_heads(projected[2], config->n_kv_heads);
+    sp_linear *const projections[] = {self->q_proj, self->k_proj, self->v_proj};
+    sp_tensor *qkv[3];
+    sp_linear_forward_many(projections, options.context ? 1 : 3, sp_autocast(x), qkv);
+    if (options.context) sp_linear_forward_many(projections + 1, 2, sp_autocast(options.context), qkv + 1);
+    sp_tensor *q = sp_split_heads(qkv[0], config->n_heads);
+    sp_tensor *k = sp_split_heads(qkv[1], config->n_kv_heads);
+    sp_tensor *v = sp_split_heads(qkv[2], config->n_kv_heads);
     if (config->rope_base > 0) {
+        // Positions count from the first key, and the last query lines up with the last key.
         int64_t first_key = options.cache ? sp_cache_length(options.cache) : 0;
-        q = sp_rotary(q, config->head_dim, first_key + sp_size(context, 1) - sp_size(x, 1), config->rope_base);
+        q = sp_rotary(q, config->head_dim, first_key + sp_size(k, 2) - sp_size(q, 2), config->rope_base);
         k = sp_rotary(k, config->head_dim, first_key, config->rope_base);
     }
-    k = spi_cache_extend(options.cache, SPI_CACHED_K, k);
-    v = spi_cache_extend(options.cache, SPI_CACHED_V, v);
+    k = sp_cache_append(options.cache, layer, CACHED_K, k);
+    v = sp_cache_append(options.cache, layer, CACHED_V, v);
 
     sp_attention_options attention = sp_attention_options_defaults();
     attention.causal = config->causal;
     attention.mask = options.mask;
-    sp_tensor *out = sp_scope_return(
-        scope, sp_linear_forward(layer->o_proj, spi_merge_heads(sp_attention_with(q, k, v, attention))));
-    spi_cache_advance(options.cache, sp_size(x, 1));
+    sp_tensor *mixed = sp_merge_heads(sp_attention_with(q, k, v, attention));
+    sp_tensor *out = sp_scope_return(scope, sp_linear_forward(self->o_proj, mixed));
+    sp_cache_commit(options.cache);
     return out;
 }
 

@@ -16,6 +16,7 @@ spi_key_lists spi_fused_select(sp_dsa_options options) {
     sp_op *op = sp_op_begin("select_keys", NULL,
                             options.scores ? SP_TENSORS(options.scores) : SP_TENSORS(options.sq, options.sk));
     if (!op) return (spi_key_lists){0};
+    spi_note_arguments(options.causal);
     sp_tensor *scores = options.scores ? spi_rows_for_kernel(options.scores, dtype) : NULL;
     sp_tensor *sq = scores ? NULL : spi_rows_for_kernel(options.sq, dtype);
     sp_tensor *sk = scores ? NULL : spi_rows_for_kernel(options.sk, dtype);
@@ -63,6 +64,7 @@ static void sparse_backward(sp_op *op) {
 sp_tensor *spi_fused_sparse(const spi_heads *heads, spi_key_lists lists, sp_tensor *mean_weights) {
     sp_op *op = sp_op_begin("sparse_attention", sparse_backward, SP_TENSORS(heads->q, heads->k, heads->v, lists.index));
     if (!op) return NULL;
+    spi_note_arguments(heads->scale);
     sp_tensor *tensors[SPI_HEAD_TENSORS] = {heads->q, heads->k, heads->v};
     for (int i = SPI_Q; i <= SPI_V; i++) tensors[i] = spi_rows_for_kernel(tensors[i], heads->dtype);
     sp_dtype dtype = sp_dtype_of(tensors[SPI_Q]);
@@ -166,6 +168,11 @@ sp_tensor *spi_fused_selector_loss(const spi_heads *heads, sp_dsa_options option
     if (spi_sum_dtype(dtype) != sum_dtype) dtype = sum_dtype;  // the weights and the factors meet in one kernel
     sp_op *op = sp_op_begin("selector_loss", selector_loss_backward, SP_TENSORS(options.sq, options.sk));
     if (!op) return NULL;
+    spi_note_arguments(heads->scale, options.causal);
+    // The target comes from these, which get no gradient.
+    sp_op_add_input(op, sp_detach(heads->q));
+    sp_op_add_input(op, sp_detach(heads->k));
+    sp_op_add_input(op, lists.index);
     loss_parts parts = {.sq = spi_rows_for_kernel(options.sq, dtype),
                         .sk = spi_rows_for_kernel(options.sk, dtype),
                         .scale = heads->scale};

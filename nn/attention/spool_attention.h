@@ -77,6 +77,16 @@ typedef struct sp_cache sp_cache;
 int64_t sp_cache_length(const sp_cache *cache);
 bool sp_cache_truncate(sp_cache *cache, int64_t length);  // keeps the first `length` tokens, which it must hold
 
+// For an attention layer of your own, which appends to each part and then commits.
+// One part for each shape [batch, ..., capacity, width], on the device of the layer's first parameter and in the dtype
+// that sp_autocast gives that. The cache keeps the layer alive.
+sp_cache *sp_cache_new(const void *layer, int count, const sp_shape *shapes);
+// Writes x [batch, ..., N, width] after the tokens that the part holds, and returns a view of them all. With a NULL
+// cache it returns x.
+sp_tensor *sp_cache_append(sp_cache *cache, const void *layer, int part, sp_tensor *x);
+// Counts the appended tokens as held, unless an error is pending. Every part must have got as many. NULL does nothing.
+bool sp_cache_commit(sp_cache *cache);
+
 // ---- The DSA block ----
 //     n = attention_norm(x);  c = attention_norm(context), or n without a context
 //     x = x + o_proj(dsa(q_proj(n), k_proj(c), v_proj(c), q_score(detach n), k_score(detach c)))
@@ -90,7 +100,7 @@ typedef struct {
     double mlp_ratio;               // 4: the MLP is round(hidden * mlp_ratio) wide
     double layer_norm_eps;          // 1e-6
     bool causal;                    // false
-    // 0: no rotary positions. Otherwise they turn the tail of q and k, which must be even, and the second half of the
+    // 0: no rotary positions. Otherwise they rotate the tail of q and k, which must be even, and the second half of the
     // selector's factors, so score_dim must be a multiple of 4.
     double rope_base;
 } sp_dsa_config;
@@ -103,7 +113,8 @@ int64_t sp_dsa_config_numel(sp_dsa_config config);
 int64_t sp_dsa_config_macs_per_token(sp_dsa_config config, int64_t keys);  // of the forward pass
 // A JSON object of the fields. The text belongs to the current scope.
 const char *sp_dsa_config_to_json(sp_dsa_config config);
-// Missing fields take their defaults; an unknown field is an error. On failure *config stays as it was.
+// Missing fields take their defaults; an unknown field is an error, but for `block_i` and `executor`, which burn's DSA
+// block saves. On failure *config stays as it was.
 bool sp_dsa_config_from_json(const char *json, sp_dsa_config *config);
 
 typedef struct sp_dsa_block sp_dsa_block;
@@ -133,7 +144,8 @@ typedef struct {
     int64_t n_kv_heads;  // n_heads
     int64_t head_dim;    // hidden / n_heads
     bool causal;         // false
-    double rope_base;    // 0: no rotary positions. Otherwise they turn all of q and k, so head_dim must be even.
+    double rope_base;    // 0: no rotary positions. Otherwise they rotate all of q and k, so head_dim must be even.
+    bool bias;           // true: the four Linears have biases
 } sp_multihead_config;
 
 typedef struct {

@@ -192,7 +192,7 @@ static bool write_array(FILE *file, const void *context) {
 bool sp_npy_save(sp_tensor *x, const char *path) {
     // Synchronising reports a bad index that the GPU met earlier, while the old file is still there.
     if (!spi_present(x, "the tensor") || !spi_present(path, "the path") || !sp_synchronize()) return false;
-    sp_scope scope = spi_scope_open_named(path);
+    sp_scope scope = sp_scope_open_named(path);
     if (sp_dtype_of(x) == SP_BF16) x = sp_cast(sp_detach(x), SP_F32);
     bool saved = !sp_error() && spi_replace_file(path, write_array, &x);
     sp_scope_close(scope);

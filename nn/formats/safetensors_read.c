@@ -140,7 +140,7 @@ static bool check_layout(const stored_tensor *tensors, size_t count, int64_t dat
 // ---- The data ----
 
 static bool read_tensor(sp_archive *archive, const stored_tensor *tensor, FILE *file, int64_t data_start) {
-    sp_scope scope = spi_scope_open_named(tensor->name);
+    sp_scope scope = sp_scope_open_named(tensor->name);
     sp_tensor *x = spi_read_elements(file, data_start + tensor->begin, tensor->shape, tensor->type, false);
     bool done = sp_archive_add(archive, tensor->name, x);
     sp_scope_close(scope);
@@ -157,7 +157,7 @@ static bool read_tensors(sp_archive *archive, json_t *header, FILE *file, int64_
     json_t *entry;
     json_object_foreach(header, name, entry) {
         if (!ok || strcmp(name, SPI_METADATA_KEY) == 0) continue;
-        sp_scope scope = spi_scope_open_named(name);
+        sp_scope scope = sp_scope_open_named(name);
         tensors[count].name = name;
         ok = parse_tensor(entry, &tensors[count++]);
         sp_scope_close(scope);

@@ -65,8 +65,10 @@ static bool write_archive(FILE *file, const void *context) {
 
 bool sp_archive_save(const sp_archive *archive, const char *path) {
     // Synchronising reports a bad index that the GPU met earlier, while the old file is still there.
-    if (!spi_present(archive, "the archive") || !spi_present(path, "the path") || !sp_synchronize()) return false;
-    sp_scope scope = spi_scope_open_named(path);
+    if (!spi_present_object(archive, "an archive", "the archive") || !spi_present(path, "the path") ||
+        !sp_synchronize())
+        return false;
+    sp_scope scope = sp_scope_open_named(path);
     bool saved = !sp_error() && spi_replace_file(path, write_archive, archive);
     sp_scope_close(scope);
     return saved;

@@ -95,7 +95,7 @@ static FILE *open_regular_file(const char *path) {
 
 void *spi_read_file(const char *path, void *(*read)(FILE *file)) {
     if (!spi_present(path, "the path")) return NULL;
-    sp_scope scope = spi_scope_open_named(path);
+    sp_scope scope = sp_scope_open_named(path);
     FILE *file = !sp_error() && spi_check_outside_step("reading a file") ? open_regular_file(path) : NULL;
     const bool was_bypassing = spi_bypass_cache(true);
     void *object = file ? read(file) : NULL;
@@ -121,7 +121,7 @@ sp_tensor *spi_read_elements(FILE *file, int64_t offset, sp_shape shape, const s
     sp_scope scope = sp_scope_open();
     sp_use_device(SP_CPU);
     sp_tensor *x = sp_empty(shape, type->dtype);
-    char *data = sp_mutable_data(x);
+    char *data = spi_host_data(x);
     if (data && spi_read_bytes(file, offset, data, sp_numel(x) * type->bytes)) {
         if (big_endian) reverse_bytes(data, sp_numel(x), type->bytes);
         if (type->encoding != SPI_AS_IS) widen(data, sp_numel(x), type);

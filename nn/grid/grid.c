@@ -36,7 +36,7 @@ static bool check_input(const sp_tensor *x, const char *what, sp_device device) 
 }
 
 static bool check(const sp_grid_plan *plan, sp_tensor *q, sp_tensor *v, sp_tensor *state, sp_tensor *decay) {
-    if (!spi_present(plan, "the plan") || !spi_check_float(q, "q")) return false;
+    if (!spi_present_object(plan, "a grid plan", "the plan") || !spi_check_float(q, "q")) return false;
     const sp_device device = sp_device_of(q);
     return check_input(v, "v", device) && (!state || check_input(state, "the state", device)) &&
            (spi_present(decay, "decay") && (decay->is_number || check_input(decay, "decay", device))) &&
@@ -139,6 +139,7 @@ static sp_grid_result by_kernel(const sp_grid_plan *plan, sp_tensor *q, sp_tenso
     if (!op) return (sp_grid_result){NULL, NULL};
     sp_op_add_input(op, state);
     sp_tensor *inputs[] = {q, v, decay, state, spi_grid_table(plan, sp_current_device())};
+    sp_op_add_input(op, inputs[TABLE]);
     for (int i = Q; i <= STATE; i++) inputs[i] = for_kernel(inputs[i], spi_sum_dtype(dtype));
     if (sp_error()) return (sp_grid_result){sp_op_end(op, NULL), NULL};
 
@@ -164,7 +165,7 @@ static bool is_empty(const sp_tensor *q, const sp_tensor *v) { return sp_numel(q
 
 sp_executor_choice sp_grid_executor(const sp_grid_plan *plan, sp_tensor *q, sp_tensor *v, sp_tensor *state,
                                     sp_tensor *decay) {
-    sp_scope scope = spi_scope_open_named("grid_memory");
+    sp_scope scope = sp_scope_open_named("grid_memory");
     sp_executor_choice choice = {SP_REFERENCE, NULL};
     if (check(plan, q, v, state, decay))
         choice = is_empty(q, v) ? SPI_EMPTY_PROBLEM : spi_choose_executor(path_on(sp_device_of(q)));
@@ -177,7 +178,7 @@ sp_grid_result sp_grid_memory(const sp_grid_plan *plan, sp_tensor *q, sp_tensor 
     const sp_executor_choice choice = sp_grid_executor(plan, q, v, state, decay);
     if (!choice.reason) return (sp_grid_result){NULL, NULL};
     const bool fused = !is_empty(q, v) && spi_runs_fused("grid_memory", path_on(sp_device_of(q)));
-    sp_scope scope = fused ? sp_scope_open() : spi_scope_open_named("grid_memory");  // the node names itself
+    sp_scope scope = fused ? sp_scope_open() : sp_scope_open_named("grid_memory");  // the node names itself
     sp_use_device(sp_device_of(q));
     const sp_dtype dtype = result_dtype(q, v, state, decay);
     if (decay->is_number) decay = sp_full(SP_NO_AXES, sp_item(decay), spi_sum_dtype(dtype));

@@ -1,16 +1,16 @@
 // The layer around grid memory.
 #include <math.h>
 
-#include "nn/attention/heads.h"
 #include "nn/grid/grid.h"
 #include "nn/module.h"
 
-struct sp_grid_layer {
-    sp_module module;
+#define KIND "grid_layer"
+
+typedef struct {
     sp_grid_layer_config config;
     sp_linear *q_proj, *v_proj, *o_proj;
     sp_tensor *decay_logit;
-};
+} fields;
 
 sp_grid_layer_config sp_grid_layer_defaults(int64_t hidden) {
     return (sp_grid_layer_config){
@@ -31,40 +31,41 @@ static bool check_config(sp_grid_layer_config c) {
 static int64_t value_heads(sp_grid_layer_config c) { return c.shared_value ? 1 : c.n_heads; }
 
 sp_grid_layer *sp_grid_layer_new(sp_module *parent, const char *name, sp_grid_layer_config config) {
-    sp_scope scope = spi_scope_open_named("grid_layer");
-    sp_grid_layer *layer = check_config(config) ? spi_layer_new(parent, name, sizeof *layer) : NULL;
-    if (layer) {
-        sp_module *module = &layer->module;
-        layer->config = config;
-        layer->q_proj = sp_linear_new(module, "q_proj", config.hidden, config.n_heads * config.latent_dim);
-        layer->v_proj = sp_linear_new(module, "v_proj", config.hidden, value_heads(config) * config.value_dim);
-        layer->o_proj = sp_linear_new(module, "o_proj", config.n_heads * config.value_dim, config.hidden);
+    sp_scope scope = sp_scope_open_named(KIND);
+    sp_module *module = check_config(config) ? sp_layer_new(parent, name, KIND, sizeof(fields)) : NULL;
+    fields *self = sp_layer_fields(module, KIND);
+    if (self) {
+        self->config = config;
+        self->q_proj = sp_linear_new(module, "q_proj", config.hidden, config.n_heads * config.latent_dim);
+        self->v_proj = sp_linear_new(module, "v_proj", config.hidden, value_heads(config) * config.value_dim);
+        self->o_proj = sp_linear_new(module, "o_proj", config.n_heads * config.value_dim, config.hidden);
         const double logit = log(config.initial_decay / (1 - config.initial_decay));
-        layer->decay_logit = sp_module_add_parameter(
+        self->decay_logit = sp_module_add_parameter(
             module, "decay_logit", sp_full(SP_SHAPE(config.n_heads), logit, spi_current_settings()->dtype));
-        if (!parent) sp_keep(layer);
+        if (!parent) sp_keep(module);
     }
     sp_scope_close(scope);
-    return sp_error() ? NULL : layer;
+    return sp_error() ? NULL : (sp_grid_layer *)module;
 }
 
-static bool check_input(const sp_grid_layer *layer, const sp_grid_plan *plan, const sp_tensor *x) {
-    if (!spi_present(layer, "the layer") || !spi_present(plan, "the plan")) return false;
-    if (sp_ndim(x) == 3 && sp_size(x, 1) == plan->cells && sp_size(x, 2) == layer->config.hidden) return true;
+static bool check_input(const fields *self, const sp_grid_plan *plan, const sp_tensor *x) {
+    if (!self || !spi_present_object(plan, "a grid plan", "the plan")) return false;
+    if (sp_ndim(x) == 3 && sp_size(x, 1) == plan->cells && sp_size(x, 2) == self->config.hidden) return true;
     return sp_fail("x is %s: wanted [B, %" PRId64 ", %" PRId64 "], for the cells of the plan and hidden",
-                   SPI_SHAPE_TEXT(x), plan->cells, layer->config.hidden);
+                   SPI_SHAPE_TEXT(x), plan->cells, self->config.hidden);
 }
 
 sp_grid_result sp_grid_layer_forward(const sp_grid_layer *layer, const sp_grid_plan *plan, sp_tensor *x,
                                      sp_tensor *state) {
-    sp_scope scope = spi_composite_begin("grid_layer", x);
+    sp_scope scope = sp_layer_scope_open(layer);
+    const fields *self = sp_layer_fields(layer, KIND);
     sp_grid_result result = {NULL, NULL};
-    if (check_input(layer, plan, x)) {
-        const sp_grid_layer_config c = layer->config;
-        sp_tensor *q = sp_softmax(spi_split_heads(sp_linear_forward(layer->q_proj, x), c.n_heads), -1);
-        sp_tensor *v = spi_split_heads(sp_linear_forward(layer->v_proj, x), value_heads(c));
-        result = sp_grid_memory(plan, q, v, state, sp_sigmoid(layer->decay_logit));
-        result.out = sp_linear_forward(layer->o_proj, spi_merge_heads(result.out));
+    if (check_input(self, plan, x)) {
+        const sp_grid_layer_config c = self->config;
+        sp_tensor *q = sp_softmax(sp_split_heads(sp_linear_forward(self->q_proj, x), c.n_heads), -1);
+        sp_tensor *v = sp_split_heads(sp_linear_forward(self->v_proj, x), value_heads(c));
+        result = sp_grid_memory(plan, q, v, state, sp_sigmoid(self->decay_logit));
+        result.out = sp_linear_forward(self->o_proj, sp_merge_heads(result.out));
     }
     return spi_return_grid_result(scope, result);
 }

@@ -16,10 +16,14 @@ sp_tensor *spi_grid_table(const sp_grid_plan *plan, sp_device device) {
     if (!__atomic_load_n(slot, __ATOMIC_ACQUIRE)) {
         sp_scope scope = sp_scope_open();
         sp_use_device(device);
-        if (scope.id) spi_current_settings()->step = NULL;  // a step's first run, which is never captured, may do this
-        sp_tensor *copy = sp_to_device(plan->tables[SP_CPU], device), *none = NULL;
+        // It is no op, as only the first use makes it. That is in a step's first run at the latest, which is not
+        // captured.
+        const sp_tensor *table = plan->tables[SP_CPU];
+        sp_tensor *copy = sp_empty(sp_shape_of(table), SP_I32), *none = NULL;
+        if (copy) copy->storage->fingerprint = table->storage->serial;
         // Other threads share the copy, and their streams would not wait for it.
-        if (copy && sp_synchronize() &&
+        if (copy && spi_upload(device, copy->view.memory, spi_host_data(table), spi_bytes_of(table)) &&
+            spi_wait_for(device) &&
             __atomic_compare_exchange_n(slot, &none, copy, false, __ATOMIC_RELEASE, __ATOMIC_RELAXED)) {
             sp_retain(copy);
         }
@@ -35,7 +39,7 @@ static int32_t *part_of(const sp_grid_plan *plan, spi_table_part part) {
 // A plan of the current scope, whose table is all zeros.
 static sp_grid_plan *blank_plan(int64_t cells, int64_t edges) {
     if (edges > MOST_ITEMS) return sp_fail("%" PRId64 " edges: wanted at most %d", edges, MOST_ITEMS);
-    sp_grid_plan *plan = spi_own(spi_object_new(sizeof *plan, destroy_plan));
+    sp_grid_plan *plan = spi_own(spi_object_new("a grid plan", sizeof *plan, destroy_plan));
     if (!plan) return NULL;
     plan->cells = cells;
     plan->edges = edges;
@@ -117,7 +121,7 @@ static bool check_config(sp_grid_config c) {
 }
 
 sp_grid_plan *sp_grid_plan_new(sp_grid_config config) {
-    sp_scope scope = spi_scope_open_named("grid_plan");
+    sp_scope scope = sp_scope_open_named("grid_plan");
     sp_grid_plan *plan = check_config(config) ? blank_plan(config.height * config.width, count_edges(config)) : NULL;
     if (plan) {
         int32_t *sources = part_of(plan, SPI_SOURCES), *starts = part_of(plan, SPI_SOURCE_STARTS);
@@ -155,7 +159,7 @@ static bool copy_lists(sp_grid_plan *plan, const int64_t *starts, const int64_t 
 }
 
 sp_grid_plan *sp_grid_plan_new_from_lists(int64_t cells, const int64_t *starts, const int64_t *neighbours) {
-    sp_scope scope = spi_scope_open_named("grid_plan");
+    sp_scope scope = sp_scope_open_named("grid_plan");
     sp_grid_plan *plan = check_lists(cells, starts, neighbours) ? blank_plan(cells, starts[cells]) : NULL;
     return finish_plan(scope, plan && copy_lists(plan, starts, neighbours) ? plan : NULL);
 }

@@ -5,6 +5,7 @@
 #include "kernels/optimizer.h"
 #include "nn/module.h"
 #include "nn/optim/muon.h"
+#include "spool_modes.h"
 
 // One parameter and its state, which the state module holds.
 typedef struct {
@@ -29,7 +30,7 @@ static const sp_dtype parameter_dtypes[] = {SP_F32, SP_F64};
 
 // Makes their device the current one.
 static bool check_parameters(const sp_module *module) {
-    if (!spi_present(module, "the module")) return false;
+    if (!spi_present_object(module, "a module", "the module")) return false;
     for (int i = 0; i < sp_module_parameter_count(module); i++) {
         const spi_view *view = &sp_module_parameter(module, i)->view;
         const char *key = sp_module_parameter_key(module, i);
@@ -76,8 +77,8 @@ static sp_optimizer *finish_optimizer(sp_scope scope, sp_module *module, spk_upd
     sp_optimizer *optimizer = NULL;
     if (spi_check_real("rate", rate, 0) && spi_check_real("weight_decay", weight_decay, 0) &&
         check_parameters(module)) {
-        optimizer =
-            spi_object_new(sizeof *optimizer + (size_t)module->parameter_count * sizeof(member), destroy_optimizer);
+        optimizer = spi_object_new("an optimiser", sizeof *optimizer + (size_t)module->parameter_count * sizeof(member),
+                                   destroy_optimizer);
     }
     if (optimizer) {
         optimizer->rule = rule;
@@ -104,7 +105,7 @@ sp_adamw_config sp_adamw_defaults(double rate) {
 }
 
 sp_optimizer *sp_adamw_new(sp_module *module, sp_adamw_config config) {
-    sp_scope scope = spi_scope_open_named("adamw");
+    sp_scope scope = sp_scope_open_named("adamw");
     check_fraction("beta1", config.beta1);
     check_fraction("beta2", config.beta2);
     spi_check_real("eps", config.eps, 0);
@@ -115,7 +116,7 @@ sp_optimizer *sp_adamw_new(sp_module *module, sp_adamw_config config) {
 sp_sgd_config sp_sgd_defaults(double rate) { return (sp_sgd_config){.rate = rate}; }
 
 sp_optimizer *sp_sgd_new(sp_module *module, sp_sgd_config config) {
-    sp_scope scope = spi_scope_open_named("sgd");
+    sp_scope scope = sp_scope_open_named("sgd");
     spi_check_real("momentum", config.momentum, 0);
     if (config.nesterov && config.momentum == 0) sp_fail("nesterov needs a momentum above 0");
     spk_update_rule rule = {.nesterov = config.nesterov, .beta1 = config.momentum};
@@ -153,7 +154,7 @@ static sp_tensor **muon_updates(const sp_optimizer *optimizer, bool mixed) {
     for (int i = 0; i < optimizer->count; i++) updates[i] = NULL;
     for (int first = 0; first < optimizer->count && !sp_error(); first++) {
         const sp_tensor *like = optimizer->members[first].value;
-        if (!optimizer->members[first].muon || updates[first]) continue;
+        if (!optimizer->members[first].muon || updates[first] || !live_grad(like)) continue;
         int count = 0;
         for (int i = first; i < optimizer->count; i++) {
             const member *m = &optimizer->members[i];
@@ -162,7 +163,6 @@ static sp_tensor **muon_updates(const sp_optimizer *optimizer, bool mixed) {
                 continue;
             gradients[count] = live_grad(m->value), momenta[count] = m->first_moment, positions[count++] = i;
         }
-        if (!count) continue;
         sp_tensor *found =
             spi_muon_updates((sp_tensors){count, gradients}, (sp_tensors){count, momenta}, optimizer->rule.beta1,
                              mixed && like->view.dtype == SP_F32 ? SP_BF16 : like->view.dtype);
@@ -172,7 +172,7 @@ static sp_tensor **muon_updates(const sp_optimizer *optimizer, bool mixed) {
 }
 
 bool sp_optimizer_step(sp_optimizer *optimizer) {
-    if (!spi_present(optimizer, "optimizer_step: the optimiser")) return false;
+    if (!spi_present_object(optimizer, "an optimiser", "optimizer_step: the optimiser")) return false;
     bool mixed = spi_current_settings()->mixed_precision && spi_holds_dtype(optimizer->device, SP_BF16);
     sp_op *op = sp_op_begin("optimizer_step", NULL, SP_TENSORS(optimizer->rate));
     if (!op) return false;
@@ -200,9 +200,9 @@ bool sp_optimizer_step(sp_optimizer *optimizer) {
 }
 
 bool sp_optimizer_set_rate(sp_optimizer *optimizer, double rate) {
-    sp_scope scope = spi_scope_open_named("optimizer_set_rate");
+    sp_scope scope = sp_scope_open_named("optimizer_set_rate");
     spi_check_outside_step("setting the rate");
-    if (spi_present(optimizer, "the optimiser") && spi_check_real("the rate", rate, 0))
+    if (spi_present_object(optimizer, "an optimiser", "the optimiser") && spi_check_real("the rate", rate, 0))
         sp_copy_into(optimizer->rate, sp_number(rate));
     sp_scope_close(scope);
     return !sp_error();
@@ -210,16 +210,15 @@ bool sp_optimizer_set_rate(sp_optimizer *optimizer, double rate) {
 
 // The parameter's member, to change; NULL on failure.
 static member *member_to_tune(sp_optimizer *optimizer, const sp_tensor *parameter) {
-    for (int i = 0; spi_present(optimizer, "the optimiser") && i < optimizer->count; i++) {
-        if (optimizer->members[i].value != parameter) continue;
-        spi_steps_must_capture_again("tuning an optimiser");
-        return sp_error() ? NULL : &optimizer->members[i];
-    }
-    return sp_fail("the tensor is none of this optimiser's parameters");
+    if (!spi_present_object(optimizer, "an optimiser", "the optimiser")) return NULL;
+    int position = spi_parameter_position(optimizer->module, parameter);
+    if (position < 0 || position >= optimizer->count)
+        return sp_fail("the tensor is none of this optimiser's parameters");
+    return sp_invalidate_steps("tuning an optimiser") ? &optimizer->members[position] : NULL;
 }
 
 bool sp_optimizer_tune(sp_optimizer *optimizer, const sp_tensor *parameter, double rate_scale, double weight_decay) {
-    sp_scope scope = spi_scope_open_named("optimizer_tune");
+    sp_scope scope = sp_scope_open_named("optimizer_tune");
     spi_check_real("rate_scale", rate_scale, 0);
     spi_check_real("weight_decay", weight_decay, 0);
     member *m = member_to_tune(optimizer, parameter);
@@ -229,7 +228,7 @@ bool sp_optimizer_tune(sp_optimizer *optimizer, const sp_tensor *parameter, doub
 }
 
 bool sp_optimizer_use_muon(sp_optimizer *optimizer, const sp_tensor *matrix) {
-    sp_scope scope = spi_scope_open_named("optimizer_use_muon");
+    sp_scope scope = sp_scope_open_named("optimizer_use_muon");
     member *m = member_to_tune(optimizer, matrix);
     if (m && !optimizer->rule.adamw) sp_fail("the optimiser is not AdamW");
     if (m && sp_ndim(matrix) != 2) sp_fail("%s is %s, and no matrix", m->key, SPI_SHAPE_TEXT(matrix));
@@ -239,7 +238,7 @@ bool sp_optimizer_use_muon(sp_optimizer *optimizer, const sp_tensor *matrix) {
 }
 
 sp_module *sp_optimizer_state(sp_optimizer *optimizer) {
-    return spi_present(optimizer, "optimizer_state: the optimiser") ? optimizer->state : NULL;
+    return spi_present_object(optimizer, "an optimiser", "optimizer_state: the optimiser") ? optimizer->state : NULL;
 }
 
 // ---- Clipping ----

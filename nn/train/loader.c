@@ -30,7 +30,7 @@ static sp_loader *make_loader(int64_t rows, sp_loader_config config) {
     if (config.drop_last && step_rows > rows)
         return sp_fail("drop_last leaves no step: one takes %" PRId64 " rows, but there are %" PRId64, step_rows, rows);
 
-    sp_loader *loader = spi_object_new(sizeof *loader, destroy_loader);
+    sp_loader *loader = spi_object_new("a loader", sizeof *loader, destroy_loader);
     if (!loader || !spi_own(loader)) return NULL;
     loader->config = config;
     loader->rows = rows;
@@ -42,7 +42,7 @@ static sp_loader *make_loader(int64_t rows, sp_loader_config config) {
 }
 
 sp_loader *sp_loader_new(int64_t rows, sp_loader_config config) {
-    sp_scope scope = spi_scope_open_named("loader_new");
+    sp_scope scope = sp_scope_open_named("loader_new");
     sp_loader *loader = make_loader(rows, config);
     sp_keep(loader);
     sp_scope_close(scope);
@@ -50,7 +50,7 @@ sp_loader *sp_loader_new(int64_t rows, sp_loader_config config) {
 }
 
 int64_t sp_loader_epoch_steps(const sp_loader *loader) {
-    return spi_present(loader, "the loader") ? loader->epoch_steps : 0;
+    return spi_present_object(loader, "a loader", "the loader") ? loader->epoch_steps : 0;
 }
 
 // Fisher and Yates's shuffle. Its draws count down from the top, so they never meet the thread's own under one seed.
@@ -80,8 +80,8 @@ static sp_tensor *rows_at(sp_loader *loader, int64_t step) {
 }
 
 static sp_tensor *take_batch(sp_loader *loader, sp_tensor *data, int64_t step) {
-    if (!spi_present(loader, "the loader") || !spi_present(data, "the data") || !spi_check_count("step", step, 0) ||
-        !spi_check_outside_step("taking a batch"))
+    if (!spi_present_object(loader, "a loader", "the loader") || !spi_present(data, "the data") ||
+        !spi_check_count("step", step, 0) || !spi_check_outside_step("taking a batch"))
         return NULL;
     if (!sp_ndim(data) || sp_size(data, 0) != loader->rows)
         return sp_fail("the data is %s, but the loader has %" PRId64 " rows", SPI_SHAPE_TEXT(data), loader->rows);
@@ -90,6 +90,6 @@ static sp_tensor *take_batch(sp_loader *loader, sp_tensor *data, int64_t step) {
 }
 
 sp_tensor *sp_loader_batch(sp_loader *loader, sp_tensor *data, int64_t step) {
-    sp_scope scope = spi_scope_open_named("loader_batch");
+    sp_scope scope = sp_scope_open_named("loader_batch");
     return sp_scope_return(scope, take_batch(loader, data, step));
 }

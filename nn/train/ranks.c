@@ -55,7 +55,7 @@ static void join(int launched, double timeout_seconds) {
 }
 
 bool sp_ranks_start(double timeout_seconds) {
-    sp_scope scope = spi_scope_open_named("ranks_start");
+    sp_scope scope = sp_scope_open_named("ranks_start");
     int launched = launched_count();
     if (!(timeout_seconds > 0)) sp_fail("the timeout is %g, but must be above 0", timeout_seconds);
     if (job.joined || job.finished) sp_fail("a process joins a job only once");
@@ -67,7 +67,7 @@ bool sp_ranks_start(double timeout_seconds) {
 }
 
 bool sp_ranks_finish(void) {
-    sp_scope scope = spi_scope_open_named("ranks_finish");
+    sp_scope scope = sp_scope_open_named("ranks_finish");
     if (job.joined && !sp_error() && sp_synchronize() && spi_collective_begin()) {
         spk_hosts->close();
         job.finished = spi_collective_end();
@@ -171,8 +171,8 @@ static void broadcast_tensor(sp_tensor *x) {
 }
 
 bool sp_ranks_broadcast(sp_module *module) {
-    sp_scope scope = spi_scope_open_named("ranks_broadcast");
-    if (spi_present(module, "the module") && spi_check_outside_step("a broadcast") && job.joined &&
+    sp_scope scope = sp_scope_open_named("ranks_broadcast");
+    if (spi_present_object(module, "a module", "the module") && spi_check_outside_step("a broadcast") && job.joined &&
         spi_collective_begin()) {
         int64_t others = count_other_layouts(module);
         for (int i = 0; i < module->entry_count && !others && !sp_error(); i++) {

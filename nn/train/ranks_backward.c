@@ -181,15 +181,16 @@ static void exchange_gradients(exchange *e, sp_tensor *loss) {
     sp_use_device(e->device);
     sp_use_grad(false);
     e->communicator = spi_ranks_communicator(e->device);
-    if (!e->communicator) spi_step_forbid_capture(spi_current_settings()->step);
+    if (!e->communicator) spi_activity()->host_detours++;
     backward_with_hooks(e, loss);
     complete_sums(e);
     for (int i = 0; i < e->bucket_count && !sp_error(); i++) adopt_means(e, &e->buckets[i]);
 }
 
 bool sp_ranks_backward(sp_module *module, sp_tensor *loss) {
-    if (!spi_present(module, "ranks_backward: the module") || !spi_ranks_have_joined()) return sp_backward(loss);
-    sp_scope scope = spi_scope_open_named("ranks_backward");
+    if (!spi_present_object(module, "a module", "ranks_backward: the module") || !spi_ranks_have_joined())
+        return sp_backward(loss);
+    sp_scope scope = sp_scope_open_named("ranks_backward");
     exchange e = {0};
     if (plan(&e, module) && spi_collective_begin()) {
         exchange_gradients(&e, loss);

@@ -20,8 +20,8 @@ static const char *rank_key(int rank, const char *key) {
 }
 
 static bool check_arguments(const sp_archive *archive, const sp_run *run) {
-    return spi_present(archive, "the archive") && spi_present(run, "the run") &&
-           spi_present(run->model, "the run's model");
+    return spi_present_object(archive, "an archive", "the archive") && spi_present(run, "the run") &&
+           spi_present_object(run->model, "a module", "the run's model");
 }
 
 // ---- Saving ----
@@ -36,7 +36,7 @@ static void add_from_each_rank(sp_archive *archive, const char *key, sp_tensor *
 }
 
 bool sp_archive_add_run(sp_archive *archive, const sp_run *run) {
-    sp_scope scope = spi_scope_open_named("archive_add_run");
+    sp_scope scope = sp_scope_open_named("archive_add_run");
     // Each rank first hears of its GPU's faults, so that rank 0 saves nothing after one.
     if (check_arguments(archive, run) && sp_synchronize()) {
         sp_use_device(SP_CPU);
@@ -103,7 +103,7 @@ bool sp_archive_restore_run(const sp_archive *archive, sp_run *run) {
 bool sp_run_load(sp_run *run, const char *path) {
     sp_scope scope = sp_scope_open();
     const sp_archive *archive = spi_present(run, "the run") ? sp_archive_load(path) : NULL;
-    if (archive) spi_scope_open_named(path);
+    if (archive) sp_scope_open_named(path);
     bool loaded = sp_archive_restore_run(archive, run);
     sp_scope_close(scope);
     return loaded;

@@ -26,7 +26,7 @@ int fail_each_allocation(void (*work)(void *context), void (*recover)(void *cont
         work(context);
         spi_allocation_fails = NULL;
         bool same_settings = after->device == before.device && after->dtype == before.dtype &&
-                             after->no_gradients == before.no_gradients && !after->step && !after->region &&
+                             after->no_gradients == before.no_gradients && !after->step && !after->layer &&
                              after->mixed_precision == before.mixed_precision;
         sp_scope_close(scope);
         if (plan.countdown > 0) {

@@ -27,7 +27,7 @@ const char *scratch_path(const char *name) {
         const char *parent = getenv("TMPDIR");
         snprintf(folder, sizeof folder, "%s/spool-test-XXXXXX", parent ? parent : "/tmp");
         ck_assert_ptr_nonnull(mkdtemp(folder));
-        spi_own(spi_object_new(sizeof(spi_object), remove_folder));
+        spi_own(spi_object_new("a folder", sizeof(spi_object), remove_folder));
     }
     spi_text *path = spi_text_new();
     spi_text_append(path, "%s/%s", folder, name);

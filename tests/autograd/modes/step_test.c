@@ -175,58 +175,10 @@ START_TEST(gradients_do_not_enter_a_step) {
 }
 END_TEST
 
-// ---- Recomputing ----
-
-typedef struct {
-    sp_tensor *offset;
-    int depth;
-    bool nests;
-} chain;
-
-static void sines(sp_tensor *const *inputs, sp_tensor **outputs, void *context) {
-    static chain inner;
-    const chain *c = context;
-    outputs[0] = sp_add(inputs[0], c->offset);
-    for (int i = 0; i < c->depth; i++) outputs[0] = sp_sin(outputs[0]);
-    if (c->nests) inner = (chain){c->offset, c->depth, false};
-    if (c->nests) sp_recompute(sines, SP_TENSORS(outputs[0]), 1, outputs, &inner);
-}
-
-static sp_tensor *recomputed_sines(sp_tensor *const *inputs, void *context) {
-    sp_tensor *out = NULL;
-    sp_recompute(sines, SP_TENSORS(inputs[0]), 1, &out, context);
-    return out;
-}
-
-START_TEST(recomputing_keeps_no_activations) {
-    sp_tensor *x = leaf_copy(sp_randn(SP_SHAPE(1000)));
-    chain c = {sp_ones(SP_NO_AXES), 20, false};
-    size_t before = sp_live_bytes(sp_current_device());
-    sp_tensor *out = recomputed_sines(&x, &c);
-    ck_assert_uint_eq(sp_live_bytes(sp_current_device()), before + 4000);
-    ck_assert(sp_backward_from(SP_TENSORS(out), SP_TENSORS(out)));
-    ck_assert_uint_eq(sp_live_bytes(sp_current_device()), before + 8000);  // and the gradient
-    c = (chain){c.offset, 2, true};
-    ck_assert_msg(sp_check_grad(recomputed_sines, SP_TENSORS(sp_randn(SP_SHAPE(3))), &c), "%s", sp_error());
-}
-END_TEST
-
-START_TEST(a_function_that_would_recompute_differently_is_refused) {
-    sp_tensor *x = leaf_copy(sp_randn(SP_SHAPE(1)));
-    chain c = {sp_ones(SP_NO_AXES), 2, false};
-    sp_tensor *out = recomputed_sines(&x, &c);
-    if (_i) c.depth++;
-    if (!_i) sp_copy_into(c.offset, sp_number(2));  // which no op saved
-    assert_refused(sp_backward(out), _i ? "ran other ops" : "has since been written");
-}
-END_TEST
-
 void add_tests(void) {
     add_device_test(steps_and_recomputing_train_as_plain_calls_do, 6);
     add_device_test(a_replay_reports_a_bad_index_and_changes_no_weight, 1);
     add_device_test(what_a_replay_would_leave_out_is_refused, 8);
     add_device_test(a_reset_step_sees_a_changed_number, 1);
     add_device_test(gradients_do_not_enter_a_step, 1);
-    add_device_test(recomputing_keeps_no_activations, 1);
-    add_device_test(a_function_that_would_recompute_differently_is_refused, 2);
 }

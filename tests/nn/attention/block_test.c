@@ -168,7 +168,7 @@ START_TEST(the_multihead_layer_follows_its_formula) {
     sp_tensor *attended = sp_attention_with(q, k, heads_of(apply(m, "v_proj", c), 2), options);
     assert_close(got, apply(m, "o_proj", sp_reshape(sp_transpose(attended, 1, 2), SP_SHAPE(BATCH, 3, HIDDEN))), 1e-12);
     assert_refused(sp_multihead_new(NULL, "a", sp_multihead_defaults(3, 4)), "head_dim is 0");
-    assert_refused(sp_multihead_forward(layer, sp_slice(x, 2, 0, 5)), "not [B, N, 16]");
+    assert_refused(sp_multihead_forward(layer, sp_slice(x, 2, 0, 5)), "must be [-1, -1, 16]");
 }
 END_TEST
 

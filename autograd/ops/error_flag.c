@@ -1,4 +1,4 @@
-// Finding values that are not finite: the guard that a training step runs, and the search for a NaN's origin.
+// The device's error flag as a tensor, and the guard that sets it for values that are not finite.
 #include "autograd/ops/operands.h"
 
 sp_tensor *spi_device_error_flag(void) {
@@ -18,12 +18,4 @@ bool sp_check_finite(sp_tensor *x, const char *what) {
     spi_store(flag, sp_where(is_first, sp_integer(spi_not_finite_code(what)), flag), false);
     if (spi_op_close(op)) spi_after_checking_kernel(device);
     return !sp_error();
-}
-
-void spi_search_for_nan(sp_tensor *x, const char *what, int position) {
-    if (!x || !spi_is_float(x->view.dtype) || sp_error()) return;
-    sp_tensor *any = sp_any(sp_ne(x, x), SP_ALL_AXES);
-    bool found = false;
-    if (any && spi_download(any->view.device, &found, any->view.memory, 1) && found)
-        sp_fail("made a NaN in %s %d, which is %s", what, position, SPI_SHAPE_TEXT(x));
 }

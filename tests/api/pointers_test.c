@@ -1,7 +1,9 @@
-// Every public function, with each of its pointers in turn NULL and the other arguments sound, and then with all NULL.
+// Every public function, with each of its pointers in turn bad and the other arguments sound: NULL, an object of
+// another kind, no object at all, or an object whose scope has closed.
 #include <stdio.h>
 #include <string.h>
 
+#include "tensor/scope.h"
 #include "tests/api/calls.h"
 #include "tests/support/scratch.h"
 #include "tests/support/support.h"
@@ -15,11 +17,15 @@ static const char *const may_be_null[] = {
     "sp_grid_plan_new_from_lists: const int64_t *neighbours",
     // These do nothing, answer no, or pass the NULL on to a call that refuses it.
     "void *object", "sp_scope_return:", "sp_module_of:", "sp_make_shape:", "sp_requires_grad:", "sp_op_wants_grad:",
-    "sp_op_add_grad:", "sp_op_grad_buffer:", "sp_step_reset:", "sp_step_is_captured:"};
+    "sp_op_add_grad:", "sp_op_grad_buffer:", "sp_step_reset:", "sp_step_is_captured:", "sp_cache_commit:",
+    "sp_scope_open_named:", "sp_cache_append: sp_cache *"};
+
+typedef enum { NO_POINTER, OTHER_KIND, NO_OBJECT, DEAD_OBJECT, SLIPS } slip;
 
 static const char *function_name;
-static int null_position, position;  // among the pointers; -1 makes all of them NULL
-static char null_argument[200];
+static slip current_slip;
+static int bad_position, position;  // among the pointers; -1 makes all of them NULL
+static char bad_argument[200];      // empty if the slip does not apply to it
 
 static bool starts_with(const char *text, const char *start) { return strncmp(text, start, strlen(start)) == 0; }
 
@@ -32,6 +38,8 @@ static bool is_allowed(const char *argument) {
 }
 
 // ---- Sound arguments ----
+
+static sp_tensor *room[8];  // for outputs
 
 static sp_tensor *tensor(void) { return leaf_copy(sp_ones(SP_SHAPE(1, 1, 1))); }
 static sp_module *module(void) { return sp_module_of(sp_linear_new(NULL, "linear", 1, 1)); }
@@ -58,8 +66,10 @@ static void negate_into(sp_tensor *const *inputs, sp_tensor **outputs, void *con
 // What has no line here stays zero, which tests less but is never wrong.
 // clang-format off
 static void give_sound_argument(void *argument, const char *declaration) {
-    static sp_tensor *listed, *room[8];
+    static sp_tensor *listed;
     static sp_run run;
+    static sp_linear *linear;
+    static sp_shape shape = {3, {1, 1, 1}};
     static int64_t numbers[16];
     memset(room, 0, sizeof room);
     memset(numbers, 0, sizeof numbers);
@@ -67,8 +77,11 @@ static void give_sound_argument(void *argument, const char *declaration) {
     GIVE(int axis, 0) GIVE(int position, 0) GIVE(int input, 0) GIVE(int output, 0) GIVE(int count, 1) GIVE(int output_count, 1) GIVE(int ndim, 1)
     GIVE(int64_t *, &numbers[0]) GIVE(void *array, &numbers[0]) GIVE(void *attributes, &numbers[0])
     GIVE(bool *, &numbers[0]) GIVE(sp_dsa_config *, &numbers[0])
+    GIVE(sp_shape *, &shape) GIVE(int part, 0) GIVE(char *kind, &"linear"[0])
     GIVE(int64_t, (int64_t)1) GIVE(double, 0.5) GIVE(sp_shape, SP_SHAPE(1)) GIVE(sp_scope, sp_scope_open())
     GIVE(char *path, scratch_path("file")) GIVE(char *json, &"{\"hidden\": 1}"[0]) GIVE(char *, &"weight"[0])
+    GIVE(sp_linear *const *, (linear = (sp_linear *)module(), &linear)) GIVE(sp_tensor *(*activation), &sp_relu)
+    GIVE(void *layer, module()) GIVE(sp_step *, sp_step_new(do_nothing, NULL))
     GIVE(sp_tensor **, &room[0]) GIVE(sp_tensors, (listed = tensor(), (sp_tensors){1, &listed}))
     GIVE(sp_tensor *(*function), &negate) GIVE(sp_recomputed_function, &negate_into) GIVE(void (*function), &do_nothing)
     GIVE(sp_tensor *, tensor())
@@ -92,31 +105,75 @@ static void give_sound_argument(void *argument, const char *declaration) {
 }
 // clang-format on
 
+// ---- Bad arguments ----
+
+static bool takes_an_object(const char *declaration) {
+    if (starts_with(declaration, "const ")) declaration += strlen("const ");
+    const char *const plain[] = {"sp_run *", "sp_shape *", "sp_dsa_config *", "sp_recomputed_function *"};
+    for (size_t i = 0; i < sizeof plain / sizeof *plain; i++) {
+        if (starts_with(declaration, plain[i])) return false;
+    }
+    if (strcmp(function_name, "sp_op_add_grad") == 0 && starts_with(declaration, "sp_tensor"))
+        return false;  // no op wants it
+    if (starts_with(declaration, "void *object") || strcmp(function_name, "sp_scope_return") == 0)
+        return current_slip != OTHER_KIND;
+    bool is_list = strchr(declaration, '*') != strrchr(declaration, '*') || strchr(declaration, '(');
+    return starts_with(declaration, "void *layer") || (starts_with(declaration, "sp_") && !is_list);
+}
+
+// Whatever is read from it as a pointer, a size or a dtype is wild.
+static void *bad_object(void) {
+    enum { SIZE = 4096 };
+    spi_object *object = spi_object_new("a decoy", SIZE, NULL);
+    memset(object + 1, 0x7f, SIZE - sizeof *object);
+    spi_own(object);
+    if (current_slip == OTHER_KIND) return object;
+    if (current_slip == NO_OBJECT) return object + 1;
+    sp_scope scope = sp_scope_open();
+    void *dead = tensor();
+    sp_scope_close(scope);
+    return dead;
+}
+
 void give_argument(void *argument, size_t size, const char *declaration) {
     memset(argument, 0, size);
-    bool is_pointer = strchr(declaration, '*') || starts_with(declaration, "sp_tensors");
-    if (!is_pointer || (null_position >= 0 && position++ != null_position)) {
+    bool is_list = starts_with(declaration, "sp_tensors"), is_pointer = is_list || strchr(declaration, '*');
+    bool is_bad = is_pointer && (bad_position < 0 || position++ == bad_position);
+    if (!is_bad || (current_slip != NO_POINTER && !takes_an_object(declaration))) {
         give_sound_argument(argument, declaration);
         ck_assert_msg(!sp_error(), "%s: %s", declaration, sp_error());
-    } else {
-        if (starts_with(declaration, "sp_tensors")) ((sp_tensors *)argument)->count = 1;
-        snprintf(null_argument, sizeof null_argument, "%s: %s", function_name, declaration);
+        return;
     }
+    static void *bad;
+    bad = current_slip == NO_POINTER ? NULL : bad_object();
+    if (is_list) *(sp_tensors *)argument = (sp_tensors){1, bad ? (sp_tensor **)&bad : NULL};
+    if (!is_list) memcpy(argument, &bad, sizeof bad);
+    snprintf(bad_argument, sizeof bad_argument, "%s: %s", function_name, declaration);
 }
 
 // ---- The test ----
 
-START_TEST(null_is_an_error_and_no_crash) {
-    function_name = public_calls[_i].name;
-    for (null_position = -1; null_position < public_calls[_i].pointer_count; null_position++) {
+START_TEST(a_bad_pointer_is_an_error_and_no_crash) {
+    const public_call *function = &public_calls[_i / SLIPS];
+    function_name = function->name;
+    current_slip = _i % SLIPS;
+    spi_keeps_dead_objects = true;
+    for (bad_position = -(current_slip == NO_POINTER); bad_position < function->pointer_count; bad_position++) {
         sp_scope scope = sp_scope_open();
         position = 0;
-        public_calls[_i].call();
-        ck_assert_msg(sp_error() || is_allowed(null_argument), "%s was NULL, and there is no error", null_argument);
+        bad_argument[0] = '\0';
+        function->call();
+        if (current_slip == NO_POINTER) {
+            ck_assert_msg(sp_error() || is_allowed(bad_argument), "%s was NULL, and there is no error", bad_argument);
+        } else if (bad_argument[0]) {
+            ck_assert_msg(sp_error(), "%s was bad, and there is no error", bad_argument);
+        }
+        if (strcmp(function_name, "sp_swap_state") == 0) sp_release(room[0]);
+        room[0] = NULL;
         sp_clear_error();
         sp_scope_close(scope);
     }
 }
 END_TEST
 
-void add_tests(void) { add_cpu_test(null_is_an_error_and_no_crash, public_call_count); }
+void add_tests(void) { add_cpu_test(a_bad_pointer_is_an_error_and_no_crash, public_call_count * SLIPS); }
