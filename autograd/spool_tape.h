@@ -37,7 +37,7 @@ bool sp_backward_from(sp_tensors outputs, sp_tensors upstreams);
 sp_tensor *sp_detach(sp_tensor *x);
 
 // ---- Making an op ----
-// Every op of the library is made this way too:
+// The built-in ops record themselves this way too:
 //
 //     static void square_backward(sp_op *op) {
 //         sp_op_add_grad(op, 0, sp_mul(sp_op_upstream(op, 0), sp_mul_scalar(sp_op_saved(op, 0), 2)));

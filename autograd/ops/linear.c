@@ -112,7 +112,7 @@ static void multiply_all(sp_tensor *left, sp_tensor *const *weights, const linea
     if (gelu) spi_map(SPK_OP_gelu, gelu, outs[0], NULL);
 }
 
-static void apply(sp_tensor *x, linear_call call, sp_tensor **outputs) {
+static void record_linears(sp_tensor *x, linear_call call, sp_tensor **outputs) {
     sp_dtype dtype = spi_product_dtype(SP_TENSORS(x));
     for (int i = 0; i < call.count; i++) {
         dtype = spi_promote(dtype, spi_product_dtype(SP_TENSORS(x, call.linears[i].weight, call.linears[i].bias)));
@@ -150,20 +150,20 @@ static void apply(sp_tensor *x, linear_call call, sp_tensor **outputs) {
 }
 
 void spi_apply_linears(sp_tensor *x, int count, const spi_affine *linears, sp_tensor **outputs) {
-    apply(x, (linear_call){.count = count, .linears = linears}, outputs);
+    record_linears(x, (linear_call){.count = count, .linears = linears}, outputs);
 }
 
 sp_tensor *spi_apply_linear_onto(sp_tensor *residual, sp_tensor *x, spi_affine linear) {
     sp_tensor *out = NULL;
-    apply(x, (linear_call){1, &linear, .residual = residual}, &out);
+    record_linears(x, (linear_call){1, &linear, .residual = residual}, &out);
     return out;
 }
 
 sp_tensor *spi_apply_mlp_onto(sp_tensor *residual, sp_tensor *x, spi_affine first, spi_affine second) {
     sp_scope scope = sp_scope_open_named("mlp");
     sp_tensor *inner = NULL, *gelu = NULL, *out = NULL;
-    apply(x, (linear_call){1, &first, .gelu_of_output = &gelu}, &inner);
-    apply(inner, (linear_call){1, &second, residual, .gelu_of_x = gelu}, &out);
+    record_linears(x, (linear_call){1, &first, .gelu_of_output = &gelu}, &inner);
+    record_linears(inner, (linear_call){1, &second, residual, .gelu_of_x = gelu}, &out);
     return sp_scope_return(scope, out);
 }
 

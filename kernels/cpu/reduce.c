@@ -33,7 +33,7 @@ static void sum_columns(const real *x, int64_t rows, int64_t columns, int64_t st
     }
 }
 
-static void finish(real *out, total sum, double scale, bool accumulate) {
+static void store_sum(real *out, total sum, double scale, bool accumulate) {
     *out = (accumulate ? *out : 0) + (real)(REAL_DTYPE == SP_I64 ? sum : (total)(scale * (double)sum));
 }
 
@@ -57,12 +57,12 @@ static void sum(const spk_reduction *reduction, double scale, bool accumulate, s
             sum_columns((const real *)spi_address(reduction->x) + (outer * length + first) * inner + column,
                         spi_min(piece_length, length - first), columns, inner,
                         partial ? partial + piece * outputs + at : own);
-            for (int64_t c = 0; !partial && c < columns; c++) finish(out + at + c, own[c], scale, accumulate);
+            for (int64_t c = 0; !partial && c < columns; c++) store_sum(out + at + c, own[c], scale, accumulate);
         }
     }
     for (int64_t i = 0; partial && i < outputs; i++) {
         for (int64_t piece = 1; piece < pieces; piece++) partial[i] += partial[piece * outputs + i];
-        finish(out + i, partial[i], scale, accumulate);
+        store_sum(out + i, partial[i], scale, accumulate);
     }
 }
 

@@ -36,10 +36,10 @@ bool sp_module_save(const sp_module *module, const char *path) {
 
 // ---- Restoring: everything is matched, checked and cast before the first element is written ----
 
-typedef enum { MISSING, UNEXPECTED, OTHER_SHAPE, TIED_BUT_DIFFERENT, NOT_WRITABLE, FAULT_KINDS } fault_kind;
+typedef enum { MISSING, UNEXPECTED, OTHER_SHAPE, TIED_BUT_DIFFERENT, NOT_WRITABLE, MISMATCH_KINDS } mismatch_kind;
 
-static const char *const FAULT_TITLES[FAULT_KINDS] = {"missing", "unexpected", "of another shape",
-                                                      "tied in the module, but different here", "not writable"};
+static const char *const MISMATCH_TITLES[MISMATCH_KINDS] = {"missing", "unexpected", "of another shape",
+                                                            "tied in the module, but different here", "not writable"};
 enum { KEYS_SHOWN = 4 };  // of each kind
 
 typedef struct {
@@ -53,27 +53,27 @@ typedef struct {
     transfer *transfers;  // one for each entry of the module
     int count;
     bool *used;  // for each tensor of the archive
-    int fault_count[FAULT_KINDS];
-    spi_text *faults[FAULT_KINDS];
+    int mismatch_count[MISMATCH_KINDS];
+    spi_text *mismatches[MISMATCH_KINDS];
 } restoration;
 
-// Notes a faulty key, and returns the text to which details may be added; NULL once enough are listed.
-static spi_text *add_fault(restoration *work, fault_kind kind, const char *name) {
-    int earlier = work->fault_count[kind]++;
+// Notes a key that does not fit, and returns the text to which details may be added; NULL once enough are listed.
+static spi_text *add_mismatch(restoration *work, mismatch_kind kind, const char *name) {
+    int earlier = work->mismatch_count[kind]++;
     if (earlier >= KEYS_SHOWN) return NULL;
-    if (!earlier) work->faults[kind] = spi_text_new();
-    spi_text_append(work->faults[kind], "%s%.100s", earlier ? ", " : "", name);
-    return work->faults[kind];
+    if (!earlier) work->mismatches[kind] = spi_text_new();
+    spi_text_append(work->mismatches[kind], "%s%.100s", earlier ? ", " : "", name);
+    return work->mismatches[kind];
 }
 
-static void report_faults(const restoration *work) {
+static void report_mismatches(const restoration *work) {
     spi_text *report = NULL;
-    for (int kind = 0; kind < FAULT_KINDS; kind++) {
-        int count = work->fault_count[kind];
+    for (int kind = 0; kind < MISMATCH_KINDS; kind++) {
+        int count = work->mismatch_count[kind];
         if (!count || sp_error()) continue;
         spi_text_append(report, "; ");
         if (!report) report = spi_text_new();
-        spi_text_append(report, "%s: %s", FAULT_TITLES[kind], work->faults[kind]->characters);
+        spi_text_append(report, "%s: %s", MISMATCH_TITLES[kind], work->mismatches[kind]->characters);
         if (count > KEYS_SHOWN) spi_text_append(report, " and %d more", count - KEYS_SHOWN);
     }
     if (report && !sp_error()) sp_fail("the keys do not fit the module: %s", spi_text_result(report));
@@ -85,12 +85,12 @@ static void take_source(restoration *work, const transfer *entry, sp_tensor *sto
     sp_tensor *destination = entry->destination;
     bool fits = spi_same_shape(sp_shape_of(stored), sp_shape_of(destination));
     if (!fits) {
-        spi_text_append(add_fault(work, OTHER_SHAPE, entry->name), " is %s where the module has %s",
+        spi_text_append(add_mismatch(work, OTHER_SHAPE, entry->name), " is %s where the module has %s",
                         SPI_SHAPE_TEXT(stored), SPI_SHAPE_TEXT(destination));
         if (!first->source) first->source = destination;  // so that it does not count as missing too
         return;
     }
-    if (spi_write_obstacle(destination)) add_fault(work, NOT_WRITABLE, entry->name);
+    if (spi_write_obstacle(destination)) add_mismatch(work, NOT_WRITABLE, entry->name);
     // As plain bytes on the host, so that writing them needs no memory, and cannot fail halfway.
     sp_tensor *source = sp_contiguous(sp_to_device(sp_cast(stored, sp_dtype_of(destination)), SP_CPU));
     if (source && source->storage == destination->storage) source = sp_clone(source);
@@ -98,7 +98,7 @@ static void take_source(restoration *work, const transfer *entry, sp_tensor *sto
         first->source = source;
     } else if (source && first->source != destination &&
                memcmp(spi_host_data(first->source), spi_host_data(source), spi_bytes_of(source)) != 0) {
-        spi_text_append(add_fault(work, TIED_BUT_DIFFERENT, first->name), " and %.100s", entry->name);
+        spi_text_append(add_mismatch(work, TIED_BUT_DIFFERENT, first->name), " and %.100s", entry->name);
     }
 }
 
@@ -129,11 +129,11 @@ static void find_unmatched(restoration *work, const sp_archive *archive, sp_rest
                            const char *const *run_prefixes) {
     for (int i = 0; i < work->count && !options.allow_missing; i++) {
         const transfer *entry = &work->transfers[i];
-        if (entry->first == i && !entry->source) add_fault(work, MISSING, entry->name);
+        if (entry->first == i && !entry->source) add_mismatch(work, MISSING, entry->name);
     }
     for (int i = 0; i < archive->count && !options.allow_unexpected; i++) {
         const char *name = archive->tensors[i].name;
-        if (!work->used[i] && is_for_module(name, options.prefix, run_prefixes)) add_fault(work, UNEXPECTED, name);
+        if (!work->used[i] && is_for_module(name, options.prefix, run_prefixes)) add_mismatch(work, UNEXPECTED, name);
     }
 }
 
@@ -155,7 +155,7 @@ bool spi_archive_restore(const sp_archive *archive, sp_module *module, sp_restor
         match_keys(&work, archive, module, options.prefix);
         spi_bypass_cache(was_bypassing);
         if (!sp_error()) find_unmatched(&work, archive, options, run_prefixes);
-        report_faults(&work);
+        report_mismatches(&work);
         for (int i = 0; i < work.count && !sp_error(); i++) {
             sp_tensor *to = work.transfers[i].destination, *from = work.transfers[i].source;
             if (from) spi_upload(to->view.device, spi_memory_to_write(to), spi_host_data(from), spi_bytes_of(to));

@@ -37,7 +37,7 @@ static void add_from_each_rank(sp_archive *archive, const char *key, sp_tensor *
 
 bool sp_archive_add_run(sp_archive *archive, const sp_run *run) {
     sp_scope scope = sp_scope_open_named("archive_add_run");
-    // Each rank first hears of its GPU's faults, so that rank 0 saves nothing after one.
+    // Each rank first reads its GPU's error flag, so that rank 0 saves nothing after an error.
     if (check_arguments(archive, run) && sp_synchronize()) {
         sp_use_device(SP_CPU);
         sp_archive_add_module(archive, "", run->model);
