@@ -44,6 +44,11 @@ __device__ __forceinline__ void mbarrier_arrive_expecting(uint64_t &barrier, int
                  : "memory");
 }
 
+// Arrives once all of this thread's cp_async copies so far have landed, and does not wait for that.
+__device__ __forceinline__ void mbarrier_arrive_after_copies(uint64_t &barrier) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
+}
+
 // Waits until the current phase's number no longer has this parity. The first phase is number 0.
 __device__ __forceinline__ void mbarrier_wait(uint64_t &barrier, unsigned parity) {
     asm volatile(

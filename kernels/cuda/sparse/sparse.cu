@@ -3,7 +3,7 @@
 
 namespace {
 
-enum class Way { kGeneral, kGathered, kMasked };
+enum class Way { kGeneral, kGathered, kWide, kMasked };
 
 Way way_for(const spk_sparse_problem *problem) {
     if (problem->heads.q->dtype != SP_BF16) return Way::kGeneral;
@@ -11,13 +11,16 @@ Way way_for(const spk_sparse_problem *problem) {
     inputs.heads.out = nullptr;
     Sparse<bf16> p(inputs, nullptr);
     if (p.key_width % 8 || p.value_width % 8) return Way::kGeneral;
-    return masked_accepts(p) ? Way::kMasked : gathered_accepts(p) ? Way::kGathered : Way::kGeneral;
+    if (masked_accepts(p)) return Way::kMasked;
+    if (wide_accepts(p) && (!gathered_accepts(p) || getenv("WIDE"))) return Way::kWide;
+    return gathered_accepts(p) ? Way::kGathered : Way::kGeneral;
 }
 
 spk_path path(const spk_sparse_problem *problem) {
     switch (way_for(problem)) {
         case Way::kMasked: return {true, "masked tiles on the tensor cores"};
         case Way::kGathered: return {true, "gathered keys on the tensor cores"};
+        case Way::kWide: return {true, "wide gathered keys on the tensor cores (wgmma)"};
         default: return {true, "gathered keys without tensor cores"};
     }
 }
@@ -36,7 +39,7 @@ void forward(const spk_sparse_problem *problem, spi_memory mean_weights_memory) 
     float *means = static_cast<float *>(mean_weights);
     if (dtype == SP_F32) return general_forward<float>({*problem, log_sums}, means);
     Way way = way_for(problem);
-    auto run = way == Way::kMasked ? masked_forward : way == Way::kGathered ? gathered_forward : general_forward<bf16>;
+    auto run = way == Way::kMasked ? masked_forward : way == Way::kWide ? wide_forward : way == Way::kGathered ? gathered_forward : general_forward<bf16>;
     run({*problem, log_sums}, means);
 }
 
@@ -48,11 +51,13 @@ void backward(const spk_sparse_problem *problem, const spk_heads *gradients) {
         return general_backward<float>({*problem, spi_address(problem->saved)}, Heads<float>(*gradients));
     Way way = way_for(problem);
     auto run = way == Way::kMasked     ? masked_backward
-               : way == Way::kGathered ? gathered_backward
+               : way == Way::kWide ? wide_backward : way == Way::kGathered ? gathered_backward
                                        : general_backward<bf16>;
     run({*problem, spi_address(problem->saved)}, Heads<bf16>(*gradients));
 }
 
+bool joins_gradients(const spk_sparse_problem *problem) { return way_for(problem) == Way::kWide; }
+
 }  // namespace
 
-const spk_sparse_kernels spk_sparse_cuda = {path, saved_bytes, forward, backward};
+const spk_sparse_kernels spk_sparse_cuda = {path, saved_bytes, forward, backward, joins_gradients};

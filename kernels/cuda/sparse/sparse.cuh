@@ -1,4 +1,4 @@
-// A sparse attention problem as the CUDA kernels see it, and the three ways to run one.
+// A sparse attention problem as the CUDA kernels see it, and the four ways to run one.
 #pragma once
 #include "kernels/cuda/device/elements.cuh"
 #include "kernels/cuda/device/launch.cuh"
@@ -111,6 +111,11 @@ void general_backward(const Sparse<T> &problem, const Heads<T> &gradients);
 bool gathered_accepts(const Sparse<bf16> &problem);
 void gathered_forward(const Sparse<bf16> &problem, float *mean_weights);
 void gathered_backward(const Sparse<bf16> &problem, const Heads<bf16> &gradients);
+
+// The same with wgmma, for wide rows and many heads. Without `gradients.v`, dV is added to dK's first columns.
+bool wide_accepts(const Sparse<bf16> &problem);
+void wide_forward(const Sparse<bf16> &problem, float *mean_weights);
+void wide_backward(const Sparse<bf16> &problem, const Heads<bf16> &gradients);
 
 // bf16 on the tensor cores, over all the keys of a short context under a mask.
 bool masked_accepts(const Sparse<bf16> &problem);

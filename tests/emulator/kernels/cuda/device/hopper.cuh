@@ -19,6 +19,10 @@ inline uint32_t shared_address(const void *pointer) {
 void mbarrier_init(uint64_t &barrier, int arrivals);
 void mbarrier_arrive_expecting(uint64_t &barrier, int bytes);
 inline void mbarrier_arrive(uint64_t &barrier) { mbarrier_arrive_expecting(barrier, 0); }
+inline void mbarrier_arrive_after_copies(uint64_t &barrier) {
+    emulator::finish_copies(-1);  // the open group too
+    mbarrier_arrive(barrier);
+}
 void mbarrier_wait(uint64_t &barrier, unsigned parity);
 void named_barrier_sync(int id, int threads);
 void named_barrier_arrive(int id, int threads);

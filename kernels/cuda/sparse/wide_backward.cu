@@ -1,0 +1,268 @@
+// The backward pass over wide rows. A block takes one task, with three warpgroups:
+//   0  computes P, and half of dQ's columns
+//   1  computes dP and dS, and the other half
+//   2  adds dS^T Q and P^T dO to the keys' f32 sums, a panel at a time
+// Those atomics take twice as long as all the rest. So the first two can afford to gather for themselves, into the one
+// tile that fits beside Q and dO, while the third works through the step before.
+#include "kernels/cuda/sparse/sums.cuh"
+#include "kernels/cuda/sparse/wide.cuh"
+
+namespace wide {
+namespace {
+
+struct Shared {
+    Tile q, upstream, keys;
+    SwizzledTile<kGroupRows, kStep> factors;  // [head, key]: a step's P, and then its dS
+    float deltas[kGroupRows];
+    Ring<1> ring;  // of `factors`, which the other two warpgroups read
+
+    __device__ __forceinline__ void put(unsigned turn, const Operand &rows) {
+        ring.await_room(turn);
+#pragma unroll
+        for (int i = 0; i < kStep / 16; i++)
+            stmatrix_x4(factors.at(warp_first_row() + lane_id() % 16, 16 * i + lane_id() / 16 * 8), rows[i]);
+        fence_async_readers();
+        mbarrier_arrive(ring.written[0]);
+    }
+    template <bool Transposed>
+    __device__ __forceinline__ void take(unsigned turn, Operand &rows) {
+        ring.await_data(turn);
+        int lane = lane_id();
+#pragma unroll
+        for (int i = 0; i < kStep / 16; i++) {
+            if (Transposed)
+                ldmatrix_x4_trans(rows[i], factors.at(16 * i + lane / 16 * 8 + lane % 8, warp_first_row() + (lane & 8)));
+            else
+                ldmatrix_x4(rows[i], factors.at(warp_first_row() + lane % 16, 16 * i + lane / 16 * 8));
+        }
+        ring.release(turn);
+    }
+};
+
+__device__ __forceinline__ void sync_first_two() { named_barrier_sync(1, 2 * kGroupThreads); }
+
+// delta = rowsum(dO * O), by the first two warpgroups. Four lanes take a head.
+__device__ __forceinline__ void find_deltas(Shared &shared, const Problem &p, const Heads<bf16> &d, const QueryTask &task) {
+    int head = threadIdx.x / 4;
+    float delta = 0;
+    if (head < task.heads) {
+        const bf16 *out = p.out.row(task.batch, task.first_head + head, task.query);
+        const bf16 *upstream = d.out.row(task.batch, task.first_head + head, task.query);
+#pragma unroll 8
+        for (int c = threadIdx.x % 4 * 8; c < p.value_width; c += 32) {
+            Vector<uint32_t> a = vector_at<4>(reinterpret_cast<const uint32_t *>(out + c));
+            Vector<uint32_t> b = vector_at<4>(reinterpret_cast<const uint32_t *>(upstream + c));
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                delta += low_bf16(a.at[i]) * low_bf16(b.at[i]) + high_bf16(a.at[i]) * high_bf16(b.at[i]);
+        }
+    }
+    delta = warp_sum(delta, 4);
+    if (threadIdx.x % 4 == 0) shared.deltas[head] = delta;
+}
+
+template <int Group>
+__device__ __forceinline__ void sum_query_gradient(Shared &shared, const Problem &p, const Heads<bf16> &d,
+                                                   const QueryTask &task) {
+    KeyList list(p, task);
+    CopiedRows keys(list);
+    auto start_gather = [&](bool values) {
+        keys.start_keys(shared.keys, values ? p.v : p.k, task, values ? p.value_width : p.key_width,
+                        half_of(values ? p.value_panels : p.key_panels, 1 - Group));
+    };
+    auto await_gather = [&] {
+        cp_async_commit();
+        cp_async_wait<0>();
+        fence_async_readers();
+        sync_first_two();
+    };
+    if (Group == 0) CopiedRows(task).start_heads(shared.q, p.q, task, p.key_width, {0, p.key_panels});
+    if (Group == 1) CopiedRows(task).start_heads(shared.upstream, d.out, task, p.value_width, {0, p.value_panels});
+    start_gather(!p.latent);
+    SavedSoftmax softmax(p, task);
+    find_deltas(shared, p, d, task);
+
+    HeadSums<kMostPanels, 1 - Group> dq;
+    for (unsigned turn = 0;; turn += 2) {
+        bool last = list.is_last_step();
+        ListedKeys listed(list);
+        Sums dots;
+        auto find_dots = [&](const Tile &heads, int panels) {
+            for_elements(dots, [&](int n, int e) { dots[n][e] = 0; });
+            pin(dots);
+            start_dots(dots, heads, shared.keys, {0, panels});
+            await_product<0>(dots);
+        };
+        await_gather();
+        if (Group == 1) find_dots(shared.upstream, p.value_panels);
+        if (!p.latent) {
+            sync_first_two();
+            start_gather(false);
+            await_gather();
+        }
+        Operand factors;
+        if (Group == 0) {
+            find_dots(shared.q, p.key_panels);
+            softmax.apply(dots, listed);
+            round_to_operand(factors, dots);
+            shared.put(turn, factors);
+            shared.ring.await_data(turn);  // a wait tells only two turns apart
+            shared.take<false>(turn + 1, factors);
+        } else {
+            float deltas[2] = {shared.deltas[warp_first_row() + lane_row(0)], shared.deltas[warp_first_row() + lane_row(1)]};
+            shared.take<false>(turn, factors);
+            for_elements(dots, [&](int n, int e) {
+                dots[n][e] = dense::element_of(factors, n, e) * (dots[n][e] - deltas[e / 2]) * p.scale;
+            });
+            round_to_operand(factors, dots);
+            shared.put(turn + 1, factors);
+        }
+        list.advance();
+        keys = CopiedRows(list);
+        dq.add(factors, shared.keys);
+        if (last) break;
+        sync_first_two();
+        start_gather(!p.latent);
+    }
+    dq.store(d.q, task, p.key_width);
+}
+
+// Adds a warp's 16 keys to their rows of sums. Of each 32 columns, column 8j + 2t + e goes to place 16e + 4t + j, so
+// that a lane adds four side by side. Lanes of neighbouring keys trade halves, so that eight cover a cache line.
+template <int Variant, typename Add>
+__device__ __forceinline__ void add_to_keys(const Sums &sums, const int (&keys)[4], int pitch, int panel, Add add) {
+    bool odd = lane_id() & 4;
+#pragma unroll
+    for (int part = 0; part < kPanel / 32; part++) {
+        int column = panel * kPanel + 32 * part;
+        if (column >= pitch) break;
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            float terms[2][4];
+#pragma unroll
+            for (int j = 0; j < 4; j++) {
+                float left = sums[4 * part + j][2 * half], right = sums[4 * part + j][2 * half + 1];
+                if (Variant == 1) { terms[0][j] = left, terms[1][j] = right; continue; }
+                float traded = __shfl_xor_sync(kFullWarp, odd ? left : right, 4);
+                terms[0][j] = odd ? traded : left;
+                terms[1][j] = odd ? right : traded;
+            }
+#pragma unroll
+            for (int i = 0; i < 2; i++) {
+                int key = keys[2 * half + i];
+                int place = lane_id() % 8 * 4;
+                if (Variant == 1) key = odd ? keys[2 * half + 1] : keys[2 * half], place = lane_id() % 4 * 4 + 16 * i;
+                if (Variant == 2 && terms[i][0] != 12345.678f) continue;
+                if (key >= 0) add(unsigned(key) * pitch + column + place, terms[i]);
+            }
+        }
+    }
+}
+
+// Without sums for dV, it is added to dK's first columns.
+template <bool Floats, int Variant>
+__device__ __forceinline__ void sum_key_gradients(Shared &shared, const Problem &p, const KeyGradients<bf16> &totals,
+                                                  const QueryTask &task) {
+    KeyAdder<float> dk(totals.k), dv(totals.v);
+    int64_t first_row = totals.first_row(p, task);
+    bool joined = totals.value_pitch == 0;
+    KeyList list(p, task);
+    bool last = false;
+    for (unsigned turn = 0; !last; turn += 2, list.advance()) {
+        last = list.is_last_step();
+        int keys[4];
+#pragma unroll
+        for (int i = 0; i < 4; i++) keys[i] = list.at(warp_first_row() + (lane_row(i / 2) & ~1) + i % 2);
+        Operand weights;
+        shared.take<true>(turn, weights);
+        shared.ring.await_data(turn + 1);
+        // First the panels of dK, and then those of a separate dV.
+#pragma unroll 1
+        for (int n = 0; n < p.key_panels + (joined ? 0 : p.value_panels); n++) {
+            bool of_keys = n < p.key_panels;
+            int panel = of_keys ? n : n - p.key_panels;
+            Sums sums = {};
+            pin(sums);
+            if (of_keys) {
+                wgmma_begin();
+#pragma unroll
+                for (int head = 0; head < kGroupRows; head += 16)
+                    wgmma<true>(sums, shared.factors.descriptor(head, 0), shared.q.descriptor(head, 0) + panel * kPanelStep, true);
+                wgmma_commit();
+            }
+            if (!of_keys || (joined && panel < p.value_panels)) {
+                wgmma_begin();
+#pragma unroll
+                for (int head = 0; head < kGroupRows; head += 16)
+                    wgmma<true>(sums, weights[head / 16], shared.upstream.descriptor(head, 0) + panel * kPanelStep, true);
+                wgmma_commit();
+            }
+            await_product<0>(sums);
+            if (n == p.key_panels - 1) shared.ring.release(turn + 1);
+            int pitch = of_keys ? totals.key_pitch : totals.value_pitch;
+            float *floats = (of_keys ? totals.k.floats : totals.v.floats) + first_row * pitch;
+            add_to_keys<Variant>(sums, keys, pitch, panel, [&](unsigned at, const float (&terms)[4]) {
+                if (Floats) return red_add_f32x4(floats + at, terms[0], terms[1], terms[2], terms[3]);
+                of_keys ? dk.add(first_row * pitch + at, terms) : dv.add(first_row * pitch + at, terms);
+            });
+        }
+    }
+    if (!Floats) dk.finish(), dv.finish();
+}
+
+template <bool Floats, int Variant = 0>
+__global__ void __launch_bounds__(3 * kGroupThreads, 1)
+    backward_kernel(const __grid_constant__ Problem p, const __grid_constant__ Heads<bf16> d,
+                    const __grid_constant__ KeyGradients<bf16> totals) {
+    if (kHopperCode) {
+        Shared &shared = swizzle_aligned_shared<Shared>();
+        if (threadIdx.x == 0) shared.ring.init(kGroupThreads, 2 * kGroupWarps);
+        __syncthreads();
+        QueryTask task = QueryTask::numbered(p, kGroupRows, blockIdx.x);
+        int group = warp_index() / kGroupWarps;
+        if (group == 2) {
+            shrink_registers<80>();
+            sum_key_gradients<Floats, Variant>(shared, p, totals, task);
+        } else if (group == 0) {
+            grow_registers<224>();
+            sum_query_gradient<0>(shared, p, d, task);
+        } else {
+            grow_registers<200>();
+            sum_query_gradient<1>(shared, p, d, task);
+        }
+    }
+}
+
+// Puts the columns of the sums back in order. A warp takes a key, and a lane eight columns at a time.
+__global__ void store_key_gradient(Sparse<bf16> p, Rows<bf16> to, const float *sums, int pitch, int width) {
+    for (int64_t row = grid_thread() / 32; row < p.batches * p.kv_heads * p.keys; row += grid_threads() / 32) {
+        bf16 *gradient = to.row(row / p.keys / p.kv_heads, row / p.keys % p.kv_heads, row % p.keys);
+        for (int part = lane_id(); 8 * part < width; part += 32) {
+            float values[8];
+#pragma unroll
+            for (int i = 0; i < 8; i++) values[i] = sums[row * pitch + part / 4 * 32 + i % 2 * 16 + i / 2 * 4 + part % 4];
+            store_vector(gradient + 8 * part, values);
+        }
+    }
+}
+
+}  // namespace
+}  // namespace wide
+
+void wide_backward(const Sparse<bf16> &problem, const Heads<bf16> &d) {
+    using namespace wide;
+    Problem p(problem);
+    Sparse<bf16> summed = problem;
+    if (!d.v.data) summed.value_width = 0;
+    KeyGradients<bf16> totals(summed, ceil_div(p.group, kGroupRows));
+    auto sum = [&] {
+        auto kernel = totals.k.pass == Pass::kFloat ? backward_kernel<true> : backward_kernel<false>;
+        if (const char *v = getenv("VARIANT")) kernel = *v == '1' ? backward_kernel<true, 1> : *v == '2' ? backward_kernel<true, 2> : kernel;
+        return launch(kernel, unsigned(QueryTask::count(p, kGroupRows)), 3 * kGroupThreads, sizeof(Shared), p, d, totals);
+    };
+    auto store = [&](const Rows<bf16> &to, const float *sums, int pitch, int width) {
+        return launch(store_key_gradient, grid_for(p.batches * p.kv_heads * p.keys, 8), 256, 0, problem, to, sums, pitch, width);
+    };
+    if (totals.sum(sum) && store(d.k, totals.k.floats, totals.key_pitch, p.key_width) && d.v.data)
+        store(d.v, totals.v.floats, totals.value_pitch, p.value_width);
+}
