@@ -25,6 +25,8 @@ typedef struct spk_sparse_kernels {
     // On a GPU the problem has the forward pass's `out`: sum(dO O) spares a second gather of the keys. The CPU does
     // without it, and uses sum(P dP).
     void (*backward)(const spk_sparse_problem *problem, const spk_heads *gradients);
+    // May be NULL. Whether `backward` can do without gradients->v, and then adds dV to the first features of dK.
+    bool (*joins_gradients)(const spk_sparse_problem *problem);
 } spk_sparse_kernels;
 
 SPK_END

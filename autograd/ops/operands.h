@@ -25,6 +25,9 @@ static inline void spi_note_bytes(const void *bytes, size_t size) {
 #define spi_op_fail(op, ...) sp_op_end(op, sp_fail(__VA_ARGS__))
 // The backward function of an op that only moves, casts or broadcasts its input, all of which sp_op_add_grad undoes.
 void spi_pass_gradient(sp_op *op);
+// Whether the tape shows input `part` to be input `whole`, or a view of the start of its last axis. A gradient for
+// `part` then reaches the leaves just as well if it is added to that of `whole`.
+bool spi_is_first_features_of(const spi_edge *part, const spi_edge *whole);
 
 bool spi_check_float(const sp_tensor *x, const char *what);
 // As in PyTorch, a tensor without axes can be reduced, sorted, squeezed and transposed along axis 0 or -1.

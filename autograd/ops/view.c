@@ -148,6 +148,44 @@ sp_tensor *sp_slice(sp_tensor *x, int axis, int64_t start, int64_t stop) {
     return sp_slice_step(x, axis, start, stop, 1);
 }
 
+static bool is_same_input(const spi_edge *a, const spi_edge *b) {
+    return a->vertex && a->vertex == b->vertex && a->output == b->output;
+}
+
+static const sp_op *maker_of(const spi_edge *edge) {
+    return edge->vertex && !edge->vertex->is_leaf ? (const sp_op *)edge->vertex : NULL;
+}
+
+static int64_t features_of(const spi_edge *edge) {
+    return edge->shape.ndim ? edge->shape.size[edge->shape.ndim - 1] : -1;
+}
+
+// Whether two ops move the other axes in the same way, and leave the last alone.
+static bool move_axes_alike(const spi_edge *a, const spi_edge *b) {
+    const sp_op *of_a = maker_of(a), *of_b = maker_of(b);
+    if (!of_a || !of_b || of_a->backward != of_b->backward || a->shape.ndim == 0) return false;
+    if (of_a->backward == reshape_backward)
+        return features_of(a) == features_of(of_a->inputs) && features_of(b) == features_of(of_b->inputs);
+    if (of_a->backward != permute_backward) return false;
+    const sp_shape *axes = of_a->attributes;
+    return spi_same_shape(*axes, *(const sp_shape *)of_b->attributes) && axes->size[axes->ndim - 1] == axes->ndim - 1;
+}
+
+bool spi_is_first_features_of(const spi_edge *part, const spi_edge *whole) {
+    sp_shape widened = part->shape;
+    if (widened.ndim) widened.size[widened.ndim - 1] = features_of(whole);
+    if (!spi_same_shape(widened, whole->shape)) return false;
+    while (!is_same_input(part, whole) && move_axes_alike(part, whole)) {
+        part = maker_of(part)->inputs;
+        whole = maker_of(whole)->inputs;
+    }
+    if (is_same_input(part, whole)) return true;
+    const sp_op *op = maker_of(part);
+    if (!op || op->backward != slice_backward || !is_same_input(op->inputs, whole)) return false;
+    const slice *range = op->attributes;
+    return range->axis == part->shape.ndim - 1 && range->start == 0 && range->step == 1;
+}
+
 sp_tensor *sp_select(sp_tensor *x, int axis, int64_t position) {
     sp_scope scope = spi_composite_begin("select", x);
     int64_t size = sp_size(x, axis);

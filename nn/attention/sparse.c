@@ -56,9 +56,13 @@ static void sparse_backward(sp_op *op) {
     problem.heads = spi_head_views(saved);
     problem.index = spi_view_of(sp_op_saved(op, SAVED_INDEX));
     problem.saved = spi_memory_of(sp_op_saved(op, SAVED_BY_KERNEL));
+    const spk_sparse_kernels *kernels = spk_kernels_for(op->device, problem.heads.q->dtype).sparse;
+    bool joined = kernels->joins_gradients && kernels->joins_gradients(&problem) &&
+                  spi_is_first_features_of(&op->inputs[SPI_V], &op->inputs[SPI_K]);
     spk_heads gradient_views = spi_head_views(gradients);
-    spk_kernels_for(op->device, problem.heads.q->dtype).sparse->backward(&problem, &gradient_views);
-    for (int i = SPI_Q; i <= SPI_V; i++) sp_op_add_grad(op, i, gradients[i]);
+    if (joined) gradient_views.v = NULL;
+    kernels->backward(&problem, &gradient_views);
+    for (int i = SPI_Q; i <= (joined ? SPI_K : SPI_V); i++) sp_op_add_grad(op, i, gradients[i]);
 }
 
 sp_tensor *spi_fused_sparse(const spi_heads *heads, spi_key_lists lists, sp_tensor *mean_weights) {
