@@ -134,7 +134,11 @@ static const struct attention_case {
     {SP_BF16, 1, 1, 1, 120, 4200, 8, 8, 8, 280, CAUSAL, "gathered keys on"},
     {SP_BF16, 2, 4, 2, 19, 8200, 40, 8, 8, 70, SELECTED, "gathered keys on"},  // spare rows for popular keys
     {SP_BF16, 1, 2, 1, 11, 8192, 8, 8, 8, 20, GIVEN, "gathered keys on"},
-    {SP_BF16, 1, 2, 1, 4, 40, 264, 16, 8, 9, SELECTED, "without"},
+    {SP_BF16, 1, 2, 1, 4, 40, 264, 16, 8, 9, SELECTED, "wide"},
+    {SP_BF16, 1, 64, 1, 9, 300, 576, 576, 8, 192, SELECTED, "wide"},  // the widest, in whole steps
+    {SP_BF16, 2, 140, 2, 3, 90, 72, 328, 8, 150, GIVEN, "wide"},      // two tasks for a query
+    {SP_BF16, 1, 9, 1, 75, 70, 296, 8, 8, 66, CAUSAL, "wide"},        // lists that end early, or are empty
+    {SP_BF16, 1, 2, 1, 4, 40, 584, 16, 8, 9, SELECTED, "without"},
     {SP_BF16, 2, 6, 2, 6, 50, 7, 3, 7, 40, GIVEN, "without"},
     {SP_F32, 1, 18, 1, 40, 35, 130, 70, 36, 33, CAUSAL, "without"},
     {SP_F64, 1, 5, 1, 4, 20, 1024, 1024, 1, 5, GIVEN, "without"},  // fewer heads fit in shared memory
@@ -198,6 +202,12 @@ static void check_results(const struct attention_case *c, sp_tensor *const *inpu
     sp_scope_close(scope);
 }
 
+// Dense attention names the instruction where the GPU has it.
+static bool has_wgmma(void) {
+    sp_tensor *x = sp_full(SP_SHAPE(1, 1, 128, 64), 0, SP_BF16);
+    return strstr(sp_attention_executor(x, x, x, sp_attention_options_defaults()).reason, "wgmma");
+}
+
 START_TEST(attention_equals_the_reference) {
     const struct attention_case *c = &ATTENTIONS[_i];
     sp_tensor *inputs[INPUTS], *got[RESULTS];
@@ -205,7 +215,8 @@ START_TEST(attention_equals_the_reference) {
     sp_use_executor(SP_FUSED);
     const char *path = attend(c, inputs, c->dtype, got);
     check_results(c, inputs, got);
-    if (sp_current_device() == SP_CUDA && c->gpu_path) ck_assert_msg(strstr(path, c->gpu_path), "took \"%s\"", path);
+    if (sp_current_device() != SP_CUDA || !c->gpu_path) return;
+    ck_assert_msg(strstr(path, strcmp(c->gpu_path, "wide") || has_wgmma() ? c->gpu_path : ""), "took \"%s\"", path);
 }
 END_TEST
 
@@ -219,6 +230,68 @@ START_TEST(deterministic_results_are_right_and_repeat) {
     check_results(c, inputs, first);
     attend(c, inputs, c->dtype, again);
     for (int i = 0; i < RESULTS; i++) assert_close(again[i], first[i], 0);
+}
+END_TEST
+
+// ---- Latent attention: v is a view of a tensor that also holds k ----
+
+typedef enum { SLICE, SLICE_THEN_MOVE, SAME, DETACHED, OWN_LEAF, KEYS_DETACHED, LAST_FEATURES } value_view;
+
+static const struct latent_case {
+    value_view view;
+    int batch, heads, kv_heads, queries, keys, key_width, value_width, topk;
+    double scale;
+} LATENTS[] = {
+    {SLICE, 1, 64, 1, 11, 200, 576, 512, 200, 0.04},
+    {SLICE, 2, 128, 1, 3, 50, 576, 512, 64, 0.3},  // scores far enough apart to move the softmax's base
+    {SLICE, 1, 8, 1, 5, 90, 328, 200, 330, -0.3},  // the values end inside a panel
+    {SLICE_THEN_MOVE, 2, 6, 2, 3, 30, 264, 8, 65, 0.1},
+    {SAME, 1, 20, 1, 3, 30, 576, 576, 70, 0},
+    {DETACHED, 1, 3, 1, 3, 30, 320, 256, 20, 0.1},
+    {OWN_LEAF, 1, 3, 1, 3, 30, 320, 256, 70, 0.1},
+    {KEYS_DETACHED, 1, 3, 1, 3, 30, 320, 256, 20, 0.1},
+    {LAST_FEATURES, 1, 3, 1, 3, 30, 320, 256, 20, 0.1},
+};
+
+// Leaves out, and the gradients of q, of the shared rows and of v if that is a leaf.
+static void attend_to_latent(const struct latent_case *c, sp_tensor *const *inputs, sp_dtype dtype,
+                             sp_tensor *results[4]) {
+    sp_device device = sp_current_device();
+    sp_tensor *q = leaf_copy(sp_cast(sp_to_device(inputs[Q], device), dtype));
+    sp_tensor *rows = leaf_copy(sp_cast(sp_to_device(sp_transpose(inputs[K], 1, 2), device), dtype));
+    sp_tensor *k = sp_transpose(rows, 1, 2), *v = sp_slice(k, -1, 0, c->value_width);
+    switch (c->view) {
+        case SLICE: break;
+        case SLICE_THEN_MOVE: v = sp_transpose(sp_slice(rows, -1, 0, c->value_width), 1, 2); break;
+        case SAME: v = k; break;
+        case DETACHED: v = sp_detach(v); break;
+        case OWN_LEAF: v = sp_set_requires_grad(sp_detach(v), true); break;
+        case KEYS_DETACHED: k = sp_detach(k); break;
+        case LAST_FEATURES: v = sp_slice(k, -1, -c->value_width, SP_END); break;
+    }
+    sp_dsa_options options = sp_dsa_options_defaults(c->topk);
+    options.indices = sp_to_device(inputs[INDICES], device);
+    options.scale = c->scale;
+    results[0] = sp_dsa_attention_with(q, k, v, options).out;
+    sp_backward_from(SP_TENSORS(results[0]), SP_TENSORS(sp_cast(sp_to_device(inputs[UPSTREAM], device), dtype)));
+    results[1] = sp_grad(q);
+    results[2] = sp_grad(rows);
+    results[3] = sp_grad(c->view == OWN_LEAF ? v : rows);
+}
+
+START_TEST(latent_attention_equals_the_reference) {
+    const struct latent_case *c = &LATENTS[_i / 2];
+    struct attention_case sizes = {SP_BF16, c->batch,       c->heads, c->kv_heads, c->queries, c->keys, c->key_width,
+                                   c->value_width, 1, c->topk,  GIVEN, NULL};
+    sp_tensor *inputs[INPUTS], *got[4], *want[4];
+    draw_inputs(&sizes, inputs);
+    sp_use_executor(SP_FUSED);
+    sp_use_deterministic(_i % 2);
+    attend_to_latent(c, inputs, SP_BF16, got);
+    sp_use_device(SP_CPU);
+    sp_use_executor(SP_REFERENCE);
+    attend_to_latent(c, inputs, SP_F64, want);
+    for (int i = 0; i < 4; i++) assert_close(got[i], want[i], tolerance_of(SP_BF16));
 }
 END_TEST
 
@@ -245,5 +318,6 @@ void add_tests(void) {
     add_device_test(selection_equals_a_sort, COUNT(SELECTIONS));
     add_device_test(attention_equals_the_reference, COUNT(ATTENTIONS));
     add_device_test(deterministic_results_are_right_and_repeat, COUNT(ATTENTIONS));
+    add_device_test(latent_attention_equals_the_reference, 2 * COUNT(LATENTS));
     add_device_test(deterministic_sums_take_any_magnitude, 2);
 }
