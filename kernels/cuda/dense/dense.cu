@@ -63,18 +63,31 @@ bool is_broadcast(const spi_view *view) {
     return false;
 }
 
+// Into how many parts the forward pass splits the keys. wgmma does without, and is worth several.
+int parts_of(const Problem &p) {
+    constexpr int kBlockRows = 64, kBlocksPerSm = 2, kLeastKeys = 256, kLeastBesideWgmma = 6;
+    int parts = parts_for(p.batches * p.heads * ceil_div(p.queries, kBlockRows), kBlocksPerSm, p.keys, kLeastKeys);
+    return parts < kLeastBesideWgmma && hopper_accepts(p) ? 1 : parts;
+}
+
 spk_path path(const spk_dense_problem *problem) {
     Problem p = describe(problem);
     if (p.key_width > SPK_MAX_HEAD_WIDTH || p.value_width > SPK_MAX_HEAD_WIDTH)
         return {false, "heads are wider than 1024"};
+    if (parts_of(p) > 1)
+        return {true, mma_accepts(p) ? "split keys on the tensor cores (mma)" : "split keys without tensor cores"};
     if (hopper_accepts(p)) return {true, "tiles on the tensor cores (wgmma)"};
     return {true, mma_accepts(p) ? "tiles on the tensor cores (mma)" : "tiles without tensor cores"};
 }
 
 void forward(const spk_dense_problem *problem) {
     Problem p = describe_with_results(problem);
-    if (hopper_accepts(p)) return hopper_forward(p);
-    mma_accepts(p) ? mma_forward(p) : general_forward(p);
+    int parts = parts_of(p);
+    if (parts == 1 && hopper_accepts(p)) return hopper_forward(p);
+    Problem split = p;
+    if (parts > 1 && !split_results(split, parts)) return;
+    mma_accepts(p) ? mma_forward(split) : general_forward(split);
+    if (parts > 1) merge_results(split, p);
 }
 
 void backward(const spk_dense_problem *problem, const spk_heads *gradients, const spi_view *dmask) {

@@ -43,6 +43,7 @@ struct Problem {
     // [B, H, Nq] each. L is +inf for a row with no key, which makes its P zero. Under an additive mask L is kept in two
     // parts, shift + log_sum, because a row that is all -1e9 would round the smaller one away.
     void *log_sums, *shifts;
+    int parts = 1;  // of the keys, each with a blockIdx.y and results of its own; see split.cu
 
     __host__ __device__ int64_t row_index(int64_t batch, int64_t head, int64_t query) const {
         return (batch * heads + head) * queries + query;
@@ -50,6 +51,20 @@ struct Problem {
     // The queries before `query_end` see this many keys.
     __device__ int64_t keys_seen(int64_t query_end) const { return max(min(query_end + reach, keys), int64_t(0)); }
     __device__ int64_t first_query_seeing(int64_t key) const { return max(key - reach, int64_t(0)); }
+};
+
+// This block's part of the keys before `key_end`, in whole steps, and the batch that takes its results.
+template <typename Int>
+struct KeyPart {
+    Int first = 0, end, batch;
+
+    __device__ KeyPart(const Problem &p, Int batch, Int key_end, int step) : end(key_end), batch(batch) {
+        if (p.parts == 1) return;
+        int64_t steps = ceil_div(key_end, step);
+        first = Int(steps * blockIdx.y / p.parts * step);
+        end = Int(min(steps * (blockIdx.y + 1) / p.parts * step, int64_t(key_end)));
+        this->batch = batch * p.parts + blockIdx.y;
+    }
 };
 
 // An additive mask's value in base 2. The lowest finite number is a common stand-in for -inf, and has to stay finite.
@@ -70,6 +85,12 @@ __device__ __forceinline__ void save_log_sum(const Problem &p, int64_t row, A hi
 // dense.cu: for the tensor-core kernels, packs a bool mask into `mask_bits`, 32 columns to a word. The rows are keys if
 // `by_key`, and else queries. What was broadcast stays so. Does nothing for other masks.
 bool pack_mask(Problem &p, bool by_key);
+
+// split.cu: how many parts fill the GPU, if a kernel has so many blocks without them.
+int parts_for(int64_t blocks, int blocks_per_sm, int64_t keys, int least_keys);
+// Points `out`, `log_sums` and `shifts` at scratch memory for B * parts batches.
+bool split_results(Problem &p, int parts);
+void merge_results(const Problem &split, const Problem &whole);
 
 // dense_general.cu: any dtype and width, on the ordinary arithmetic units.
 void general_forward(const Problem &p);

@@ -179,7 +179,8 @@ __global__ __launch_bounds__(kThreads, 8 / sizeof(Acc<T>)) void forward_kernel(c
         Rows<T> q(p.q, batch, head, first_query, p.queries, p.key_width);
         Patch<A> out[Parts] = {}, s;
         A highest[4] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY}, sum[4] = {};
-        for (int64_t first_key = 0; first_key < p.keys_seen(first_query + kTile); first_key += kTile) {
+        KeyPart keys(p, batch, p.keys_seen(first_query + kTile), kTile);
+        for (int64_t first_key = keys.first; first_key < keys.end; first_key += kTile) {
             dot_rows(s, q, Rows<T>(p.k, batch, head / p.group, first_key, p.keys, p.key_width));
             to_scores<false>(s, p, batch, head, first_query, first_key);
             // The online softmax: weights are relative to the highest score so far, and shrink when that rises.
@@ -204,11 +205,11 @@ __global__ __launch_bounds__(kThreads, 8 / sizeof(Acc<T>)) void forward_kernel(c
         for (int i = 0; i < 4; i++) {
             sum[i] = warp_sum(sum[i], 16);
             if (first_column == 0 && score_column(0) == 0 && own_row(i) < q.count)
-                save_log_sum(p, p.row_index(batch, head, first_query + own_row(i)), highest[i], sum[i]);
+                save_log_sum(p, p.row_index(keys.batch, head, first_query + own_row(i)), highest[i], sum[i]);
             sum[i] = sum[i] == 0 ? 0 : 1 / sum[i];
         }
         for (Patch<A> &part : out) for_patch([&](int i, int j) { part[i][j] *= sum[i]; });
-        Rows<T>(p.out, batch, head, first_query, p.queries, p.value_width).store(out, first_column);
+        Rows<T>(p.out, keys.batch, head, first_query, p.queries, p.value_width).store(out, first_column);
     }
 }
 
@@ -320,7 +321,7 @@ bool with_slices(const Problem &p, int64_t heads, int64_t rows, int64_t width, B
 
 template <typename T, typename Kernel, typename... Args>
 bool run(Kernel kernel, const Problem &p, Jobs jobs, Args... args) {
-    return launch(kernel, grid_for(jobs.count(), 1, 1024), kThreads, 2 * sizeof(Tile<Acc<T>>), p, jobs, args...);
+    return launch(kernel, dim3(grid_for(jobs.count(), 1, 1024), p.parts), kThreads, 2 * sizeof(Tile<Acc<T>>), p, jobs, args...);
 }
 
 template <typename T>

@@ -153,16 +153,17 @@ __global__ __launch_bounds__(32 * kMostWarps,
     Place at(p.heads, p.queries, true);
     auto *steps = dynamic_shared<typename S::template KeyStep<kStep>>();
     auto *q = reinterpret_cast<typename S::KeyRow *>(steps + 2);
-    int kv_head = at.head / int(p.group), key_end = int(p.keys_seen(at.first + at.count));
+    KeyPart part(p, at.batch, int(p.keys_seen(at.first + at.count)), kStep);
+    int kv_head = at.head / int(p.group), key_end = part.end;
     int warp_key_end = at.warp_first < p.queries ? int(p.keys_seen(at.warp_first + 16)) : 0;
-    if (key_end > 0) {
+    if (key_end > part.first) {
         copy_rows(q, at.count, p.q, at.batch, at.head, at.first, p.queries, p.key_width);
-        copy_keys(steps[0], p, at.batch, kv_head, 0);
+        copy_keys(steps[0], p, at.batch, kv_head, part.first);
     }
 
     Sums<S::kValueWidth> out = {};
     OnlineSoftmax softmax;
-    for (int key = 0, now = 0; key < key_end; key += kStep, now ^= 1) {
+    for (int key = part.first, now = 0; key < key_end; key += kStep, now ^= 1) {
         await_copies();
         if (key + kStep < key_end) copy_keys(steps[now ^ 1], p, at.batch, kv_head, key + kStep);
         if (key >= warp_key_end) continue;
@@ -173,7 +174,7 @@ __global__ __launch_bounds__(32 * kMostWarps,
         scale_rows(out, softmax.shrink);
         add_weighted_rows(out, s, steps[now].v);
     }
-    softmax.finish(out, p, at.batch, at.head, at.warp_first);
+    softmax.finish(out, p, part.batch, at.head, at.warp_first);
 }
 
 template <int N>
@@ -294,7 +295,7 @@ bool run(Kernel kernel, int64_t heads, int64_t rows, size_t step_bytes, size_t r
     int64_t most = spi_min(kMostWarps, int64_t((shared_limit() - 2 * step_bytes) / (16 * row_bytes)));
     int64_t warps = spi_max(ceil_div(rows, 16 * ceil_div(rows, 16 * most)), spi_min(4, most));
     int64_t blocks = p.batches * heads * ceil_div(rows, 16 * warps);
-    return launch(kernel, unsigned(blocks), unsigned(32 * warps), 2 * step_bytes + 16 * warps * row_bytes, p, args...);
+    return launch(kernel, dim3(unsigned(blocks), p.parts), unsigned(32 * warps), 2 * step_bytes + 16 * warps * row_bytes, p, args...);
 }
 
 template <typename F>

@@ -176,3 +176,6 @@ void select_from_factors(const spk_selection &selection);
 // The same, faster, where a row's scores fit in the registers of four lanes.
 bool short_selection_accepts(const spk_selection &selection);
 void select_in_short_context(const spk_selection &selection);
+// A few queries in a long context, from scores or factors.
+bool long_selection_accepts(const spk_selection &selection);
+void select_in_long_context(const spk_selection &selection);

@@ -1,6 +1,8 @@
 // Attention over listed keys: the choice of kernels.
 #include "kernels/cuda/sparse/sparse.cuh"
 
+#include "kernels/cuda/dense/dense.cuh"
+
 namespace {
 
 enum class Way { kGeneral, kGathered, kWide, kMasked };
@@ -30,30 +32,78 @@ size_t saved_bytes(const spk_sparse_problem *problem) {
     return spi_product(q->size, 3) * (q->dtype == SP_F64 ? sizeof(double) : sizeof(float));
 }
 
-void forward(const spk_sparse_problem *problem, spi_memory mean_weights_memory) {
-    void *mean_weights = spi_address(mean_weights_memory);
+template <typename T>
+void run_forward(Way way, const Sparse<T> &p, Acc<T> *mean_weights) {
+    if constexpr (std::is_same_v<T, bf16>) {
+        if (way == Way::kMasked) return masked_forward(p, mean_weights);
+        if (way == Way::kGathered) return gathered_forward(p, mean_weights);
+        if (way == Way::kWide) return wide_forward(p, mean_weights);
+    }
+    general_forward(p, mean_weights);
+}
+
+// Into how many equal parts a list is split, so that a few queries fill the GPU.
+template <typename T>
+int parts_of(Way way, const Sparse<T> &p) {
+    constexpr int kBlockHeads = 64, kLeastSlots = 64;
+    if (way == Way::kMasked || (p.batches > 1 && p.queries > 1)) return 1;
+    int parts = dense::parts_for(QueryTask::count(p, kBlockHeads), way == Way::kWide ? 1 : 4, p.slots, kLeastSlots);
+    while (p.slots % parts) parts--;
+    return parts;
+}
+
+// Each query becomes a batch, whose queries are copies of it with a part of its list each.
+template <typename T>
+void forward_in_parts(Way way, Sparse<T> p, sp_dtype dtype, int parts) {
+    if (p.queries > 1) {
+        p.q.batch_stride = p.q.row_stride, p.out.batch_stride = p.out.row_stride;
+        p.k.batch_stride = p.v.batch_stride = 0;
+    }
+    p.batches *= p.queries, p.queries = parts, p.slots /= parts, p.q.row_stride = 0;
+
+    dense::Problem whole = {};
+    whole.dtype = dtype;
+    whole.batches = p.batches, whole.heads = p.heads(), whole.queries = 1, whole.value_width = p.value_width;
+    whole.out = {p.out.data, p.out.batch_stride, p.out.head_stride, 0, 1};
+    whole.log_sums = p.log_sums;
+    dense::Problem split = whole;
+    if (!dense::split_results(split, parts)) return;
+    p.out.data = static_cast<T *>(split.out.data);
+    p.out.batch_stride = parts * split.out.batch_stride;
+    p.out.row_stride = split.out.batch_stride;
+    p.out.head_stride = split.out.head_stride;
+    p.log_sums = static_cast<Acc<T> *>(split.log_sums);
+    run_forward<T>(way, p, nullptr);
+    dense::merge_results(split, whole);
+}
+
+void forward(const spk_sparse_problem *problem, spi_memory mean_weights) {
     void *log_sums = problem->saved.buffer ? spi_address(problem->saved) : spk_scratch(SP_CUDA, saved_bytes(problem));
     if (!log_sums) return;
     sp_dtype dtype = problem->heads.q->dtype;
-    if (dtype == SP_F64) return general_forward<double>({*problem, log_sums}, static_cast<double *>(mean_weights));
-    float *means = static_cast<float *>(mean_weights);
-    if (dtype == SP_F32) return general_forward<float>({*problem, log_sums}, means);
     Way way = way_for(problem);
-    auto run = way == Way::kMasked ? masked_forward : way == Way::kWide ? wide_forward : way == Way::kGathered ? gathered_forward : general_forward<bf16>;
-    run({*problem, log_sums}, means);
+    with_float_type(dtype, [&](auto element) {
+        using T = decltype(element);
+        Sparse<T> p(*problem, log_sums);
+        int parts = mean_weights.buffer ? 1 : parts_of(way, p);
+        if (parts > 1) return forward_in_parts(way, p, dtype, parts);
+        run_forward(way, p, static_cast<Acc<T> *>(spi_address(mean_weights)));
+    });
 }
 
 void backward(const spk_sparse_problem *problem, const spk_heads *gradients) {
-    sp_dtype dtype = problem->heads.q->dtype;
-    if (dtype == SP_F64)
-        return general_backward<double>({*problem, spi_address(problem->saved)}, Heads<double>(*gradients));
-    if (dtype == SP_F32)
-        return general_backward<float>({*problem, spi_address(problem->saved)}, Heads<float>(*gradients));
     Way way = way_for(problem);
-    auto run = way == Way::kMasked     ? masked_backward
-               : way == Way::kWide ? wide_backward : way == Way::kGathered ? gathered_backward
-                                       : general_backward<bf16>;
-    run({*problem, spi_address(problem->saved)}, Heads<bf16>(*gradients));
+    with_float_type(problem->heads.q->dtype, [&](auto element) {
+        using T = decltype(element);
+        Sparse<T> p(*problem, spi_address(problem->saved));
+        Heads<T> d(*gradients);
+        if constexpr (std::is_same_v<T, bf16>) {
+            if (way == Way::kMasked) return masked_backward(p, d);
+            if (way == Way::kGathered) return gathered_backward(p, d);
+            if (way == Way::kWide) return wide_backward(p, d);
+        }
+        general_backward(p, d);
+    });
 }
 
 bool joins_gradients(const spk_sparse_problem *problem) { return way_for(problem) == Way::kWide; }

@@ -64,6 +64,12 @@ static const edge edges[] = {
     // One query, whose heads become rows.
     {2, 12, 2, 1, 100, 160, 128, true, ADD, OVER_BATCH},
     {2, 4, 2, 1, 70, 8, 8, true, ADD, OVER_HEADS},
+    // Keys split into parts, of which some are hidden from a query.
+    {1, 8, 2, 1, 1100, 128, 128, true, NO_MASK, 0},
+    {2, 3, 1, 1, 777, 40, 24, false, ADD, OVER_HEADS},
+    {1, 2, 1, 7, 769, 64, 64, true, KEEP, 0},
+    {1, 1, 1, 64, 1540, 16, 8, true, NO_MASK, 0},
+    {1, 2, 1, 3, 600, 5, 130, true, ADD, OVER_KEYS},
     // Each instance of the wgmma kernels, with rings that wrap around and whole tiles of queries that see no key.
     {1, 1, 1, 384, 640, 64, 64, false, NO_MASK, 0},
     {1, 2, 1, 400, 130, 40, 56, true, NO_MASK, 0},

@@ -26,8 +26,11 @@ static const struct selection_case {
     {SP_BF16, 2, 130, 1100, 32, 64, true},  // two blocks of queries, and two segments
     {SP_BF16, 1, 300, 290, 128, 33, true},  // the widest factors
     {SP_BF16, 1, 9, 700, 40, 699, false},   // more groups wanted than there are
-    {SP_BF16, 1, 3, 9000, 8, 8, false},     // CLUSTERED overflows the masks
-    {SP_BF16, 1, 2, 9000, 16, 2048, true},  // lists in global memory
+    {SP_BF16, 1, 17, 9000, 8, 8, false},     // CLUSTERED overflows the masks
+    {SP_BF16, 1, 17, 9000, 16, 2048, true},  // lists in global memory
+    {SP_BF16, 2, 1, 9001, 72, 100, false},  // few queries in a long context
+    {SP_BF16, 1, 3, 2049, 8, 2048, true},   // more keys wanted than there are runs
+    {SP_F32, 1, 2, 2500, 4, 1, true},
     {SP_BF16, 1, 66, 130, 7, 20, true},     // not for the tensor cores
     {SP_F32, 2, 9, 900, 17, 20, true},      // long enough for a bound from the last keys
     {SP_F64, 1, 3, 3000, 4, 1500, false},
@@ -79,7 +82,12 @@ static void check_selection(const struct selection_case *c, score_pattern patter
     options.sq = sp_cast(random_queries ? sp_randint(shape, -4, 5) : sp_ones(shape), c->dtype);
     options.sk = key_factors(c, pattern);
     options.causal = c->causal;
-    const double *got = values_of(sp_dsa_select(options)), *sq = values_of(options.sq), *sk = values_of(options.sk);
+    const double *sq = values_of(options.sq), *sk = values_of(options.sk);
+    if (c->dtype == SP_F32 && pattern % 2 == 0) {
+        options.scores = sp_matmul(options.sq, sp_transpose(options.sk, 1, 2));
+        options.sq = options.sk = NULL;
+    }
+    const double *got = values_of(sp_dsa_select(options));
 
     scored_key *keys = malloc(c->keys * sizeof *keys);
     for (int row = 0; row < c->batch * c->queries; row++) {
@@ -151,8 +159,8 @@ enum { OUT = SK + 1, LOSS, RESULTS };  // after the gradients
 static sp_tensor *untidy_indices(const struct attention_case *c) {
     sp_tensor *indices =
         sp_clamp(sp_randint(SP_SHAPE(c->batch, c->queries, c->topk), -c->keys / 4, c->keys), -1, INFINITY);
-    sp_copy_into(sp_slice(sp_select(indices, 1, 0), 1, 0, -3), sp_integer(-1));
-    sp_copy_into(sp_select(indices, 1, 1), sp_integer(-1));
+    sp_copy_into(sp_slice(sp_select(indices, 1, 0), 1, 0, c->queries > 1 ? -3 : c->topk / 2), sp_integer(-1));
+    if (c->queries > 1) sp_copy_into(sp_select(indices, 1, 1), sp_integer(-1));
     return indices;
 }
 
@@ -251,6 +259,11 @@ static const struct latent_case {
     {OWN_LEAF, 1, 3, 1, 3, 30, 320, 256, 70, 0.1},
     {KEYS_DETACHED, 1, 3, 1, 3, 30, 320, 256, 20, 0.1},
     {LAST_FEATURES, 1, 3, 1, 3, 30, 320, 256, 20, 0.1},
+    // So few queries that their lists are split into parts.
+    {SLICE, 1, 64, 1, 1, 90, 576, 512, 256, 0.04},
+    {SLICE, 3, 8, 2, 1, 200, 128, 64, 198, 0.1},
+    {SLICE, 1, 4, 1, 3, 200, 40, 40, 320, 0.1},
+    {SLICE, 1, 3, 1, 4, 50, 7, 5, 130, 0.5},
 };
 
 // Leaves out, and the gradients of q, of the shared rows and of v if that is a leaf.
