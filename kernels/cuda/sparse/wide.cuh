@@ -50,16 +50,21 @@ __device__ __forceinline__ int warp_first_row() { return group_thread() / 32 * 1
 // The part of a query's list that starts at one step. Every list has a first step, even if that holds only pads.
 class KeyList {
    public:
+    // For whole warps. An ordered list ends before the first step that starts with a pad.
     __device__ KeyList(const Problem &p, const QueryTask &task)
-        : keys(p.keys_of(task.batch, task.query)), left(int(p.slots)), ordered(p.ordered) {}
+        : keys(p.keys_of(task.batch, task.query)), left(int(p.slots)) {
+        for (int first = kStep; p.ordered && first < left; first += 32 * kStep) {
+            unsigned pads = __ballot_sync(kFullWarp, at(first + lane_id() * kStep) < 0);
+            if (pads) left = min(left, first + (__ffs(pads) - 1) * kStep);
+        }
+    }
     __device__ int at(int slot) const { return slot < left ? __ldg(keys + slot) : -1; }
-    __device__ bool is_last_step() const { return left <= kStep || (ordered && at(kStep) < 0); }
+    __device__ bool is_last_step() const { return left <= kStep; }
     __device__ void advance() { keys += kStep, left -= kStep; }
 
    private:
     const int *keys;
     int left;
-    bool ordered;
 };
 
 // The rows that a thread helps its warpgroup to copy. Eight threads take the 128 bytes of a row's panel.
