@@ -321,7 +321,8 @@ bool with_slices(const Problem &p, int64_t heads, int64_t rows, int64_t width, B
 
 template <typename T, typename Kernel, typename... Args>
 bool run(Kernel kernel, const Problem &p, Jobs jobs, Args... args) {
-    return launch(kernel, dim3(grid_for(jobs.count(), 1, 1024), p.parts), kThreads, 2 * sizeof(Tile<Acc<T>>), p, jobs, args...);
+    return launch(kernel, dim3(grid_for(jobs.count(), 1, 1024), p.parts), kThreads, 2 * sizeof(Tile<Acc<T>>), p, jobs,
+                  args...);
 }
 
 template <typename T>

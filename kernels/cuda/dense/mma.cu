@@ -295,7 +295,8 @@ bool run(Kernel kernel, int64_t heads, int64_t rows, size_t step_bytes, size_t r
     int64_t most = spi_min(kMostWarps, int64_t((shared_limit() - 2 * step_bytes) / (16 * row_bytes)));
     int64_t warps = spi_max(ceil_div(rows, 16 * ceil_div(rows, 16 * most)), spi_min(4, most));
     int64_t blocks = p.batches * heads * ceil_div(rows, 16 * warps);
-    return launch(kernel, dim3(unsigned(blocks), p.parts), unsigned(32 * warps), 2 * step_bytes + 16 * warps * row_bytes, p, args...);
+    return launch(kernel, dim3(unsigned(blocks), p.parts), unsigned(32 * warps),
+                  2 * step_bytes + 16 * warps * row_bytes, p, args...);
 }
 
 template <typename F>

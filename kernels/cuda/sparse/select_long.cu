@@ -9,9 +9,9 @@ namespace {
 constexpr int kRun = 8, kThreads = 1024, kDigitBits = 8, kDigits = 1 << kDigitBits;
 
 struct Ranks {
-    int runs;                   // in a row
+    int runs;                     // in a row
     unsigned *of_keys, *of_runs;  // [B, Nq, runs * kRun] and [B, Nq, runs]
-    int *best_runs;             // [B, Nq, runs], of which up to topk are used
+    int *best_runs;               // [B, Nq, runs], of which up to topk are used
 };
 
 // Eight lanes take a run, and share the width of each of its keys. Without `sk`, `rows` holds the scores.
@@ -105,7 +105,8 @@ __device__ __forceinline__ int take_best(int count, int k, RankAt rank_at, Put p
 #pragma unroll 4
     for (int i = first + lane_id(); i - lane_id() < end; i += 32) {
         unsigned rank = i < end ? rank_at(i) : 0;
-        unsigned are_above = __ballot_sync(kFullWarp, rank > cut.rank), tie = __ballot_sync(kFullWarp, rank == cut.rank);
+        unsigned are_above = __ballot_sync(kFullWarp, rank > cut.rank),
+                 tie = __ballot_sync(kFullWarp, rank == cut.rank);
         int ties_before = ties + __popc(tie & lanes_below());
         if (rank > cut.rank || (rank == cut.rank && ties_before < cut.ties))
             put(above + __popc(are_above & lanes_below()) + min(ties_before, cut.ties), i);

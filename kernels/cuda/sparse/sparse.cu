@@ -14,7 +14,8 @@ Way way_for(const spk_sparse_problem *problem) {
     Sparse<bf16> p(inputs, nullptr);
     if (p.key_width % 8 || p.value_width % 8) return Way::kGeneral;
     if (masked_accepts(p)) return Way::kMasked;
-    if (wide_accepts(p) && (!gathered_accepts(p) || getenv("WIDE"))) return Way::kWide;
+    bool fills_wide_tiles = p.group > 32 && p.slots >= 256;
+    if (wide_accepts(p) && (fills_wide_tiles || !gathered_accepts(p))) return Way::kWide;
     return gathered_accepts(p) ? Way::kGathered : Way::kGeneral;
 }
 

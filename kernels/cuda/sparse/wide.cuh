@@ -16,7 +16,7 @@ using dense::Ring;
 using dense::round_to_operand;
 
 constexpr int kStep = 64, kMostWidth = 576, kMostPanels = kMostWidth / kPanel;
-using Tile = SwizzledTile<kGroupRows, kMostWidth>;  // its rows are heads or keys
+using Tile = SwizzledTile<kGroupRows, kMostWidth>;             // its rows are heads or keys
 constexpr uint32_t kPanelStep = sizeof(Tile::panels[0]) / 16;  // between descriptors
 using Sums = dense::Sums<kPanel>;
 using Operand = dense::Operand<kPanel>;
@@ -181,7 +181,8 @@ class SavedSoftmax {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             int head = warp_first_row() + lane_row(half);
-            log_sum[half] = head < task.heads ? p.log_sums_of(task.batch, task.query)[task.first_head + head] : INFINITY;
+            log_sum[half] =
+                head < task.heads ? p.log_sums_of(task.batch, task.query)[task.first_head + head] : INFINITY;
         }
     }
     __device__ __forceinline__ void apply(Sums &s, const ListedKeys &listed) const {

@@ -31,7 +31,8 @@ struct Shared {
 #pragma unroll
         for (int i = 0; i < kStep / 16; i++) {
             if (Transposed)
-                ldmatrix_x4_trans(rows[i], factors.at(16 * i + lane / 16 * 8 + lane % 8, warp_first_row() + (lane & 8)));
+                ldmatrix_x4_trans(rows[i],
+                                  factors.at(16 * i + lane / 16 * 8 + lane % 8, warp_first_row() + (lane & 8)));
             else
                 ldmatrix_x4(rows[i], factors.at(warp_first_row() + lane % 16, 16 * i + lane / 16 * 8));
         }
@@ -42,7 +43,8 @@ struct Shared {
 __device__ __forceinline__ void sync_first_two() { named_barrier_sync(1, 2 * kGroupThreads); }
 
 // delta = rowsum(dO * O), by the first two warpgroups. Four lanes take a head.
-__device__ __forceinline__ void find_deltas(Shared &shared, const Problem &p, const Heads<bf16> &d, const QueryTask &task) {
+__device__ __forceinline__ void find_deltas(Shared &shared, const Problem &p, const Heads<bf16> &d,
+                                            const QueryTask &task) {
     int head = threadIdx.x / 4;
     float delta = 0;
     if (head < task.heads) {
@@ -109,7 +111,8 @@ __device__ __forceinline__ void sum_query_gradient(Shared &shared, const Problem
             shared.ring.await_data(turn);  // a wait tells only two turns apart
             shared.take<false>(turn + 1, factors);
         } else {
-            float deltas[2] = {shared.deltas[warp_first_row() + lane_row(0)], shared.deltas[warp_first_row() + lane_row(1)]};
+            float deltas[2] = {shared.deltas[warp_first_row() + lane_row(0)],
+                               shared.deltas[warp_first_row() + lane_row(1)]};
             shared.take<false>(turn, factors);
             for_elements(dots, [&](int n, int e) {
                 dots[n][e] = dense::element_of(factors, n, e) * (dots[n][e] - deltas[e / 2]) * p.scale;
@@ -129,7 +132,7 @@ __device__ __forceinline__ void sum_query_gradient(Shared &shared, const Problem
 
 // Adds a warp's 16 keys to their rows of sums. Of each 32 columns, column 8j + 2t + e goes to place 16e + 4t + j, so
 // that a lane adds four side by side. Lanes of neighbouring keys trade halves, so that eight cover a cache line.
-template <int Variant, typename Add>
+template <typename Add>
 __device__ __forceinline__ void add_to_keys(const Sums &sums, const int (&keys)[4], int pitch, int panel, Add add) {
     bool odd = lane_id() & 4;
 #pragma unroll
@@ -142,7 +145,6 @@ __device__ __forceinline__ void add_to_keys(const Sums &sums, const int (&keys)[
 #pragma unroll
             for (int j = 0; j < 4; j++) {
                 float left = sums[4 * part + j][2 * half], right = sums[4 * part + j][2 * half + 1];
-                if (Variant == 1) { terms[0][j] = left, terms[1][j] = right; continue; }
                 float traded = __shfl_xor_sync(kFullWarp, odd ? left : right, 4);
                 terms[0][j] = odd ? traded : left;
                 terms[1][j] = odd ? right : traded;
@@ -150,17 +152,14 @@ __device__ __forceinline__ void add_to_keys(const Sums &sums, const int (&keys)[
 #pragma unroll
             for (int i = 0; i < 2; i++) {
                 int key = keys[2 * half + i];
-                int place = lane_id() % 8 * 4;
-                if (Variant == 1) key = odd ? keys[2 * half + 1] : keys[2 * half], place = lane_id() % 4 * 4 + 16 * i;
-                if (Variant == 2 && terms[i][0] != 12345.678f) continue;
-                if (key >= 0) add(unsigned(key) * pitch + column + place, terms[i]);
+                if (key >= 0) add(unsigned(key) * pitch + column + lane_id() % 8 * 4, terms[i]);
             }
         }
     }
 }
 
 // Without sums for dV, it is added to dK's first columns.
-template <bool Floats, int Variant>
+template <bool Floats>
 __device__ __forceinline__ void sum_key_gradients(Shared &shared, const Problem &p, const KeyGradients<bf16> &totals,
                                                   const QueryTask &task) {
     KeyAdder<float> dk(totals.k), dv(totals.v);
@@ -187,21 +186,23 @@ __device__ __forceinline__ void sum_key_gradients(Shared &shared, const Problem 
                 wgmma_begin();
 #pragma unroll
                 for (int head = 0; head < kGroupRows; head += 16)
-                    wgmma<true>(sums, shared.factors.descriptor(head, 0), shared.q.descriptor(head, 0) + panel * kPanelStep, true);
+                    wgmma<true>(sums, shared.factors.descriptor(head, 0),
+                                shared.q.descriptor(head, 0) + panel * kPanelStep, true);
                 wgmma_commit();
             }
             if (!of_keys || (joined && panel < p.value_panels)) {
                 wgmma_begin();
 #pragma unroll
                 for (int head = 0; head < kGroupRows; head += 16)
-                    wgmma<true>(sums, weights[head / 16], shared.upstream.descriptor(head, 0) + panel * kPanelStep, true);
+                    wgmma<true>(sums, weights[head / 16], shared.upstream.descriptor(head, 0) + panel * kPanelStep,
+                                true);
                 wgmma_commit();
             }
             await_product<0>(sums);
             if (n == p.key_panels - 1) shared.ring.release(turn + 1);
             int pitch = of_keys ? totals.key_pitch : totals.value_pitch;
             float *floats = (of_keys ? totals.k.floats : totals.v.floats) + first_row * pitch;
-            add_to_keys<Variant>(sums, keys, pitch, panel, [&](unsigned at, const float (&terms)[4]) {
+            add_to_keys(sums, keys, pitch, panel, [&](unsigned at, const float(&terms)[4]) {
                 if (Floats) return red_add_f32x4(floats + at, terms[0], terms[1], terms[2], terms[3]);
                 of_keys ? dk.add(first_row * pitch + at, terms) : dv.add(first_row * pitch + at, terms);
             });
@@ -210,7 +211,7 @@ __device__ __forceinline__ void sum_key_gradients(Shared &shared, const Problem 
     if (!Floats) dk.finish(), dv.finish();
 }
 
-template <bool Floats, int Variant = 0>
+template <bool Floats>
 __global__ void __launch_bounds__(3 * kGroupThreads, 1)
     backward_kernel(const __grid_constant__ Problem p, const __grid_constant__ Heads<bf16> d,
                     const __grid_constant__ KeyGradients<bf16> totals) {
@@ -222,7 +223,7 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1)
         int group = warp_index() / kGroupWarps;
         if (group == 2) {
             shrink_registers<80>();
-            sum_key_gradients<Floats, Variant>(shared, p, totals, task);
+            sum_key_gradients<Floats>(shared, p, totals, task);
         } else if (group == 0) {
             grow_registers<224>();
             sum_query_gradient<0>(shared, p, d, task);
@@ -240,7 +241,8 @@ __global__ void store_key_gradient(Sparse<bf16> p, Rows<bf16> to, const float *s
         for (int part = lane_id(); 8 * part < width; part += 32) {
             float values[8];
 #pragma unroll
-            for (int i = 0; i < 8; i++) values[i] = sums[row * pitch + part / 4 * 32 + i % 2 * 16 + i / 2 * 4 + part % 4];
+            for (int i = 0; i < 8; i++)
+                values[i] = sums[row * pitch + part / 4 * 32 + i % 2 * 16 + i / 2 * 4 + part % 4];
             store_vector(gradient + 8 * part, values);
         }
     }
@@ -257,11 +259,12 @@ void wide_backward(const Sparse<bf16> &problem, const Heads<bf16> &d) {
     KeyGradients<bf16> totals(summed, ceil_div(p.group, kGroupRows));
     auto sum = [&] {
         auto kernel = totals.k.pass == Pass::kFloat ? backward_kernel<true> : backward_kernel<false>;
-        if (const char *v = getenv("VARIANT")) kernel = *v == '1' ? backward_kernel<true, 1> : *v == '2' ? backward_kernel<true, 2> : kernel;
-        return launch(kernel, unsigned(QueryTask::count(p, kGroupRows)), 3 * kGroupThreads, sizeof(Shared), p, d, totals);
+        return launch(kernel, unsigned(QueryTask::count(p, kGroupRows)), 3 * kGroupThreads, sizeof(Shared), p, d,
+                      totals);
     };
     auto store = [&](const Rows<bf16> &to, const float *sums, int pitch, int width) {
-        return launch(store_key_gradient, grid_for(p.batches * p.kv_heads * p.keys, 8), 256, 0, problem, to, sums, pitch, width);
+        return launch(store_key_gradient, grid_for(p.batches * p.kv_heads * p.keys, 8), 256, 0, problem, to, sums,
+                      pitch, width);
     };
     if (totals.sum(sum) && store(d.k, totals.k.floats, totals.key_pitch, p.key_width) && d.v.data)
         store(d.v, totals.v.floats, totals.value_pitch, p.value_width);

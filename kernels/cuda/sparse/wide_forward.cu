@@ -161,7 +161,8 @@ __device__ __forceinline__ void attend(Shared &shared, const Problem &p, const Q
             factors = shared.factors[group_thread() / 4];
             shared.weight_ring.release(turns.step);
         }
-        if (__ballot_sync(kFullWarp, factors.shrink[0] != 1 || factors.shrink[1] != 1)) dense::scale_rows(out.sums, factors.shrink);
+        if (__ballot_sync(kFullWarp, factors.shrink[0] != 1 || factors.shrink[1] != 1))
+            dense::scale_rows(out.sums, factors.shrink);
         out.add(weights, shared.tiles[turns.tile % 2]);
         shared.halves[Group].release(turns.tile++);
     }
@@ -170,7 +171,8 @@ __device__ __forceinline__ void attend(Shared &shared, const Problem &p, const Q
 }
 
 template <int OutPanels>
-__global__ void __launch_bounds__(3 * kGroupThreads, 1) forward_kernel(const __grid_constant__ Problem p, unsigned tasks) {
+__global__ void __launch_bounds__(3 * kGroupThreads, 1)
+    forward_kernel(const __grid_constant__ Problem p, unsigned tasks) {
     if (kHopperCode) {
         Shared &shared = swizzle_aligned_shared<Shared>();
         shared.init();
@@ -237,7 +239,8 @@ __device__ __forceinline__ void add_weights(Shared &shared, const Problem &p, co
 }
 
 // A block takes all the heads of a query in turn, so that they are summed in a fixed order.
-__global__ void __launch_bounds__(2 * kGroupThreads, 1) mean_weights_kernel(const __grid_constant__ Problem p, float *means) {
+__global__ void __launch_bounds__(2 * kGroupThreads, 1)
+    mean_weights_kernel(const __grid_constant__ Problem p, float *means) {
     if (kHopperCode) {
         Shared &shared = swizzle_aligned_shared<Shared>();
         shared.init();
@@ -246,7 +249,8 @@ __global__ void __launch_bounds__(2 * kGroupThreads, 1) mean_weights_kernel(cons
         for (unsigned row = blockIdx.x; row < p.batches * p.queries; row += gridDim.x) {
             QueryTask task = QueryTask::first_of(p, kGroupRows, row);
             do {
-                gathers ? gather<kMostPanels>(shared, p, task, turns) : add_weights(shared, p, task, turns, means + row * p.slots);
+                gathers ? gather<kMostPanels>(shared, p, task, turns)
+                        : add_weights(shared, p, task, turns, means + row * p.slots);
             } while (task.next_heads(p, kGroupRows));
         }
         cp_async_commit();
@@ -259,8 +263,8 @@ __global__ void __launch_bounds__(2 * kGroupThreads, 1) mean_weights_kernel(cons
 
 bool wide_accepts(const Sparse<bf16> &p) {
     return p.key_width <= wide::kMostWidth && p.value_width <= wide::kMostWidth &&
-           QueryTask::count(p, kGroupRows) <= INT32_MAX && p.keys <= UINT32_MAX / wide::kMostWidth && p.slots <= INT32_MAX / 2 &&
-           shared_limit() >= sizeof(wide::Shared) && hopper_code_runs();
+           QueryTask::count(p, kGroupRows) <= INT32_MAX && p.keys <= UINT32_MAX / wide::kMostWidth &&
+           p.slots <= INT32_MAX / 2 && shared_limit() >= sizeof(wide::Shared) && hopper_code_runs();
 }
 
 void wide_forward(const Sparse<bf16> &problem, float *mean_weights) {
@@ -270,8 +274,7 @@ void wide_forward(const Sparse<bf16> &problem, float *mean_weights) {
     auto kernel = p.value_panels <= 4   ? forward_kernel<4>
                   : p.value_panels <= 8 ? forward_kernel<8>
                                         : forward_kernel<kMostPanels>;
-    if (!launch(kernel, grid_for(tasks, 1, 1), 3 * kGroupThreads, sizeof(Shared), p, tasks) || !mean_weights)
-        return;
+    if (!launch(kernel, grid_for(tasks, 1, 1), 3 * kGroupThreads, sizeof(Shared), p, tasks) || !mean_weights) return;
     int64_t rows = p.batches * p.queries;
     p.latent = true;
     cudaStream_t stream = static_cast<cudaStream_t>(sp_stream());

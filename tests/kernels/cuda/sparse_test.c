@@ -21,18 +21,18 @@ static const struct selection_case {
     {SP_BF16, 1, 70, 50, 8, 9, true},       // queries that see no key
     {SP_BF16, 2, 140, 128, 64, 127, true},  // its limits, and two blocks of queries
     {SP_BF16, 1, 17, 30, 24, 1, false},
-    {SP_BF16, 1, 7, 200, 32, 70, true},     // too long for that, and too short to be scanned
-    {SP_BF16, 1, 5, 257, 24, 1, false},     // the shortest context that is scanned
-    {SP_BF16, 2, 130, 1100, 32, 64, true},  // two blocks of queries, and two segments
-    {SP_BF16, 1, 300, 290, 128, 33, true},  // the widest factors
-    {SP_BF16, 1, 9, 700, 40, 699, false},   // more groups wanted than there are
+    {SP_BF16, 1, 7, 200, 32, 70, true},      // too long for that, and too short to be scanned
+    {SP_BF16, 1, 5, 257, 24, 1, false},      // the shortest context that is scanned
+    {SP_BF16, 2, 130, 1100, 32, 64, true},   // two blocks of queries, and two segments
+    {SP_BF16, 1, 300, 290, 128, 33, true},   // the widest factors
+    {SP_BF16, 1, 9, 700, 40, 699, false},    // more groups wanted than there are
     {SP_BF16, 1, 17, 9000, 8, 8, false},     // CLUSTERED overflows the masks
     {SP_BF16, 1, 17, 9000, 16, 2048, true},  // lists in global memory
-    {SP_BF16, 2, 1, 9001, 72, 100, false},  // few queries in a long context
-    {SP_BF16, 1, 3, 2049, 8, 2048, true},   // more keys wanted than there are runs
+    {SP_BF16, 2, 1, 9001, 72, 100, false},   // few queries in a long context
+    {SP_BF16, 1, 3, 2049, 8, 2048, true},    // more keys wanted than there are runs
     {SP_F32, 1, 2, 2500, 4, 1, true},
-    {SP_BF16, 1, 66, 130, 7, 20, true},     // not for the tensor cores
-    {SP_F32, 2, 9, 900, 17, 20, true},      // long enough for a bound from the last keys
+    {SP_BF16, 1, 66, 130, 7, 20, true},  // not for the tensor cores
+    {SP_F32, 2, 9, 900, 17, 20, true},   // long enough for a bound from the last keys
     {SP_F64, 1, 3, 3000, 4, 1500, false},
 };
 
@@ -294,8 +294,8 @@ static void attend_to_latent(const struct latent_case *c, sp_tensor *const *inpu
 
 START_TEST(latent_attention_equals_the_reference) {
     const struct latent_case *c = &LATENTS[_i / 2];
-    struct attention_case sizes = {SP_BF16, c->batch,       c->heads, c->kv_heads, c->queries, c->keys, c->key_width,
-                                   c->value_width, 1, c->topk,  GIVEN, NULL};
+    struct attention_case sizes = {SP_BF16,      c->batch,       c->heads, c->kv_heads, c->queries, c->keys,
+                                   c->key_width, c->value_width, 1,        c->topk,     GIVEN,      NULL};
     sp_tensor *inputs[INPUTS], *got[4], *want[4];
     draw_inputs(&sizes, inputs);
     sp_use_executor(SP_FUSED);
