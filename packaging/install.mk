@@ -18,7 +18,7 @@ fill_in = sed -e 's|@VERSION@|$(VERSION)|; s|@SHARED_FILE@|$(SHARED_FILE)|; s|@P
               -e 's|@LIBDIR@|$(call escaped,$(libdir))|; s|@INCLUDEDIR@|$(call escaped,$(includedir))|' \
               -e 's|@RUN_PATH@|$(if $(filter /usr/lib%,$(libdir)),,$(RUN_PATH))|' \
               -e 's|@HEADERS_FROM_LIBDIR@|$(shell realpath -ms --relative-to="$(libdir)" "$(includedir)")|' \
-              .ci/package/$(1).in | install -D -m 644 /dev/stdin "$(DESTDIR)$(libdir)/$(2)/$(1)"
+              packaging/$(1).in | install -D -m 644 /dev/stdin "$(DESTDIR)$(libdir)/$(2)/$(1)"
 
 install: $(BUILD)/libspool.a $(BUILD)/libspool.so $(HEADERS)
 	install -D -m 644 -t "$(DESTDIR)$(includedir)" $(HEADERS)
