@@ -101,6 +101,9 @@ __global__ void __launch_bounds__(32 * kTiles) all_keys_kernel(Selector<bf16> p,
                 bool seen =
                     Fragment::row(r) < count && key < keys && first_key + key <= first + Fragment::row(r) + a.reach;
                 float target = targets[tile].at(r, c) * share, log_p = x * scale_log2 - selector_log_sum[r];
+                // Far from zero a denominator's rounding could lift a probability past 1, and on to infinity.
+                target = target > 1 ? 1 : target;
+                log_p = log_p > 0 ? 0 : log_p;
                 if (seen && !(target < 0x1p-126f)) loss[r] += target * (__log2f(target) - log_p);
                 x = seen ? (exp2_approx(log_p) - target) * p.scale : 0;
             });

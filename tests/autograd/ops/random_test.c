@@ -57,6 +57,14 @@ START_TEST(samples_follow_the_softmax) {
 }
 END_TEST
 
+START_TEST(a_seed_keeps_the_samples_of_the_first_release) {
+    sp_seed(5);
+    sp_tensor *drawn = sp_sample(sp_add_scalar(sp_randn(SP_SHAPE(12, 50)), -200));
+    assert_close(drawn, VALUES(SP_SHAPE(12), 29, 11, 29, 48, 29, 32, 21, 46, 45, 38, 9, 19), 0);
+    ck_assert_double_eq(sp_item(sp_randint(SP_NO_AXES, 0, 1000000)), 215618);
+}
+END_TEST
+
 START_TEST(a_row_that_gives_no_class_is_an_error) {
     const double rows[][3] = {{-INFINITY, -INFINITY, -INFINITY}, {1, 2, NAN}, {NAN, 1, -INFINITY}, {0, INFINITY, 1}};
     sp_tensor *logits = sp_zeros(SP_SHAPE(5, 3));
@@ -124,6 +132,7 @@ void add_tests(void) {
     add_device_test(integers_cover_their_range_evenly, 1);
     add_device_test(permutations_are_whole_and_even, 1);
     add_device_test(samples_follow_the_softmax, SP_BF16 + 1);
+    add_device_test(a_seed_keeps_the_samples_of_the_first_release, 1);
     add_device_test(a_row_that_gives_no_class_is_an_error, 4);
     add_device_test(dropout_scales_what_it_keeps_and_its_gradient, SP_BF16 + 1);
     add_device_test(a_seed_gives_one_stream_on_any_device_and_thread_count, 6);
