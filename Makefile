@@ -19,7 +19,7 @@ CC := gcc
 endif
 CFLAGS ?= -O2 -g1
 KERNEL_OPTIMIZATION ?= -O3
-MAKEFLAGS += --no-builtin-rules $(if $(MAKELEVEL:0=),,-j$(shell nproc))
+MAKEFLAGS += --no-builtin-rules $(if $(MAKELEVEL:0=),,-j$(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN))
 .DEFAULT_GOAL := all
 .DELETE_ON_ERROR:
 .SECONDARY:
@@ -38,7 +38,7 @@ INCLUDES := -I. $(PUBLIC_INCLUDES)
 LIBS = $(DEPS_LDFLAGS) $(JANSSON_LIBS) -fopenmp -lm $(BACKEND_LIBS)
 
 SOURCES := $(wildcard tensor/*.c kernels/*.c autograd/*.c autograd/*/*.c nn/*.c nn/*/*.c) tensor/drivers/cpu.c \
-           kernels/cpu/backend.c kernels/collectives/communicator.c
+           kernels/cpu/backend.c kernels/cpu/threads.c kernels/collectives/communicator.c
 CUDA_SOURCES := kernels/cuda/table.c $(wildcard tensor/drivers/cuda*.c* kernels/cuda/*.cu kernels/cuda/*/*.cu)
 
 ifeq ($(CUDA),1)
@@ -55,7 +55,8 @@ COMPILE_CUDA = $(CXX) -std=c++17 -O1 -g1 -fPIC -fno-strict-aliasing -fwrapv -Wno
                $(if $(filter %.cu,$<),-fsanitize=alignment -fno-sanitize-recover=alignment)
 endif
 
-F32_VARIANTS := plain avx2 avx512
+TARGET := $(shell $(CC) -dumpmachine)
+F32_VARIANTS := plain $(if $(filter x86_64%,$(TARGET)),avx2 avx512)
 ifeq ($(NATIVE),1)
 F32_VARIANTS := plain
 ISA_plain := -march=native
@@ -102,18 +103,19 @@ $(BUILD)/dependencies.mk: packaging/dependencies
 # ---- The library ----
 
 # Each CPU kernel is compiled once for each variant of kernels/cpu/real.h.
-CPU_KERNELS := $(filter-out %/backend,$(basename $(wildcard kernels/cpu/*.c)))
+CPU_KERNELS := $(filter-out %/backend %/threads,$(basename $(wildcard kernels/cpu/*.c)))
 INTEGER_KERNELS := $(addprefix kernels/cpu/,pointwise reduce sort index random table)
+IS_CLANG := $(findstring clang,$(shell $(CC) --version))
 KERNEL_FLAGS := $(KERNEL_OPTIMIZATION) -fno-math-errno -fno-trapping-math -ffp-contract=fast -fwrapv
 # clang warns of each `omp simd` loop that stays scalar, as those that divide integers must.
-KERNEL_FLAGS += $(if $(findstring clang,$(shell $(CC) --version)),-Wno-pass-failed)
+KERNEL_FLAGS += $(if $(IS_CLANG),-Wno-pass-failed)
+# On aarch64, gcc's first scheduler loads all of a tile's factors at once, and its sums then spill from NEON's registers.
+KERNEL_FLAGS += $(if $(filter aarch64%,$(TARGET)),$(if $(IS_CLANG),,-fno-schedule-insns))
 # UBSan's checks of each pointer make the unrolled loops take minutes to compile, and find little that ASan does not.
 KERNEL_FLAGS += $(if $(SANITIZE),-fno-sanitize=null -fno-sanitize=pointer-overflow -fno-sanitize=object-size \
                                  -fno-sanitize=alignment)
-ifneq ($(findstring x86_64,$(shell $(CC) -dumpmachine)),)
 ISA_avx2 := -mavx2 -mfma -mbmi2 -mpopcnt
 ISA_avx512 := $(ISA_avx2) -mavx512f -mavx512dq -mavx512bw -mavx512vl -mprefer-vector-width=512
-endif
 
 objects = $(patsubst %,$(BUILD)/obj/%.o,$(1))
 OBJECTS := $(call objects,$(SOURCES) $(INTEGER_KERNELS:=.i64) \
@@ -152,10 +154,14 @@ OWN_JANSSON := $(patsubst %.a,%,$(filter %.a,$(JANSSON_LIBS)))
 ifneq ($(OWN_JANSSON),)
 $(BUILD)/libspool.so: JANSSON_LIBS = $(OWN_JANSSON).so.4 -Wl,-rpath,'$$ORIGIN/spool'
 endif
+ifeq ($(findstring darwin,$(TARGET)),)
+SHARED_FLAGS := -Wl,-soname,libspool.so.$(SOVERSION),-z,nodelete -Wl,--version-script,packaging/exports.map
+else
+SHARED_FLAGS := -Wl,-install_name,@rpath/libspool.so.$(SOVERSION)
+endif
 $(BUILD)/libspool.so: $(OBJECTS) packaging/exports.map
 	@$(if $(OWN_JANSSON),install -D -t $(BUILD)/spool $(OWN_JANSSON).so.4)
-	@$(CC) -shared $(SANITIZERS) $(LDFLAGS) -Wl,-soname,libspool.so.$(SOVERSION),-z,nodelete \
-	    -Wl,--version-script,packaging/exports.map $(OBJECTS) $(LIBS) -o $@.$(SOVERSION)
+	@$(CC) -shared $(SANITIZERS) $(LDFLAGS) $(SHARED_FLAGS) $(OBJECTS) $(LIBS) -o $@.$(SOVERSION)
 	ln -sf libspool.so.$(SOVERSION) $@
 
 # The public headers, side by side as programs see them.

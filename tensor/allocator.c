@@ -192,7 +192,8 @@ bool spi_grow(void *array, size_t count, size_t item_size) {
     void **items = array;
     bool full = !*items || (count >= 4 && (count & (count - 1)) == 0);  // capacities are 4, 8, 16, ...
     if (!full) return true;
-    void *grown = reallocarray(*items, count < 4 ? 4 : 2 * count, item_size);
+    size_t bytes;
+    void *grown = __builtin_mul_overflow(count < 4 ? 4 : 2 * count, item_size, &bytes) ? NULL : realloc(*items, bytes);
     if (!grown) return sp_fail("out of host memory");
     *items = grown;
     return true;

@@ -5,6 +5,9 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#ifdef __APPLE__
+#include <xlocale.h>  // newlocale
+#endif
 
 static void destroy_text(void *object) { free(((spi_text *)object)->characters); }
 

@@ -1,8 +1,9 @@
-// Chooses among the CPU's tables. Unlike the other files here, it is compiled once.
+// Chooses among the CPU's tables. Like threads.c, and unlike the other files here, it is compiled once.
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "kernels/cpu/threads.h"
 #include "kernels/table.h"
 
 extern const spk_table spk_table_plain, spk_table_avx2, spk_table_avx512, spk_table_f64, spk_table_i64;
@@ -28,6 +29,7 @@ static void choose_instruction_set(void) {
 static const spk_table *table_for(sp_dtype dtype) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, choose_instruction_set);
+    spk_settle_threads();
     return dtype == SP_F32 ? f32_table : dtype == SP_F64 ? &spk_table_f64 : &spk_table_i64;
 }
 

@@ -19,8 +19,12 @@ static void *allocate(size_t bytes) {
 
 // malloc keeps freed memory that lies below a block that is in use.
 static void discard(void *buffer, size_t bytes) {
+#ifdef MADV_DONTNEED
     const size_t page = sysconf(_SC_PAGESIZE), skipped = -(uintptr_t)buffer % page;
     if (bytes >= skipped + page) madvise((char *)buffer + skipped, (bytes - skipped) / page * page, MADV_DONTNEED);
+#else
+    (void)buffer, (void)bytes;
+#endif
 }
 
 static bool upload(spi_memory to, const void *host, size_t bytes, void *stream) {
