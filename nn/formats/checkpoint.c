@@ -106,9 +106,7 @@ static void match_keys(restoration *work, const sp_archive *archive, const sp_mo
     for (int i = 0; i < work->count && !sp_error(); i++) {
         spi_entry entry = module->entries[i];
         transfer *next = &work->transfers[i];
-        *next = (transfer){.name = spi_prefixed(prefix, entry.key), .destination = entry.value};
-        if (!entry.is_repeat) next->first = i;
-        while (work->transfers[next->first].destination != entry.value) next->first++;
+        *next = (transfer){.name = spi_prefixed(prefix, entry.key), .destination = entry.value, .first = entry.first};
         int position = next->name ? spi_archive_position(archive, next->name) : -1;
         if (position < 0) continue;
         work->used[position] = true;

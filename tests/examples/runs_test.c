@@ -127,7 +127,8 @@ END_TEST
 static const shell_case with_a_nan[] = {
     {HALF PLANT_NAN "! " TRAIN "--resume w && cmp w before", 0,
      "the loss is not finite; try a lower --lr, or --find-nan"},
-    {HALF PLANT_NAN TRAIN "--resume w --find-nan", 1, "step: linear: made a NaN in output 0, which is [2, 81, 9]"},
+    {HALF PLANT_NAN TRAIN "--resume w --find-nan", 1,
+     "step: head: linear: made a NaN in output 0, which is [2, 81, 9]"},
 };
 
 START_TEST(a_nan_stops_the_run_and_leaves_the_file) {

@@ -205,10 +205,30 @@ START_TEST(a_load_leaves_no_copy_in_memory) {
 }
 END_TEST
 
+// Every tensor has a second key. Work for each that went over the earlier ones would take minutes here.
+START_TEST(a_run_of_many_tied_tensors_saves_and_loads) {
+    enum { COUNT = 100000 };
+    sp_run run = {.model = sp_module_new(NULL, "model")};
+    sp_tensor *values = sp_arange(0, COUNT, 1), *held = sp_clone(values);
+    for (int i = 0; i < COUNT; i++) {
+        char name[16];
+        snprintf(name, sizeof name, "%d", i);
+        sp_tensor *x = sp_module_add_buffer(run.model, name, sp_select(held, 0, i));
+        snprintf(name, sizeof name, "%d.tied", i);
+        sp_module_add_buffer(run.model, name, x);
+    }
+    ck_assert_msg(sp_run_save(&run, scratch_path("a")), "%s", sp_error());
+    sp_copy_into(held, sp_integer(-1));
+    ck_assert_msg(sp_run_load(&run, scratch_path("a")), "%s", sp_error());
+    assert_close(held, values, 0);
+}
+END_TEST
+
 void add_tests(void) {
     add_device_test(every_dtype_and_view_comes_back, SP_BOOL + 1);
     add_device_test(an_archive_shares_storage_and_outlives_scopes, 1);
     add_cpu_test(refuses_bad_arguments, 1);
+    add_cpu_test(a_run_of_many_tied_tensors_saves_and_loads, 1);
     add_cpu_test(a_load_leaves_no_copy_in_memory, 4);
     add_device_test(a_module_is_saved_by_key_and_loaded_in_place, 1);
     add_device_test(a_tied_tensor_loads_from_either_key_or_both, 3);
