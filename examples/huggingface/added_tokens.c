@@ -203,15 +203,16 @@ int gather_added_tokens(json_t *description, json_t *settings, const char *folde
     rename_old_extra(settings);
     lift_named_extra(settings);
 
-    // Where the settings list the tokens, the two older files do not count. Nor, for GPT-2's class, does
-    // tokenizer.json.
+    // Other classes start from tokenizer.json whole. GPT-2's takes only the vocabulary and the merges.
+    const json_t *described = json_object_get(description, "added_tokens");
+    json_array_foreach(is_gpt2_class(settings) ? NULL : described, index, token) add_token(&list, token, false);
+
+    // Where the settings list the tokens, the other files' lists do not count.
     if (!decoder) {
         merge_special_tokens_map(settings, folder);
         list_added_tokens_json(listed, settings, folder);
         rename_old_extra(settings);
-    }
-    if (!decoder || !is_gpt2_class(settings)) {
-        json_array_foreach(json_object_get(description, "added_tokens"), index, token) {
+        json_array_foreach(described, index, token) {
             list_token(listed, json_object_get(token, "id"), json_incref(token), list.folder);
         }
     }

@@ -257,6 +257,12 @@ END_TEST
 static const struct {
     const char *files, *text, *ids;
 } added[] = {
+    // Any class but GPT-2's keeps the tokens of tokenizer.json beside those of the settings.
+    {EDIT("tokenizer.json", "s/\"added_tokens\":\\[/&{\"id\":313,\"content\":\"<q>\"},/")
+         WRITE("tokenizer_config",
+               "{\"tokenizer_class\": \"PreTrainedTokenizerFast\", \"added_tokens_decoder\": {\"314\": {\"content\": "
+               "\"<p>\"}}}"),
+     "<p><q>", "314 313"},
     {WRITE("tokenizer_config", "{\"added_tokens_decoder\": {\"313\": {\"content\": \"<pad>\"}}}"),
      "a<pad>b<|endoftext|>", "65 313 66 0"},
     {WRITE("tokenizer_config",

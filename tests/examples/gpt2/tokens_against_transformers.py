@@ -57,6 +57,9 @@ def write_folder(rng: random.Random, folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(config | end_tokens(rng)))
     (folder / "tokenizer.json").unlink()
     settings = named_tokens(rng, {"__type": "AddedToken"}) | {"split_special_tokens": rng.random() < 0.1}
+    any_class = rng.random() < 0.3  # the one of Llama's folders, which needs a tokenizer.json
+    if any_class:
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     files = {
         "tokenizer.json": description | {"added_tokens": [{"id": i} | token for i, token in listed().items()]},
         "tokenizer_config.json": settings | rng.choice([{}, {"added_tokens_decoder": listed()}]),
@@ -65,7 +68,7 @@ def write_folder(rng: random.Random, folder: Path) -> None:
         "generation_config.json": end_tokens(rng),
     }
     for name, content in files.items():
-        if rng.random() < 0.6:
+        if rng.random() < 0.6 or (any_class and name == "tokenizer.json"):
             (folder / name).write_text(json.dumps(content))
 
 
