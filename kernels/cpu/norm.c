@@ -92,10 +92,11 @@ static void backward_row(const spk_normalisation *norm, int64_t row, const real 
     real *out = (real *)spi_address(dx.memory) + row * width;
     real mean_g = norm->centred ? sum_g / (real)width : 0, mean_gn = sum_gn / (real)width;
     real level = mean_g + s.offset * mean_gn, slope = s.scale * mean_gn, factor = s.unit * s.scale;
-    if (!dx.accumulate) memset(out, 0, (size_t)width * sizeof *out);
 #pragma omp simd
-    for (int64_t i = 0; i < width; i++)
-        out[i] += factor * (dy[i] * weight[i] - level - (x[i] * s.unit - s.centre) * slope);
+    for (int64_t i = 0; i < width; i++) {
+        real term = factor * (dy[i] * weight[i] - level - (x[i] * s.unit - s.centre) * slope);
+        out[i] = dx.accumulate ? out[i] + term : term;
+    }
 }
 
 static void add_partials(const real *partials, int64_t count, int64_t stride, int64_t width, spk_gradient gradient) {

@@ -63,21 +63,22 @@ static inline uint16_t to_bf16(float value) {
 }
 
 // A loop of its own for a stride of 1 lets the compiler vectorise that one.
-#define FOR_EACH_ELEMENT(type, statement)                                 \
-    if (stride == 1) {                                                    \
-        for (int64_t i = 0; i < count; i++) {                             \
-            type *element = (type *)spk_data(view) + offset + i;          \
-            statement;                                                    \
-        }                                                                 \
-    } else {                                                              \
-        for (int64_t i = 0; i < count; i++) {                             \
-            type *element = (type *)spk_data(view) + offset + i * stride; \
-            statement;                                                    \
-        }                                                                 \
+#define FOR_EACH_ELEMENT(type, statement)                       \
+    if (stride == 1) {                                          \
+        for (int64_t i = 0; i < count; i++) {                   \
+            type *element = (type *)data + offset + i;          \
+            statement;                                          \
+        }                                                       \
+    } else {                                                    \
+        for (int64_t i = 0; i < count; i++) {                   \
+            type *element = (type *)data + offset + i * stride; \
+            statement;                                          \
+        }                                                       \
     }
 
 static void load(const spi_view *view, int64_t offset, int64_t count, T *restrict chunk) {
     int64_t stride = view->stride[view->ndim - 1];
+    void *data = spk_data(view);
     switch (view->dtype) {
         case SP_F32: FOR_EACH_ELEMENT(float, chunk[i] = (T)*element) break;
         case SP_F64: FOR_EACH_ELEMENT(double, chunk[i] = (T)*element) break;
@@ -90,6 +91,7 @@ static void load(const spi_view *view, int64_t offset, int64_t count, T *restric
 
 static void store(const spi_view *view, int64_t offset, int64_t count, const T *restrict chunk) {
     int64_t stride = view->stride[view->ndim - 1];
+    void *data = spk_data(view);
     switch (view->dtype) {
         case SP_F32: FOR_EACH_ELEMENT(float, *element = (float)chunk[i]) break;
         case SP_F64: FOR_EACH_ELEMENT(double, *element = (double)chunk[i]) break;
