@@ -56,7 +56,7 @@ static double sum_of_squares(const real *x, int64_t count, double unit) {
         double sum = 0;
 #pragma omp simd reduction(+ : sum)
         for (int64_t i = count * part / parts; i < count * (part + 1) / parts; i++) {
-            double scaled = REAL_DTYPE == SP_F32 ? x[i] : x[i] * unit;
+            double scaled = sizeof(real) < sizeof(double) ? x[i] : x[i] * unit;
             sum += scaled * scaled;
         }
         sums[part] = sum;

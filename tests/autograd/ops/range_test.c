@@ -3,6 +3,7 @@
 
 #include "autograd/ops/linear.h"
 #include "autograd/ops/plain.h"
+#include "kernels/table.h"
 #include "tests/support/far.h"
 
 enum { ROWS = 24, TURNS = 18 };
@@ -74,12 +75,14 @@ START_TEST(cross_entropy_alone_and_with_a_linear) {
     int64_t width = sp_size(logits, 1);
     sp_tensor *all_targets = sp_randint(SP_SHAPE(ROWS), 0, width), *classes = sp_arange(0, width, 1);
     sp_tensor *identity = sp_cast(sp_eq(classes, sp_unsqueeze(classes, 1)), dtype);
+    const bool can_fuse = spk_kernels_for(sp_current_device(), dtype).softmax;
     // One row at a time, where the largest loss cannot hide the others, and then all.
     for (int64_t turn = 0; turn <= 2 * ROWS + 1; turn++) {
         int64_t first = turn / 2 % ROWS, rows = turn / 2 < ROWS ? 1 : ROWS;
         sp_tensor *x = leaf_copy(sp_slice(logits, 0, first, first + rows));
         sp_tensor *target = sp_slice(all_targets, 0, first, first + rows);
-        sp_tensor *loss = turn % 2 ? spi_cross_entropy_in_chunks(x, (spi_affine){identity, NULL}, target, 7 * width)
+        sp_tensor *loss = turn % 2 && can_fuse
+                              ? spi_cross_entropy_in_chunks(x, (spi_affine){identity, NULL}, target, 7 * width)
                           : is_plain(_i) ? spi_plain_cross_entropy(x, target)
                                          : sp_cross_entropy(x, target);
         sp_backward(loss);
