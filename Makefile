@@ -46,7 +46,7 @@ SOURCES += $(CUDA_SOURCES)
 INCLUDES += -DSPOOL_CUDA $(CUDA_CFLAGS)
 BACKEND_LIBS += $(CUDA_LIBS)
 COMPILE_CUDA = $(NVCC) -std=c++17 -O3 $(GENCODE) $(if $(WERROR),-Werror=all-warnings) $(NVCCFLAGS) \
-               -Xcompiler=-fPIC,-fvisibility=hidden,-Wall
+               -Xcompiler=-fPIC,-fvisibility=hidden,-Wall,-Wno-psabi
 else ifeq ($(CUDA),emulated)
 SOURCES += $(CUDA_SOURCES) $(wildcard tests/emulator/*.cpp)
 INCLUDES := -Itests/emulator $(INCLUDES) -DSPOOL_CUDA

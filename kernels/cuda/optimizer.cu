@@ -7,7 +7,8 @@
 
 namespace {
 
-constexpr int kThreads = 256, kBatch = 4, kBlockElements = 4096, kCapacity = 256;
+constexpr int kThreads = 256, kBatch = 4, kBlockElements = 4096;
+constexpr int kCapacity = CUDART_VERSION >= 12010 ? 256 : 32;  // before CUDA 12.1, arguments end at 4 KB
 
 // spk_parameter, with addresses.
 struct Parameter {
@@ -32,7 +33,6 @@ __device__ bool has_error(const spk_update_rule &rule) {
     return static_cast<const spi_device_state *>(spi_address(rule.state))->error;
 }
 
-// Arguments past 4 KB need CUDA 12.1.
 struct Table {
     int count;
     unsigned first_block[kCapacity + 1];

@@ -11,7 +11,8 @@ namespace emulator {
 constexpr size_t kMaxSharedBytes = 227 << 10;
 
 // Reports what would be a crash, a hang or undefined behaviour on a GPU, and aborts.
-[[noreturn]] void fault(const char *what);
+[[noreturn]] void fail(const char *what);
+void require_ampere(const char *what);  // under SPOOL_CUDA_LIMITS, the GPU may be older
 void require_aligned(const void *pointer, size_t bytes, const char *what);
 
 // Does a piece of stream work at once, with device memory unlocked, or records it while a graph is being captured.

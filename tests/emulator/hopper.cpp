@@ -16,7 +16,7 @@ struct __attribute__((packed, may_alias)) Mbarrier {
 
 void update(uint64_t &word, int arrived, int bytes) {
     auto &barrier = reinterpret_cast<Mbarrier &>(word);
-    if (arrived > barrier.missing) fault("too many arrivals at an mbarrier");
+    if (arrived > barrier.missing) fail("too many arrivals at an mbarrier");
     barrier.missing -= arrived;
     barrier.bytes += bytes;
     if (barrier.missing || barrier.bytes) return;
@@ -90,7 +90,7 @@ void store_tiles(void *const slots[32]) {
 }
 
 void require_bulk_alignment(const void *shared, const void *global, int bytes) {
-    if (((uintptr_t)shared | (uintptr_t)global | bytes) % 16) fault("a bulk copy that is not in units of 16 bytes");
+    if (((uintptr_t)shared | (uintptr_t)global | bytes) % 16) fail("a bulk copy that is not in units of 16 bytes");
 }
 
 }  // namespace
@@ -117,7 +117,8 @@ void named_barrier_sync(int id, int threads) {
 bool make_tensor_map(TensorMap *map, void *data, const uint64_t (&sizes)[4], const uint64_t (&strides)[3],
                      unsigned rows) {
     *map = {(char *)data, {sizes[0], sizes[1], sizes[2], sizes[3]}, {strides[0], strides[1], strides[2]}, rows};
-    return ((uintptr_t)data | strides[0] | strides[1] | strides[2]) % 16 == 0 && rows <= 256;
+    return ((uintptr_t)data | strides[0] | strides[1] | strides[2]) % 16 == 0 &&
+           (strides[0] | strides[1] | strides[2]) >> 40 == 0 && rows <= 256;
 }
 
 void tensor_load(void *shared, const TensorMap &map, uint64_t &barrier, int column, int row, int head, int batch) {

@@ -81,7 +81,7 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtDescriptor *descriptor, cu
     bool wide = attribute == CUBLASLT_MATMUL_DESC_BIAS_POINTER ||
                 attribute == CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET ||
                 attribute == CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES;
-    if (bytes != (wide ? 8 : 4)) emulator::fault("a cuBLASLt attribute of the wrong size");
+    if (bytes != (wide ? 8 : 4)) emulator::fail("a cuBLASLt attribute of the wrong size");
     descriptor->at[attribute] = 0;
     memcpy(&descriptor->at[attribute], value, bytes);
     return CUBLAS_STATUS_SUCCESS;
@@ -96,9 +96,10 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtDescript
         b(nullptr, b_layout, op->at[CUBLASLT_MATMUL_DESC_TRANSB]);
     Matrix c(nullptr, c_layout), d(nullptr, d_layout);
     if (!a.valid() || !b.valid() || !c.valid() || !d.valid())
-        emulator::fault("cuBLASLt: an empty matrix, or too small a leading dimension");
+        emulator::fail("cuBLASLt: an empty matrix, or too small a leading dimension");
     if (a.rows != d.rows || a.columns != b.rows || b.columns != d.columns || a.batch != d.batch || b.batch != d.batch)
-        emulator::fault("cuBLASLt: shapes differ");
+        emulator::fail("cuBLASLt: shapes differ");
+    if (a.type == CUDA_R_16BF) emulator::require_ampere("cuBLASLt: bf16 needs compute capability 8.0");
     bool widens = a.type == CUDA_R_16BF && d.type == CUDA_R_32F, bias = op->at[CUBLASLT_MATMUL_DESC_EPILOGUE];
     *found = a.type == b.type && c.type == d.type && (a.type == d.type || widens) && d.batch <= 65535 &&
              !(bias && (widens || d.type == CUDA_R_64F));

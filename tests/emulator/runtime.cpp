@@ -30,7 +30,7 @@ size_t round_up(size_t n, size_t step) { return (n + step - 1) / step * step; }
 char *page_of(const void *pointer) { return (char *)((uintptr_t)pointer / kPage * kPage); }
 
 cudaError_t wait_for_device() {
-    if (capture) fault("waiting for the device while a graph is being captured");
+    if (capture) fail("waiting for the device while a graph is being captured");
     return cudaSuccess;
 }
 
@@ -49,7 +49,7 @@ void require_device_memory(const void *pointer, size_t bytes, const char *what) 
     auto block = allocations.upper_bound((const char *)pointer);
     if (bytes &&
         (block == allocations.begin() || (--block, (const char *)pointer + bytes > block->first + block->second)))
-        fault(what);
+        fail(what);
 }
 
 void enqueue(std::function<void()> work) {

@@ -60,6 +60,7 @@ void whole_warp(Lane own, void (*combine)(void *const[32])) {
 }  // namespace
 
 void mma_bf16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    emulator::require_ampere("mma in bf16 needs compute capability 8.0");
     whole_warp(MmaLane{d, a, {b0, b1}}, multiply);
 }
 void ldmatrix_x4(uint32_t (&tiles)[4], const void *row) { whole_warp(LoadLane{tiles, row}, load_tiles<false>); }

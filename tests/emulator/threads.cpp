@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "cuda_runtime.h"
+#include "tensor/drivers/cuda.h"
 
 dim3 threadIdx, blockIdx, blockDim, gridDim;
 
@@ -67,8 +68,8 @@ void run_next(void **save) {
     for (int tried = 0; !warps[w].runnable; w = (w + (backwards ? warp_count - 1 : 1)) % warp_count) {
         if (++tried < warp_count) continue;
         if (exited == thread_count) return emulator_switch_stack(save, host_stack_pointer);
-        fault(exited ? "a barrier or warp collective waits for threads that have exited"
-                     : "deadlock: threads wait at different barriers or warp collectives");
+        fail(exited ? "a barrier or warp collective waits for threads that have exited"
+                    : "deadlock: threads wait at different barriers or warp collectives");
     }
     current = 32 * w + (backwards ? 31 - __builtin_clz(warps[w].runnable) : __builtin_ctz(warps[w].runnable));
     threadIdx = threads[current].index;
@@ -121,7 +122,7 @@ void share_values(void *const slots[32]) {
 
 }  // namespace
 
-void fault(const char *what) {
+void fail(const char *what) {
     fprintf(stderr, "CUDA emulator: %s\n", what);
     if (body)
         fprintf(stderr, "  in block (%u, %u, %u), thread %d; gdb's backtrace names the kernel\n", blockIdx.x,
@@ -129,8 +130,12 @@ void fault(const char *what) {
     abort();
 }
 
+void require_ampere(const char *what) {
+    if (spi_cuda_gpu.capability < 80) fail(what);
+}
+
 void require_aligned(const void *pointer, size_t bytes, const char *what) {
-    if ((uintptr_t)pointer % bytes) fault(what);
+    if ((uintptr_t)pointer % bytes) fail(what);
 }
 
 void run_grid(const cudaLaunchConfig_t &config, const std::function<void()> &thread_body) {
@@ -184,7 +189,7 @@ void wake_sleepers() {
 
 void rendezvous(unsigned mask, void *slot, void (*combine)(void *const[32])) {
     Warp &warp = warps[current / 32];
-    if (!(mask >> lane() & 1)) fault("a lane is missing from its own mask");
+    if (!(mask >> lane() & 1)) fail("a lane is missing from its own mask");
     mask &= warp.lanes;
     threads[current].mask = mask;
     threads[current].combine = combine;
@@ -196,7 +201,7 @@ void rendezvous(unsigned mask, void *slot, void (*combine)(void *const[32])) {
         if (!(mask >> i & 1)) continue;
         const Thread &other = threads[current / 32 * 32 + i];
         if (other.mask != mask) return suspend();  // it has another collective to finish first
-        if (other.combine != combine) fault("lanes meet at different warp collectives");
+        if (other.combine != combine) fail("lanes meet at different warp collectives");
         slots[i] = warp.slots[i];
     }
     if (combine) combine(slots);

@@ -9,6 +9,15 @@
 
 #include "tests/support/bare_device.h"
 
+#ifdef SPOOL_CUDA
+#include "tensor/drivers/cuda.h"
+bool gpu_reaches(int capability, int shared_kb) {
+    return spi_cuda_gpu.capability >= capability && spi_cuda_gpu.shared_bytes >= (size_t)shared_kb << 10;
+}
+#else
+bool gpu_reaches(int capability, int shared_kb) { return !capability && !shared_kb; }
+#endif
+
 static TCase *cases[2];  // by device
 static sp_scope test_scope;
 static bool has_gpu;

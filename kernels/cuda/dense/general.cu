@@ -11,8 +11,14 @@ namespace {
 
 constexpr int kTile = 64, kThreads = 256;
 
+// A column is spread over the banks by padding; in f64 by a swizzle, since two padded tiles would exceed 64 KB.
 template <typename A>
-using Tile = A[kTile][kTile + 4];  // the padding spreads a column over the banks
+struct Tile {
+    static constexpr bool kPadded = sizeof(A) < 8;
+    A rows[kTile][kTile + 4 * kPadded];
+
+    __device__ A &at(int row, int column) { return rows[row][kPadded ? column : column ^ (row & 3) * 4]; }
+};
 template <typename A>
 using Patch = A[4][4];
 
@@ -53,7 +59,7 @@ struct Rows {
         for (int i = 0; i < kTile / kRowsAtOnce; i++, from += kRowsAtOnce * stride)
             values[i] = first_row + i * kRowsAtOnce < rows ? Acc<T>(*from) : 0;
 #pragma unroll
-        for (int i = 0; i < kTile / kRowsAtOnce; i++) tile[first_row + i * kRowsAtOnce][column] = values[i];
+        for (int i = 0; i < kTile / kRowsAtOnce; i++) tile.at(first_row + i * kRowsAtOnce, column) = values[i];
     }
 
     template <int Parts>
@@ -82,8 +88,8 @@ __device__ __forceinline__ void dot_rows(Patch<A> &dots, const Rows<T> &own, con
             Patch<A> a, b;
 #pragma unroll
             for (int i = 0; i < 4; i++) {
-                load_vector(a[i], &tiles[0][own_row(i)][c]);
-                load_vector(b[i], &tiles[1][score_column(i)][c]);
+                load_vector(a[i], &tiles[0].at(own_row(i), c));
+                load_vector(b[i], &tiles[1].at(score_column(i), c));
             }
 #pragma unroll
             for (int n = 0; n < 4; n++) for_patch([&](int i, int j) { dots[i][j] += a[i][n] * b[j][n]; });
@@ -100,7 +106,7 @@ __device__ __forceinline__ void add_weighted_rows(Patch<A> (&slice)[Parts], cons
     for (int part = 0; part < Parts; part++) {
         if (first_column + part * kTile >= others.width) break;
         __syncthreads();
-        if (part == 0) for_patch([&](int i, int j) { tiles[0][own_row(i)][score_column(j)] = weights[i][j]; });
+        if (part == 0) for_patch([&](int i, int j) { tiles[0].at(own_row(i), score_column(j)) = weights[i][j]; });
         others.load(tiles[1], first_column + part * kTile);
         __syncthreads();
 #pragma unroll 2
@@ -108,8 +114,8 @@ __device__ __forceinline__ void add_weighted_rows(Patch<A> (&slice)[Parts], cons
             Patch<A> a, b;
 #pragma unroll
             for (int i = 0; i < 4; i++) {
-                load_vector(a[i], &tiles[0][own_row(i)][r]);
-                load_vector(b[i], &tiles[1][r + i][result_column(0)]);
+                load_vector(a[i], &tiles[0].at(own_row(i), r));
+                load_vector(b[i], &tiles[1].at(r + i, result_column(0)));
             }
 #pragma unroll
             for (int n = 0; n < 4; n++) for_patch([&](int i, int j) { slice[part][i][j] += a[i][n] * b[n][j]; });
@@ -274,14 +280,14 @@ __global__ __launch_bounds__(kThreads,
 
 // Adds a tile of dS to dmask, summing it first along the axes on which dmask is broadcast.
 template <typename A>
-__device__ void add_to_mask_gradient(const Problem &p, const Tile<A> &ds, A *corner, int64_t queries, int64_t keys) {
+__device__ void add_to_mask_gradient(const Problem &p, Tile<A> &ds, A *corner, int64_t queries, int64_t keys) {
     int rows_summed = p.dmask.row_stride ? 1 : kTile, columns_summed = p.dmask.column_stride ? 1 : kTile;
     for (int at = threadIdx.x; at < kTile * kTile; at += kThreads) {
         int row = at / kTile, column = at % kTile;
         if (row % rows_summed || column % columns_summed || row >= queries || column >= keys) continue;
         A sum = 0;
         for (int i = 0; i < rows_summed; i++)
-            for (int j = 0; j < columns_summed; j++) sum += ds[row + i][column + j];
+            for (int j = 0; j < columns_summed; j++) sum += ds.at(row + i, column + j);
         corner[row * p.dmask.row_stride + column * p.dmask.column_stride] += sum;
     }
 }
@@ -301,7 +307,7 @@ __global__ __launch_bounds__(kThreads) void mask_gradient_kernel(const __grid_co
             Patch<A> weights, ds;
             recompute<T, false>(weights, ds, p, deltas, batch, head, query, key);
             __syncthreads();
-            for_patch([&](int i, int j) { tile[own_row(i)][score_column(j)] = ds[i][j]; });
+            for_patch([&](int i, int j) { tile.at(own_row(i), score_column(j)) = ds[i][j]; });
             __syncthreads();
             add_to_mask_gradient(p, tile, p.dmask.at<A>(batch, head, query, key), p.queries - query, p.keys - key);
         }
@@ -320,7 +326,7 @@ bool with_slices(const Problem &p, int64_t heads, int64_t rows, int64_t width, B
 }
 
 template <typename T, typename Kernel, typename... Args>
-bool run(Kernel kernel, const Problem &p, Jobs jobs, Args... args) {
+bool launch_jobs(Kernel kernel, const Problem &p, Jobs jobs, Args... args) {
     return launch(kernel, dim3(grid_for(jobs.count(), 1, 1024), p.parts), kThreads, 2 * sizeof(Tile<Acc<T>>), p, jobs,
                   args...);
 }
@@ -338,7 +344,7 @@ void general_forward(const Problem &p) {
     with_float_type(p.dtype, [&](auto element) {
         using T = decltype(element);
         with_slices<T>(p, p.heads, p.queries, p.value_width,
-                       [&](auto parts, Jobs jobs) { return run<T>(forward_kernel<T, parts>, p, jobs); });
+                       [&](auto parts, Jobs jobs) { return launch_jobs<T>(forward_kernel<T, parts>, p, jobs); });
     });
 }
 
@@ -346,8 +352,12 @@ void general_backward(const Problem &p) {
     with_float_type(p.dtype, [&](auto element) {
         using T = decltype(element);
         const Acc<T> *deltas = compute_deltas<T>(p);
-        auto queries = [&](auto parts, Jobs jobs) { return run<T>(query_gradient_kernel<T, parts>, p, jobs, deltas); };
-        auto keys = [&](auto parts, Jobs jobs) { return run<T>(key_gradient_kernel<T, parts>, p, jobs, deltas); };
+        auto queries = [&](auto parts, Jobs jobs) {
+            return launch_jobs<T>(query_gradient_kernel<T, parts>, p, jobs, deltas);
+        };
+        auto keys = [&](auto parts, Jobs jobs) {
+            return launch_jobs<T>(key_gradient_kernel<T, parts>, p, jobs, deltas);
+        };
         if (deltas && with_slices<T>(p, p.heads, p.queries, p.key_width, queries))
             with_slices<T>(p, p.kv_heads, p.keys, spi_max(p.key_width, p.value_width), keys);
     });
@@ -363,7 +373,7 @@ void ordered_mask_gradient(const Problem &p) {
     with_float_type(p.dtype, [&](auto element) {
         using T = decltype(element);
         if (const Acc<T> *deltas = compute_deltas<T>(p))
-            run<T>(mask_gradient_kernel<T>, p, tiles(false), tiles(true), deltas);
+            launch_jobs<T>(mask_gradient_kernel<T>, p, tiles(false), tiles(true), deltas);
     });
 }
 

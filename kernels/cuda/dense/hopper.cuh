@@ -9,9 +9,10 @@ namespace dense {
 template <int Rows, int Width>
 using Tile = SwizzledTile<Rows, Width>;
 
-// The copy engine takes no expanded axis.
+// Whether the copy engine can take a view.
 inline bool can_map(const Problem &p, const Strided &x, int64_t heads, int64_t rows) {
-    return (x.batch_stride || p.batches == 1) && (x.head_stride || heads == 1) && (x.row_stride || rows == 1);
+    return is_aligned(x.data, 16) && can_map_axis(p.batches, x.batch_stride) && can_map_axis(heads, x.head_stride) &&
+           can_map_axis(rows, x.row_stride);
 }
 
 struct Maps {

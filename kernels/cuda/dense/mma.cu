@@ -315,8 +315,8 @@ void with_shape(const Problem &p, F call) {
 bool mma_accepts(const Problem &p) {
     int64_t longest = spi_max(p.queries, p.keys);
     bool counts_fit_int = longest < (1 << 29) && p.batches * p.heads <= INT32_MAX / 2 / ceil_div(longest, 16);
-    return p.dtype == SP_BF16 && p.key_width % 8 == 0 && p.key_width <= 192 && p.value_width % 8 == 0 &&
-           p.value_width <= 128 && counts_fit_int;
+    return p.dtype == SP_BF16 && has_bf16_tensor_cores() && p.key_width % 8 == 0 && p.key_width <= 192 &&
+           p.value_width % 8 == 0 && p.value_width <= 128 && counts_fit_int;
 }
 
 void mma_forward(Problem p) {

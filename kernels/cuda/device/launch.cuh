@@ -17,7 +17,7 @@ int device_attribute() {
 inline int sm_count() { return device_attribute<cudaDevAttrMultiProcessorCount>(); }
 // The most shared memory that a block can have, static and dynamic together.
 inline size_t shared_limit() { return spi_cuda_gpu.shared_bytes; }
-// Whether products in bf16 and cp.async exist. Kernels that use them must not be launched otherwise.
+// Whether mma_bf16 exists. Kernels that use it must not be launched otherwise.
 inline bool has_bf16_tensor_cores() { return spi_cuda_gpu.capability >= 80; }
 
 // Lets a kernel use all of shared_limit(), and not only the first 48 KB.

@@ -1,5 +1,5 @@
-// The only file with inline PTX: thin wrappers for sm_80 and later. tests/emulator/ has a CPU twin of each, so include
-// this file as "kernels/cuda/device/ptx.cuh", by its full path.
+// Thin wrappers for inline PTX. tests/emulator/ has a CPU version of each, so include this file as
+// "kernels/cuda/device/ptx.cuh", by its full path.
 //
 // Tensor-core operands are made of 8x8 tiles of bf16. A tile is one register across the warp: with g = lane / 4 and
 // t = lane % 4, a lane holds row g, columns 2t (low half) and 2t + 1 (high half).
@@ -24,10 +24,14 @@ __device__ __forceinline__ uint32_t shared_address(const void *pointer) {
 //   a[1]: rows 8-15, k 0-7   a[3]: rows 8-15, k 8-15    b1: the same for k 8-15
 //   d[0], d[1]: D[g][2t], D[g][2t + 1]                  d[2], d[3]: the same in row g + 8
 __device__ __forceinline__ void mma_bf16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#if __CUDA_ARCH__ >= 800
     asm volatile(
         "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+    __trap();  // launch a kernel that multiplies only if has_bf16_tensor_cores()
+#endif
 }
 
 // Loads four tiles from shared memory. Lane 8i + r gives the address of row r of tile i: 16 bytes, aligned to 16. The
@@ -53,12 +57,13 @@ __device__ __forceinline__ uint32_t movmatrix_trans(uint32_t tile) {
     return transposed;
 }
 
+#if __CUDA_ARCH__ >= 800
 // Starts a copy of 16 aligned bytes from global to shared memory. Where `valid` is false it reads nothing and writes
 // zeros.
 __device__ __forceinline__ void cp_async_16(void *shared, const void *global, bool valid = true) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
-                 "r"(valid ? 16 : 0)
-                 : "memory");
+               "r"(valid ? 16 : 0)
+               : "memory");
 }
 
 // The same only where `wanted`, without the branch that the compiler would put round it.
@@ -78,6 +83,18 @@ template <int Pending>
 __device__ __forceinline__ void cp_async_wait() {
     asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
+#else
+// Compute capability 7.5 copies at once.
+__device__ __forceinline__ void cp_async_16(void *shared, const void *global, bool valid = true) {
+    *static_cast<uint4 *>(shared) = valid ? *static_cast<const uint4 *>(global) : uint4{};
+}
+__device__ __forceinline__ void cp_async_16_if(bool wanted, void *shared, const void *global, bool valid) {
+    if (wanted) cp_async_16(shared, global, valid);
+}
+__device__ __forceinline__ void cp_async_commit() {}
+template <int Pending>
+__device__ __forceinline__ void cp_async_wait() {}
+#endif
 
 // 2^x within 2 ulp. Subnormal results become zero.
 __device__ __forceinline__ float exp2_approx(float x) {
@@ -95,14 +112,18 @@ __device__ __forceinline__ float reciprocal_approx(float x) {
 
 // Rounds two floats to nearest even and packs them as they would lie in memory.
 __device__ __forceinline__ uint32_t pack_bf16x2(float low, float high) {
+#if __CUDA_ARCH__ >= 800
     uint32_t pair;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
+#else
+    return __nv_bfloat16_raw(__float2bfloat16(low)).x | uint32_t(__nv_bfloat16_raw(__float2bfloat16(high)).x) << 16;
+#endif
 }
 
 // Adds to two floats in global memory, aligned to 8 bytes. Each addition is atomic.
 __device__ __forceinline__ void red_add_f32x2(float *global, float x, float y) {
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12010
     asm volatile("red.global.add.v2.f32 [%0], {%1,%2};" ::"l"(global), "f"(x), "f"(y) : "memory");
 #else
     atomicAdd(global, x);
@@ -112,7 +133,7 @@ __device__ __forceinline__ void red_add_f32x2(float *global, float x, float y) {
 
 // The same for four floats, aligned to 16 bytes.
 __device__ __forceinline__ void red_add_f32x4(float *global, float x, float y, float z, float w) {
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12010
     asm volatile("red.global.add.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(global), "f"(x), "f"(y), "f"(z), "f"(w) : "memory");
 #else
     red_add_f32x2(global, x, y);

@@ -11,6 +11,12 @@ constexpr int kPanel = 64;                                            // the col
 // The shuffle shows the compiler that a warp agrees on the value, so that descriptors stay in uniform registers.
 __device__ __forceinline__ int warp_index() { return __shfl_sync(kFullWarp, threadIdx.x / 32, 0); }
 
+// Whether make_tensor_map takes this outer axis of bf16. A stride must be a multiple of 16 bytes, above 0 and below
+// 2^40. Sizes end at 2^32, but the coordinates of a copy are ints.
+inline bool can_map_axis(int64_t size, int64_t stride) {
+    return size == 1 || (size <= INT32_MAX && stride > 0 && stride % 8 == 0 && stride < int64_t(1) << 39);
+}
+
 // bf16 [Rows, Width] in shared memory, as panels of 64 columns.
 template <int Rows, int Width>
 struct alignas(1024) SwizzledTile {

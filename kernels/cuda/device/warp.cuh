@@ -52,3 +52,16 @@ template <typename T>
 __device__ __forceinline__ T block_sum(T value) {
     return block_reduce(value, Sum());
 }
+
+// Over a whole warp, for 32-bit integers: one instruction from compute capability 8.0 on.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+__device__ __forceinline__ int warp_sum_int(int value) { return warp_sum(value); }
+__device__ __forceinline__ unsigned warp_max_unsigned(unsigned value) { return warp_max(value); }
+__device__ __forceinline__ unsigned warp_or(unsigned value) {
+    return warp_reduce(value, [](unsigned a, unsigned b) { return a | b; });
+}
+#else
+__device__ __forceinline__ int warp_sum_int(int value) { return __reduce_add_sync(kFullWarp, value); }
+__device__ __forceinline__ unsigned warp_max_unsigned(unsigned value) { return __reduce_max_sync(kFullWarp, value); }
+__device__ __forceinline__ unsigned warp_or(unsigned value) { return __reduce_or_sync(kFullWarp, value); }
+#endif

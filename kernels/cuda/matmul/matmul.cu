@@ -146,7 +146,7 @@ bool multiply_with_library(const spi_view &a, const spi_view &b, const spi_view 
                            const void *addend) {
     Problem problem = {{matrix_of(b), matrix_of(a), matrix_of(out)},
                        out.size[0],
-                       a.dtype == SP_F32 && spi_current_settings()->tf32,
+                       a.dtype == SP_F32 && spi_current_settings()->tf32 && has_bf16_tensor_cores(),
                        addend ? alignment_of(reinterpret_cast<uintptr_t>(addend)) : 0,
                        bias ? alignment_of(reinterpret_cast<uintptr_t>(bias)) : 0};
     Descriptors descriptors(problem, bias);
@@ -200,10 +200,9 @@ spi_view batches_from(int64_t first, spi_view view) {
     return view;
 }
 
-void multiply(const spk_product *product) {
+void multiply_in_own_dtypes(const spk_product *product) {
     spi_view whole = *product->out;
     spi_view_set_contiguous(&whole, spi_view_shape(&whole));  // gives axes of size 1 their usual strides
-    if (spi_view_numel(&whole) == 0) return;
     const void *bias = spi_address(product->bias);
     for (int64_t first = 0; first < whole.size[0] && !sp_error(); first += kMaxBatch) {
         spi_view a = batches_from(first, *product->a), b = batches_from(first, *product->b),
@@ -220,6 +219,50 @@ void multiply(const spk_product *product) {
                    addend, Divisor(out.size[1]), Divisor(out.size[2]));
         });
     }
+}
+
+void convert(const spi_view &to, const spi_view &from) {
+    spk_map map = {SPK_OP_copy, SPK_VALUE, SP_F32, &to, {{&from}}};
+    if (!sp_error() && spi_view_numel(&to) > 0) spk_pointwise_cuda.map(&map);
+}
+
+// An f32 copy in scratch memory. It is row-major or column-major as `view` is, and keeps a batch stride of 0.
+spi_view widened(spi_view view) {
+    int64_t batches = view.size[0];
+    if (view.stride[0] == 0) view.size[0] = 1;
+    spi_view wide = view;
+    wide.dtype = SP_F32;
+    spi_view_set_contiguous(&wide, spi_view_shape(&view));
+    if (view.stride[2] != 1) wide.stride[1] = 1, wide.stride[2] = wide.size[1];
+    wide.memory = spi_memory_at(scratch<float>(spi_view_numel(&wide)));
+    convert(wide, view);
+    if (view.stride[0] == 0) wide.size[0] = batches, wide.stride[0] = 0;
+    return wide;
+}
+
+// Without tensor cores for it, cuBLASLt has no bf16. The result is still rounded only once.
+void multiply_through_f32(const spk_product *product) {
+    spi_view a = widened(*product->a), b = widened(*product->b), out = *product->out, sums = out;
+    spk_product wide = {&a, &b, &sums, product->bias, product->addend};
+    spi_view_set_contiguous(&out, spi_view_shape(&out));
+    if (out.dtype == SP_BF16) {
+        spi_view bias = out, addend = out;
+        bias.memory = product->bias;
+        bias.size[0] = bias.size[1] = 1;
+        addend.memory = product->addend;
+        if (spi_address(wide.bias)) wide.bias = widened(bias).memory;
+        if (spi_address(wide.addend)) wide.addend = widened(addend).memory;
+        sums.dtype = SP_F32;
+        sums.memory = spi_address(wide.addend) ? wide.addend : spi_memory_at(scratch<float>(spi_view_numel(&out)));
+    }
+    if (!sp_error()) multiply_in_own_dtypes(&wide);
+    if (out.dtype == SP_BF16) convert(out, sums);
+}
+
+void multiply(const spk_product *product) {
+    if (spi_view_numel(product->out) == 0) return;
+    bool widens = product->a->dtype == SP_BF16 && !has_bf16_tensor_cores();
+    widens ? multiply_through_f32(product) : multiply_in_own_dtypes(product);
 }
 
 }  // namespace

@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(32 * kMostListWarps)
             for (int n = 0; n < kLoads; n++)
                 wanted |= unsigned(rank_of(32 * n < left ? Acc<T>(row[first + lane_id() + 32 * n]) : -INFINITY) > floor)
                           << n;
-            for (unsigned loads = __reduce_or_sync(kFullWarp, wanted); loads; loads &= loads - 1) {
+            for (unsigned loads = warp_or(wanted); loads; loads &= loads - 1) {
                 int n = __ffs(loads) - 1, key = int(first + lane_id() + 32 * n);
                 unsigned takers = __ballot_sync(kFullWarp, wanted >> n & 1);
                 int at = list.count + __popc(takers & lanes_below());

@@ -28,7 +28,7 @@ __device__ __forceinline__ unsigned lanes_below() { return (1u << lane_id()) - 1
 template <typename R>
 __device__ __forceinline__ R highest_in_warp(R rank) {
     if constexpr (sizeof(R) == 4)
-        return __reduce_max_sync(kFullWarp, rank);
+        return warp_max_unsigned(rank);
     else
         return warp_max(rank);
 }
@@ -57,13 +57,13 @@ __device__ __forceinline__ Cut<R> find_cut(const R *ranks, int count, int k) {
     R low = 0, high = 0;
     int reach = 0, above_high = 0;
     each_rank([&](R rank) { low = max(low, R(0) - rank), high = max(high, rank), reach += rank > 0; });
-    low = R(0) - highest_in_warp(low), high = highest_in_warp(high), reach = __reduce_add_sync(kFullWarp, reach);
+    low = R(0) - highest_in_warp(low), high = highest_in_warp(high), reach = warp_sum_int(reach);
     if (reach < k) return {0, 0};
     while (reach != k && low < high) {
         R middle = high - (high - low) / 2;
         reach = 0;
         each_rank([&](R rank) { reach += rank >= middle; });
-        reach = __reduce_add_sync(kFullWarp, reach);
+        reach = warp_sum_int(reach);
         if (reach >= k)
             low = middle;
         else

@@ -119,7 +119,7 @@ class Scorer {
         }
     }
 
-    // Ranks the list's keys from `first` on. It may spoil 31 ranks past the end.
+    // Ranks the list's keys from `first` on. It may overwrite 31 ranks past the end.
     __device__ __forceinline__ void rank(KeyList<unsigned> &list, int first) const {
         __syncwarp();
 #pragma unroll 1
@@ -173,13 +173,20 @@ __device__ __forceinline__ int append_masks(KeyList<unsigned> &list, int room, c
         *--to = mask.first_key + last;
         mask.bits ^= 1u << last;
     }
-    list.count = __reduce_max_sync(kFullWarp, fits ? end : list.count);
+    list.count = warp_max_unsigned(fits ? end : list.count);
     return __popc(__ballot_sync(kFullWarp, fits));
 }
 
+// Compute capability 7.5 never runs this, but ptxas minds bounds that exceed its 1024 threads an SM.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+constexpr int kNarrowFinishBlocks = 8;
+#else
+constexpr int kNarrowFinishBlocks = 9;
+#endif
+
 // A warp takes a row. It fills its list, scores it and cuts it back, until no key is left: nearly always just once.
 template <int Chunks>
-__global__ void __launch_bounds__(32 * kMostListWarps, Chunks == 1 ? 9 : 4)
+__global__ void __launch_bounds__(32 * kMostListWarps, Chunks == 1 ? kNarrowFinishBlocks : 4)
     finish_kernel(const __grid_constant__ Problem p) {
     unsigned warp = __shfl_sync(kFullWarp, warp_id(), 0);  // shows the compiler that the lanes agree
     unsigned query = blockIdx.x * (blockDim.x / 32) + warp, row = blockIdx.y * unsigned(p.slab.queries) + query;
@@ -247,9 +254,9 @@ void select_in_chunks(Problem p) {
 
 bool factor_selection_accepts(const spk_selection &s) {
     constexpr int64_t kMostKeys = 1 << 30;
-    return !s.scores && s.sq->dtype == SP_BF16 && s.sq->size[2] <= kWidest && has_aligned_rows(*s.sq, 8) &&
-           has_aligned_rows(*s.sk, 8) && s.sk->size[1] <= kMostKeys && s.sk->stride[1] <= INT32_MAX &&
-           Selection(s).list_bytes<unsigned>() <= shared_limit();
+    return has_bf16_tensor_cores() && !s.scores && s.sq->dtype == SP_BF16 && s.sq->size[2] <= kWidest &&
+           has_aligned_rows(*s.sq, 8) && has_aligned_rows(*s.sk, 8) && s.sk->size[1] <= kMostKeys &&
+           s.sk->stride[1] <= INT32_MAX && Selection(s).list_bytes<unsigned>() <= shared_limit();
 }
 
 void select_from_factors(const spk_selection &selection) {

@@ -97,13 +97,13 @@ __global__ void __launch_bounds__(32 * kWarps) gathered_kernel(Selector<T> p, Ke
 }
 
 template <typename T>
-void run_gathered(const spk_selector_problem &problem) {
+void launch_gathered(const spk_selector_problem &problem) {
     Selector<T> p(problem);
     bool vectors = has_aligned_rows(*problem.sq, 4) && has_aligned_rows(*problem.sk, 4) && is_aligned(p.dsk, 16);
     auto kernel = vectors ? gathered_kernel<T, 4> : gathered_kernel<T, 1>;
     KeySums<Acc<T>> sums(p.dsk, p.batches * p.keys * p.width, p.queries * (problem.ordered ? 1 : p.slots));
-    auto run = [&] { return launch(kernel, grid_for(p.batches * p.queries, kWarps), 32 * kWarps, 0, p, sums); };
-    p.dsk ? sum_by_key<Acc<T>>({&sums}, run) : run();
+    auto add_terms = [&] { return launch(kernel, grid_for(p.batches * p.queries, kWarps), 32 * kWarps, 0, p, sums); };
+    p.dsk ? sum_by_key<Acc<T>>({&sums}, add_terms) : add_terms();
 }
 
 // ---- bf16 over a short context: a block takes a batch, and has a warp for each tile of keys ----
@@ -171,7 +171,7 @@ __global__ void __launch_bounds__(32 * Tiles, Tiles < 8 ? 2 : 1) masked_kernel(S
                     [&](int at, float x) { atomicAdd(p.dsk + (batch * p.keys + own) * width + at, x); });
 }
 
-void run_masked(const Selector<bf16> &p) {
+void launch_masked(const Selector<bf16> &p) {
     with_key_tiles(p.keys, [&](auto tiles) {
         int rows = 16 * tiles();
         size_t shared = 2 * Tile::bytes(rows, int(p.width)) + Tile::bytes(rows, rows) + tiles() * SlotTable::kBytes;
@@ -180,12 +180,13 @@ void run_masked(const Selector<bf16> &p) {
 }
 
 void over_listed_keys(const spk_selector_problem *problem) {
-    if (problem->sq->dtype == SP_F64) return run_gathered<double>(*problem);
-    if (problem->sq->dtype == SP_F32) return run_gathered<float>(*problem);
+    if (problem->sq->dtype == SP_F64) return launch_gathered<double>(*problem);
+    if (problem->sq->dtype == SP_F32) return launch_gathered<float>(*problem);
     Selector<bf16> p(*problem);
-    bool masked = is_short_context(p.queries, p.keys, p.slots, problem->ordered) && p.width <= kMostMaskedWidth &&
-                  p.batches <= INT32_MAX && has_aligned_rows(*problem->sq, 8) && has_aligned_rows(*problem->sk, 8);
-    masked ? run_masked(p) : run_gathered<bf16>(*problem);
+    bool masked = has_bf16_tensor_cores() && is_short_context(p.queries, p.keys, p.slots, problem->ordered) &&
+                  p.width <= kMostMaskedWidth && p.batches <= INT32_MAX && has_aligned_rows(*problem->sq, 8) &&
+                  has_aligned_rows(*problem->sk, 8);
+    masked ? launch_masked(p) : launch_gathered<bf16>(*problem);
 }
 
 }  // namespace

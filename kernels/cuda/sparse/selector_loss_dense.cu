@@ -2,13 +2,13 @@
 //
 // Dense attention first gives the denominators of the heads' softmaxes and of the selector's. Then a block takes 128
 // queries through tiles of 128 keys. For each tile a warp sums the weights of all heads for its 16 queries, which is
-// the target, and compares that with the selector's.
+// the target, and compares that with the selector's. Where shared memory is short, both counts are 64 or 32.
 #include "kernels/cuda/sparse/selector_loss.cuh"
 #include "kernels/dense.h"
 
 namespace {
 
-constexpr int kTiles = 8, kRows = 16 * kTiles, kWidestHead = 256;
+constexpr int kWidestHead = 256;
 
 struct Attention {
     Rows<bf16> q, k;
@@ -40,11 +40,13 @@ spi_view as_one_head(spi_view view) {
     return view;
 }
 
-size_t shared_bytes(int head_width, int width) {
-    return 3 * Tile::bytes(kRows, head_width) + 2 * Tile::bytes(kRows, width) + Tile::bytes(kRows, kRows);
+size_t shared_bytes(int rows, int head_width, int width) {
+    return 3 * Tile::bytes(rows, head_width) + 2 * Tile::bytes(rows, width) + Tile::bytes(rows, rows);
 }
 
-__global__ void __launch_bounds__(32 * kTiles) all_keys_kernel(Selector<bf16> p, Attention a, KeySums<float> sums) {
+template <int Tiles>
+__global__ void __launch_bounds__(32 * Tiles) all_keys_kernel(Selector<bf16> p, Attention a, KeySums<float> sums) {
+    constexpr int kRows = 16 * Tiles;
     int64_t batch = blockIdx.x;
     // Under causal the last queries have the most keys, so they start first.
     int block_first = (gridDim.y - 1 - blockIdx.y) * kRows, block_count = min(int(p.queries) - block_first, kRows);
@@ -69,14 +71,14 @@ __global__ void __launch_bounds__(32 * kTiles) all_keys_kernel(Selector<bf16> p,
 
     for (int first_key = 0; first_key < min(block_first + block_count + a.reach, int(p.keys)); first_key += kRows) {
         int keys = int(p.keys) - first_key;
-        Fragment targets[kTiles];
+        Fragment targets[Tiles];
         for (int head = 0; head < a.heads; head++) {
             bool new_keys = head % a.group == 0;
             if (new_keys) {
                 __syncthreads();
                 start_context<false>(k, a.k.row(batch, head / a.group, first_key), a.k.row_stride, a.width, keys,
-                                     kTiles);
-                if (head == 0) start_context(sk, p.sk.row(batch, 0, first_key), p.sk.row_stride, width, keys, kTiles);
+                                     Tiles);
+                if (head == 0) start_context(sk, p.sk.row(batch, 0, first_key), p.sk.row_stride, width, keys, Tiles);
                 head == 0 ? start_queries(0) : cp_async_commit();
             }
             start_queries(head + 1);
@@ -84,7 +86,7 @@ __global__ void __launch_bounds__(32 * kTiles) all_keys_kernel(Selector<bf16> p,
             load_log_sums(log_sum, a.log_sums + (batch * a.heads + head) * p.queries);
             cp_async_wait<1>();
             new_keys ? __syncthreads() : __syncwarp();
-            Fragment dots[kTiles];
+            Fragment dots[Tiles];
             dot_rows(dots, two_q.from(head % 2 * 16), k, a.width);
             __syncwarp();
             each_of(dots, [&](float x, int tile, int r, int c) {
@@ -94,7 +96,7 @@ __global__ void __launch_bounds__(32 * kTiles) all_keys_kernel(Selector<bf16> p,
 
         float share = 1.0f / a.heads, scale_log2 = p.scale * float(M_LOG2E);
 #pragma unroll
-        for (int tile = 0; tile < kTiles; tile++) {
+        for (int tile = 0; tile < Tiles; tile++) {
             Fragment dots = dot_rows(sq.from(own), sk.from(16 * tile), width);
             dots.each([&](float &x, int r, int c) {
                 int key = 16 * tile + Fragment::column(c);
@@ -134,15 +136,16 @@ __global__ void __launch_bounds__(32 * kTiles) all_keys_kernel(Selector<bf16> p,
 
 bool selector_loss_over_all_keys(const spk_selector_problem *problem, const spk_heads *heads, double scale,
                                  bool causal) {
-    constexpr int64_t kMostTokens = 65535 * kRows;  // so that the queries fit a grid
     const spi_view &q = *heads->q, &k = *heads->k, &sq = *problem->sq, &sk = *problem->sk;
-    if (q.dtype != SP_BF16 || sq.dtype != SP_BF16) return false;
+    if (q.dtype != SP_BF16 || sq.dtype != SP_BF16 || !has_bf16_tensor_cores()) return false;
     Selector<bf16> p(*problem);
     if (q.size[3] % 8 || q.size[3] > kWidestHead || p.width > kMostMaskedWidth || !has_aligned_rows(sq, 8) ||
-        !has_aligned_rows(sk, 8) || spi_max(p.queries, p.keys) > kMostTokens || p.batches > INT32_MAX)
+        !has_aligned_rows(sk, 8) || p.batches > INT32_MAX)
         return false;
-    size_t shared = shared_bytes(int(q.size[3]), int(p.width));
-    if (shared > shared_limit()) return false;
+    int rows = 128;
+    auto shared = [&] { return shared_bytes(rows, int(q.size[3]), int(p.width)); };
+    while (shared() > shared_limit()) rows /= 2;                           // 32 rows take at most 61 KB
+    if (spi_max(p.queries, p.keys) > int64_t(65535) * rows) return false;  // the queries must fit a grid
 
     Attention a = {Rows<bf16>(&q),
                    Rows<bf16>(&k),
@@ -154,9 +157,10 @@ bool selector_loss_over_all_keys(const spk_selector_problem *problem, const spk_
                    find_log_sums(q, k, scale, causal),
                    find_log_sums(as_one_head(sq), as_one_head(sk), problem->scale, causal)};
     if (!a.log_sums || !a.selector_log_sums) return true;
-    dim3 grid(unsigned(p.batches), unsigned(ceil_div(p.queries, kRows)));
+    dim3 grid(unsigned(p.batches), unsigned(ceil_div(p.queries, rows)));
     KeySums<float> sums(p.dsk, p.batches * p.keys * p.width, grid.y);
-    auto run = [&] { return launch(all_keys_kernel, grid, 32 * kTiles, shared, p, a, sums); };
-    p.dsk ? sum_by_key<float>({&sums}, run) : run();
+    auto kernel = rows == 128 ? all_keys_kernel<8> : rows == 64 ? all_keys_kernel<4> : all_keys_kernel<2>;
+    auto add_terms = [&] { return launch(kernel, grid, 2 * rows, shared(), p, a, sums); };
+    p.dsk ? sum_by_key<float>({&sums}, add_terms) : add_terms();
     return true;
 }

@@ -8,7 +8,7 @@ namespace {
 enum class Way { kGeneral, kGathered, kWide, kMasked };
 
 Way way_for(const spk_sparse_problem *problem) {
-    if (problem->heads.q->dtype != SP_BF16) return Way::kGeneral;
+    if (problem->heads.q->dtype != SP_BF16 || !has_bf16_tensor_cores()) return Way::kGeneral;
     spk_sparse_problem inputs = *problem;
     inputs.heads.out = nullptr;
     Sparse<bf16> p(inputs, nullptr);

@@ -130,6 +130,8 @@ static const struct attention_case {
     {SP_BF16, 1, 1, 1, 33, 50, 8, 56, 24, 50, CAUSAL, NULL},         // all keys listed
     {SP_BF16, 2, 4, 2, 140, 150, 24, 8, 40, 150, CAUSAL, NULL},      // the loss over all keys, in two tiles each way
     {SP_BF16, 1, 1, 1, 260, 129, 8, 8, 8, 129, CAUSAL, NULL},        // and a tile of queries with no key
+    {SP_BF16, 1, 2, 1, 70, 135, 256, 8, 64, 135, CAUSAL, NULL},  // in the smallest tiles that shared memory asks for
+    {SP_BF16, 1, 2, 1, 70, 135, 160, 8, 32, 135, CAUSAL, NULL},
     {SP_BF16, 1, 3, 1, 1, 300, 192, 16, 64, 300, SELECTED, NULL},
     {SP_BF16, 1, 2, 1, 5, 129, 64, 64, 64, 16, SELECTED, "gathered keys on"},
     {SP_BF16, 2, 12, 1, 7, 200, 160, 128, 32, 64, SELECTED, "gathered keys on"},
@@ -224,7 +226,10 @@ START_TEST(attention_equals_the_reference) {
     const char *path = attend(c, inputs, c->dtype, got);
     check_results(c, inputs, got);
     if (sp_current_device() != SP_CUDA || !c->gpu_path) return;
-    ck_assert_msg(strstr(path, strcmp(c->gpu_path, "wide") || has_wgmma() ? c->gpu_path : ""), "took \"%s\"", path);
+    const char *wanted = gpu_reaches(80, 0) ? c->gpu_path : "without";
+    if (strcmp(wanted, "wide") == 0 && !has_wgmma()) wanted = "gathered keys";
+    if (strcmp(wanted, "masked") == 0 && c->keys > 96 && !gpu_reaches(80, 158)) wanted = "gathered keys on";
+    ck_assert_msg(strstr(path, wanted), "took \"%s\"", path);
 }
 END_TEST
 
