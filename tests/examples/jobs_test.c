@@ -49,11 +49,16 @@ static const shell_case on_cpu[] = {
 };
 
 #define ONE_GPU "export CUDA_VISIBLE_DEVICES=$(echo ${CUDA_VISIBLE_DEVICES:-0} | cut -d, -f1); "
+// NCCL takes two ranks on one GPU if they seem to be on two machines.
+#define APART(command) \
+    ONE_GPU MPIRUN "2 sh -c 'NCCL_HOSTID=$OMPI_COMM_WORLD_RANK NCCL_SOCKET_IFNAME=lo NCCL_NET=Socket exec " command "'"
 
 static const shell_case on_gpu[] = {
     {MPIRUN "1 rank plain cuda", 0, ", ranks add up to 0, bits "},
     {ONE_GPU MPIRUN "2 rank nested cuda" ALIKE, 0, "2 mpi, ranks add up to 1, bits "},
     {MPIRUN "2 rank plain cuda" ALIKE, 0, "      2 "},  // over NCCL, given two GPUs
+    {APART("rank plain cuda") ALIKE, 0, "      2 "},
+    {APART("rank stalled cuda"), 1, "another rank did not answer"},
     {IF_GPT2 TEXT_FILE JOINED_LOSSES("1", "6") " >one && " JOINED_LOSSES("2", "3") " | paste one - | " SAME_LOSSES, 0,
      ""},
 };
