@@ -62,8 +62,8 @@ __device__ __forceinline__ uint32_t movmatrix_trans(uint32_t tile) {
 // zeros.
 __device__ __forceinline__ void cp_async_16(void *shared, const void *global, bool valid = true) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
-               "r"(valid ? 16 : 0)
-               : "memory");
+                 "r"(valid ? 16 : 0)
+                 : "memory");
 }
 
 // The same only where `wanted`, without the branch that the compiler would put round it.

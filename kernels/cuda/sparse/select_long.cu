@@ -81,8 +81,8 @@ __device__ __forceinline__ Cut<unsigned> find_cut_by_digits(int count, int k, Ra
 #pragma unroll
         for (int ranks : counts)
             if ((reached += ranks) < cut.ties) digits++, taken += ranks;
-        cut.rank |= unsigned(kDigits - 1 - __reduce_add_sync(kFullWarp, digits)) << shift;
-        cut.ties -= __reduce_add_sync(kFullWarp, taken);
+        cut.rank |= unsigned(kDigits - 1 - warp_sum_int(digits)) << shift;
+        cut.ties -= warp_sum_int(taken);
     }
     return cut.rank ? cut : Cut<unsigned>{0, 0};
 }
@@ -96,12 +96,12 @@ __device__ __forceinline__ int take_best(int count, int k, RankAt rank_at, Put p
     int above = 0, ties = 0;
 #pragma unroll 8
     for (int i = first + lane_id(); i < end; i += 32) above += rank_at(i) > cut.rank, ties += rank_at(i) == cut.rank;
-    above = __reduce_add_sync(kFullWarp, above), ties = __reduce_add_sync(kFullWarp, ties);
+    above = warp_sum_int(above), ties = warp_sum_int(ties);
     if (lane_id() == 0) of_warp[warp_id()] = make_int2(above, ties);
     __syncthreads();
     int2 other = of_warp[lane_id()];
-    above = __reduce_add_sync(kFullWarp, lane_id() < warp_id() ? other.x : 0);
-    ties = __reduce_add_sync(kFullWarp, lane_id() < warp_id() ? other.y : 0);
+    above = warp_sum_int(lane_id() < warp_id() ? other.x : 0);
+    ties = warp_sum_int(lane_id() < warp_id() ? other.y : 0);
 #pragma unroll 4
     for (int i = first + lane_id(); i - lane_id() < end; i += 32) {
         unsigned rank = i < end ? rank_at(i) : 0;
@@ -113,7 +113,7 @@ __device__ __forceinline__ int take_best(int count, int k, RankAt rank_at, Put p
         above += __popc(are_above), ties += __popc(tie);
     }
     __syncthreads();
-    return __reduce_add_sync(kFullWarp, other.x) + cut.ties;
+    return warp_sum_int(other.x) + cut.ties;
 }
 
 __global__ void __launch_bounds__(kThreads) select_kernel(Selection s, Ranks ranks) {
