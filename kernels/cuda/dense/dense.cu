@@ -84,6 +84,7 @@ void forward(const spk_dense_problem *problem) {
     Problem p = describe_with_results(problem);
     int parts = parts_of(p);
     if (parts == 1 && hopper_accepts(p)) return hopper_forward(p);
+    if (parts == 1 && long_accepts(p)) return long_forward(p);
     Problem split = p;
     if (parts > 1 && !split_results(split, parts)) return;
     mma_accepts(p) ? mma_forward(split) : general_forward(split);
@@ -103,6 +104,7 @@ void backward(const spk_dense_problem *problem, const spk_heads *gradients, cons
         p.dmask = {};
     }
     if (hopper_accepts_backward(p)) return hopper_backward(p, deterministic);
+    if (!deterministic && long_accepts_backward(p)) return long_backward(p);
     mma_accepts(p) ? mma_backward(p) : general_backward(p);
 }
 

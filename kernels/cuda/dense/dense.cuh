@@ -1,4 +1,4 @@
-// A dense attention problem as the GPU kernels see it, and the three families of kernels that solve it.
+// A dense attention problem as the GPU kernels see it, and the families of kernels that solve it.
 //
 // Scores are in base 2, where the hardware has its exponential: S = log2(e) (scale Q K^T + mask), and P = 2^(S - L) for
 // each row's log-sum L. All families save L alike, so any backward pass can follow any forward pass. Backward:
@@ -92,18 +92,24 @@ int parts_for(int64_t blocks, int blocks_per_sm, int64_t keys, int least_keys);
 bool split_results(Problem &p, int parts);
 void merge_results(const Problem &split, const Problem &whole);
 
-// dense_general.cu: any dtype and width, on the ordinary arithmetic units.
+// general.cu: any dtype and width, on the ordinary arithmetic units.
 void general_forward(const Problem &p);
 void general_backward(const Problem &p);
 // Adds to dmask without atomics. The backward passes add to it with them, which is faster.
 void ordered_mask_gradient(const Problem &p);
 
-// dense_mma.cu: bf16 on the tensor cores of sm_80 and later.
+// mma.cu: bf16 on the tensor cores of sm_80 and later.
 bool mma_accepts(const Problem &p);
 void mma_forward(Problem p);
 void mma_backward(Problem p);
 
-// dense_hopper_*.cu: part of what mma accepts, with wgmma.
+// long_*.cu: part of what mma accepts, in larger tiles. The backward pass is not deterministic.
+bool long_accepts(const Problem &p);
+void long_forward(Problem p);
+bool long_accepts_backward(const Problem &p);
+void long_backward(Problem p);
+
+// hopper_*.cu: part of what mma accepts, with wgmma.
 bool hopper_accepts(const Problem &p);
 void hopper_forward(Problem p);
 bool hopper_accepts_backward(const Problem &p);

@@ -142,7 +142,7 @@ struct OnlineSoftmax {
 
     // Divides the warp's weighted sums of values by the sums of the weights, and writes them and L.
     template <int N>
-    __device__ __forceinline__ void finish(float (&out)[N][4], const Problem &p, int batch, int head, int first_query) {
+    __device__ __forceinline__ void write(float (&out)[N][4], const Problem &p, int batch, int head, int first_query) {
         float inverse[2];
 #pragma unroll
         for (int half = 0; half < 2; half++) {

@@ -8,16 +8,12 @@
 // must not be, and for the widest heads, which need its registers, warpgroup 1 is left out and dQ gets a walk of its
 // own.
 #include "kernels/cuda/dense/hopper.cuh"
+#include "kernels/cuda/dense/query_sums.cuh"
 
 namespace dense {
 namespace {
 
 constexpr int kKeys = 2 * kGroupRows, kStep = RowTerms::kRows;
-
-// A warp's 16 x 64 sums as they lie in its registers. dQ's sums are [B, H, ceil(Nq / 64), panels, 4 warps] of these.
-struct WarpSums {
-    float4 of[kPanel / 8][32];
-};
 
 template <int KeyWidth, int ValueWidth, bool AddsDq>
 struct Shared {
@@ -38,10 +34,7 @@ struct Shared {
     Ring<kScoreBuffers> score_ring;
 };
 
-struct Buffers : Maps {
-    RowTerms *terms;
-    WarpSums *dq;
-};
+struct Buffers : Maps, QuerySums {};
 
 // A place in the block's n-th job: the steps go over the queries that see its keys, for each head that shares them.
 struct Walk {
@@ -148,7 +141,7 @@ __device__ __forceinline__ void add_through(WarpSums &buffer, WarpSums &total, c
     __syncwarp();
 #pragma unroll
     for (int n = 0; n < kPanel / 8; n++)
-        buffer.of[n][lane] = make_float4(sums[n][0], sums[n][1], sums[n][2], sums[n][3]);
+        buffer.by_four[n][lane] = make_float4(sums[n][0], sums[n][1], sums[n][2], sums[n][3]);
     fence_async_readers();
     __syncwarp();
     if (lane == 0) bulk_add_f32(&total, &buffer, sizeof buffer);
@@ -213,57 +206,14 @@ __global__ __launch_bounds__(S::kGroups *kGroupThreads,
     }
 }
 
-// The two kernels around it have a block for each step of queries.
-struct QueryTile {
-    int batch, head, first;
-
-    __device__ explicit QueryTile(const Problem &p) {
-        unsigned tiles = unsigned(ceil_div(p.queries, kStep));
-        batch = blockIdx.x / tiles / unsigned(p.heads);
-        head = blockIdx.x / tiles % unsigned(p.heads);
-        first = blockIdx.x % tiles * kStep;
-    }
-};
-
-// Computes the row terms, and clears dQ's sums.
-__global__ void prepare_kernel(const __grid_constant__ Problem p, RowTerms *terms, WarpSums *all_dq, int panels) {
-    QueryTile tile(p);
-    int query = tile.first + threadIdx.x / 4;
-    float2 own = row_terms(p, tile.batch, tile.head, query);
-    if (threadIdx.x % 4 == 0) save_row_terms(terms[blockIdx.x], query, own);
-    WarpSums *sums = all_dq + int64_t(blockIdx.x) * panels * kGroupWarps;
-    for (int i = 0; i < panels * kGroupWarps; i++) sums[i].of[threadIdx.x / 32][threadIdx.x % 32] = {};
-}
-
-// Scales and rounds dQ's sums, with a warp for each WarpSums.
-__global__ void finish_kernel(const __grid_constant__ Problem p, const WarpSums *all_dq) {
-    QueryTile tile(p);
-    int warp = threadIdx.x / 32, first_column = warp / kGroupWarps * kPanel;
-    const WarpSums &sums = all_dq[int64_t(blockIdx.x) * (blockDim.x / 32) + warp];
-    Sums<kPanel> dq;
-#pragma unroll
-    for (int n = 0; n < kPanel / 8; n++) load_vector(dq[n], &sums.of[n][threadIdx.x % 32].x);
-    scale_rows(dq, {float(p.scale), float(p.scale)});
-    Strided panel = p.dq;
-    panel.data = p.dq.at<bf16>(0, 0) + first_column;
-    store_rows(dq, panel, tile.batch, tile.head, tile.first + warp % kGroupWarps * 16, p.queries,
-               p.key_width - first_column);
-}
-
 template <typename S>
-bool run(Problem &p) {
-    unsigned tiles = unsigned(query_tile_index(p, p.batches, 0, 0));
-    int dq_panels = S::kAddsDq ? S::kPanels : 0;
+bool launch_backward(Problem &p) {
     Schedule schedule(p, p.kv_heads, ceil_div(p.keys, kKeys));
     Buffers buffers;
-    buffers.terms = scratch<RowTerms>(tiles);
-    buffers.dq = S::kAddsDq ? scratch<WarpSums>(int64_t(tiles) * dq_panels * kGroupWarps) : nullptr;
-    if (sp_error() || !launch(prepare_kernel, tiles, 4 * kStep, 0, p, buffers.terms, buffers.dq, dq_panels) ||
-        !buffers.make(p, kStep, kKeys) || !pack_mask(p, true) ||
+    if (!buffers.prepare(p, S::kAddsDq ? S::kPanels : 0) || !buffers.make(p, kStep, kKeys) || !pack_mask(p, true) ||
         !launch(backward_kernel<S>, schedule.blocks(), S::kGroups * kGroupThreads, sizeof(S), p, buffers, schedule))
         return false;
-    if (!S::kAddsDq) return hopper_query_gradient(p, buffers.terms);
-    return launch(finish_kernel, tiles, dq_panels * kGroupThreads, 0, p, buffers.dq);
+    return S::kAddsDq ? buffers.write_gradient(p, true) : hopper_query_gradient(p, buffers.terms);
 }
 
 }  // namespace
@@ -272,8 +222,8 @@ bool hopper_accepts_backward(const Problem &p) { return hopper_accepts(p) && can
 
 void hopper_backward(Problem p, bool deterministic) {
     with_hopper_widths(p, [&](auto key_width, auto value_width) {
-        if (deterministic) return run<Shared<key_width, value_width, false>>(p);
-        return run<Shared<key_width, value_width, key_width <= 128>>(p);
+        if (deterministic) return launch_backward<Shared<key_width, value_width, false>>(p);
+        return launch_backward<Shared<key_width, value_width, key_width <= 128>>(p);
     });
 }
 

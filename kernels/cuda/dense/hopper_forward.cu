@@ -84,18 +84,18 @@ __device__ __forceinline__ void attend(S &shared, const Problem &p, const Schedu
         if (!schedule.has(++n)) break;
         // The next job's first step completes this job.
         QueryJob done = job;
-        OnlineSoftmax done_softmax = softmax;
+        [[maybe_unused]] OnlineSoftmax done_softmax = softmax;  // nvcc 12.0 misses its use
         job = QueryJob(p, schedule, n, S::kQueries);
         softmax = OnlineSoftmax();
         shared.q_ring.await_data(n);
         step(0);
-        done_softmax.finish(out, p, done.batch, done.head, done.first_query + 16 * warp);
+        done_softmax.write(out, p, done.batch, done.head, done.first_query + 16 * warp);
         for_elements(out, [&](int i, int e) { out[i][e] = 0; });
         __syncwarp();
     }
     start_values();
     await_product<0>(out);
-    softmax.finish(out, p, job.batch, job.head, job.first_query + 16 * warp);
+    softmax.write(out, p, job.batch, job.head, job.first_query + 16 * warp);
     if (group == 0) await_go();  // takes the last group's last arrival
 }
 

@@ -1,20 +1,14 @@
-// Dense attention in bf16 on the tensor cores of sm_80 and later.
+// Dense attention in bf16 on the tensor cores of sm_80 and later, for any length and mask.
 //
 // The three kernels have one plan. Each warp owns 16 rows: queries for O and dQ, keys for dK and dV. The block keeps
 // its rows in shared memory and walks over the other side a step at a time, copying the next step while it works on
 // this one. Scores never leave the registers. No two warps add to the same result, so results repeat bit for bit.
-#include "kernels/cuda/dense/fragments.cuh"
+#include "kernels/cuda/dense/mma.cuh"
 
 namespace dense {
 namespace {
 
 constexpr int kMostWarps = 8;
-
-// A row in shared memory. The padding puts the eight rows of an ldmatrix in different banks.
-template <int Width>
-struct alignas(16) Row {
-    bf16 at[Width + 8];
-};
 
 // One instance of the kernels. Narrower heads are padded with zeros.
 template <int KeyWidth, int ValueWidth>
@@ -39,84 +33,11 @@ struct Shape {
     };
 };
 
-// The rows that a block and a warp own.
-struct Place {
-    int batch, head, first, count;  // the block's
-    int offset, warp_first;         // the warp's first row, within the block and within the head
-
-    // Under causal the last queries and the first keys have the most work, and should start first.
-    __device__ Place(int64_t heads, int64_t rows, bool last_first) {
-        count = blockDim.x / 2;
-        unsigned tiles = (unsigned(rows) + count - 1) / count, tile = blockIdx.x % tiles;
-        batch = blockIdx.x / tiles / unsigned(heads);
-        head = blockIdx.x / tiles % unsigned(heads);
-        first = (last_first ? tiles - 1 - tile : tile) * count;
-        offset = threadIdx.x / 32 * 16;
-        warp_first = first + offset;
-    }
-};
-
-// Starts to copy `count` rows of a head, with zeros past `row_end` and `width`.
-template <int Width>
-__device__ __forceinline__ void copy_rows(Row<Width> *to, int count, const Strided &from, int batch, int head,
-                                          int first, int64_t row_end, int width) {
-    const bf16 *start = from.at<bf16>(batch, head);
-    for (unsigned i = threadIdx.x; i < count * (Width / 8u); i += blockDim.x) {
-        int row = i / (Width / 8), column = i % (Width / 8) * 8;
-        bool inside = first + row < int(row_end) && column < width;
-        cp_async_16(&to[row].at[column], inside ? start + (first + row) * from.row_stride + column : start, inside);
-    }
-}
-
 template <typename Step>
 __device__ __forceinline__ void copy_keys(Step &step, const Problem &p, int batch, int kv_head, int first) {
     constexpr int kRows = sizeof step.k / sizeof step.k[0];
-    copy_rows(step.k, kRows, p.k, batch, kv_head, first, p.keys, p.key_width);
-    copy_rows(step.v, kRows, p.v, batch, kv_head, first, p.keys, p.value_width);
-}
-
-// After this all copies have arrived, and no warp still reads the step before.
-__device__ __forceinline__ void await_copies() {
-    cp_async_commit();
-    cp_async_wait<0>();
-    __syncthreads();
-}
-
-// dots[16, 8N] = own[16, Width] * others[8N, Width]^T.
-template <int N, int Width>
-__device__ __forceinline__ void dot_rows(float (&dots)[N][4], const Row<Width> *own, const Row<Width> *others) {
-    int lane = threadIdx.x % 32;
-    for_elements(dots, [&](int n, int e) { dots[n][e] = 0; });
-#pragma unroll
-    for (int c = 0; c < Width; c += 16) {
-        uint32_t a[4], b[4];
-        ldmatrix_x4(a, &own[lane % 16].at[c + lane / 16 * 8]);
-#pragma unroll
-        for (int n = 0; n < N; n += 2) {
-            ldmatrix_x4(b, &others[8 * n + lane / 16 * 8 + lane % 8].at[c + lane / 8 % 2 * 8]);
-            mma_bf16(dots[n], a, b[0], b[1]);
-            mma_bf16(dots[n + 1], a, b[2], b[3]);
-        }
-    }
-}
-
-// sums[16, Width] += weights[16, 8N] * others[8N, Width].
-template <int N, int Width>
-__device__ __forceinline__ void add_weighted_rows(Sums<Width> &sums, const float (&weights)[N][4],
-                                                  const Row<Width> *others) {
-    int lane = threadIdx.x % 32;
-    Operand<8 * N> a;
-    round_to_operand(a, weights);
-#pragma unroll
-    for (int r = 0; r < N / 2; r++) {
-#pragma unroll
-        for (int n = 0; n < Width / 8; n += 2) {
-            uint32_t b[4];
-            ldmatrix_x4_trans(b, &others[16 * r + lane % 16].at[8 * n + lane / 16 * 8]);
-            mma_bf16(sums[n], a[r], b[0], b[1]);
-            mma_bf16(sums[n + 1], a[r], b[2], b[3]);
-        }
-    }
+    copy_rows(blockDim.x, step.k, kRows, p.k, batch, kv_head, first, p.keys, p.key_width);
+    copy_rows(blockDim.x, step.v, kRows, p.v, batch, kv_head, first, p.keys, p.value_width);
 }
 
 enum class Pass { kForward, kQueryGradient, kKeyGradient };
@@ -150,31 +71,31 @@ template <typename S>
 __global__ __launch_bounds__(32 * kMostWarps,
                              S::kForwardBlocks) void forward_kernel(const __grid_constant__ Problem p) {
     constexpr int kStep = S::kForwardStep;
-    Place at(p.heads, p.queries, true);
+    Place at(p.heads, p.queries, true, blockDim.x / 32, 16);
     auto *steps = dynamic_shared<typename S::template KeyStep<kStep>>();
     auto *q = reinterpret_cast<typename S::KeyRow *>(steps + 2);
     KeyPart part(p, at.batch, int(p.keys_seen(at.first + at.count)), kStep);
     int kv_head = at.head / int(p.group), key_end = part.end;
     int warp_key_end = at.warp_first < p.queries ? int(p.keys_seen(at.warp_first + 16)) : 0;
     if (key_end > part.first) {
-        copy_rows(q, at.count, p.q, at.batch, at.head, at.first, p.queries, p.key_width);
+        copy_rows(blockDim.x, q, at.count, p.q, at.batch, at.head, at.first, p.queries, p.key_width);
         copy_keys(steps[0], p, at.batch, kv_head, part.first);
     }
 
-    Sums<S::kValueWidth> out = {};
+    Sums<S::kValueWidth> out[1] = {};
     OnlineSoftmax softmax;
     for (int key = part.first, now = 0; key < key_end; key += kStep, now ^= 1) {
         await_copies();
         if (key + kStep < key_end) copy_keys(steps[now ^ 1], p, at.batch, kv_head, key + kStep);
         if (key >= warp_key_end) continue;
-        Sums<kStep> s;
+        Sums<kStep> s[1];
         dot_rows(s, q + at.offset, steps[now].k);
-        to_scores<Pass::kForward>(s, p, at.batch, at.head, at.warp_first, key);
-        softmax.step(s, 1);
-        scale_rows(out, softmax.shrink);
+        to_scores<Pass::kForward>(s[0], p, at.batch, at.head, at.warp_first, key);
+        softmax.step(s[0], 1);
+        scale_rows(out[0], softmax.shrink);
         add_weighted_rows(out, s, steps[now].v);
     }
-    softmax.finish(out, p, part.batch, at.head, at.warp_first);
+    softmax.write(out[0], p, part.batch, at.head, at.warp_first);
 }
 
 template <int N>
@@ -192,15 +113,15 @@ __global__ __launch_bounds__(32 * kMostWarps,
                              S::kBackwardBlocks) void query_gradient_kernel(const __grid_constant__ Problem p,
                                                                             RowTerms *all_terms) {
     constexpr int kStep = S::kBackwardStep;
-    Place at(p.heads, p.queries, true);
+    Place at(p.heads, p.queries, true, blockDim.x / 32, 16);
     auto *steps = dynamic_shared<typename S::template KeyStep<kStep>>();
     auto *q = reinterpret_cast<typename S::KeyRow *>(steps + 2);
     auto *dout = reinterpret_cast<typename S::ValueRow *>(q + at.count);
     int kv_head = at.head / int(p.group), key_end = int(p.keys_seen(at.first + at.count));
     int warp_key_end = at.warp_first < p.queries ? int(p.keys_seen(at.warp_first + 16)) : 0;
     if (key_end > 0) {
-        copy_rows(q, at.count, p.q, at.batch, at.head, at.first, p.queries, p.key_width);
-        copy_rows(dout, at.count, p.dout, at.batch, at.head, at.first, p.queries, p.value_width);
+        copy_rows(blockDim.x, q, at.count, p.q, at.batch, at.head, at.first, p.queries, p.key_width);
+        copy_rows(blockDim.x, dout, at.count, p.dout, at.batch, at.head, at.first, p.queries, p.value_width);
         copy_keys(steps[0], p, at.batch, kv_head, 0);
     }
     float2 terms[2];
@@ -212,35 +133,32 @@ __global__ __launch_bounds__(32 * kMostWarps,
             save_row_terms(all_terms[query_tile_index(p, at.batch, at.head, query)], query, terms[half]);
     }
 
-    Sums<S::kKeyWidth> dq = {};
+    Sums<S::kKeyWidth> dq[1] = {};
     for (int key = 0, now = 0; key < key_end; key += kStep, now ^= 1) {
         await_copies();
         if (key + kStep < key_end) copy_keys(steps[now ^ 1], p, at.batch, kv_head, key + kStep);
         if (key >= warp_key_end) continue;
-        Sums<kStep> s, ds;
+        Sums<kStep> s[1], ds[1];
         dot_rows(s, q + at.offset, steps[now].k);
-        to_scores<Pass::kQueryGradient>(s, p, at.batch, at.head, at.warp_first, key);
+        to_scores<Pass::kQueryGradient>(s[0], p, at.batch, at.head, at.warp_first, key);
         dot_rows(ds, dout + at.offset, steps[now].v);
-        for_elements(
-            s, [&](int n, int e) { ds[n][e] = exp2_approx(s[n][e] - terms[e / 2].x) * (ds[n][e] - terms[e / 2].y); });
-        if (p.dmask.data) add_to_mask_gradient(ds, p, at, key);
+        for_elements(s[0], [&](int n, int e) {
+            ds[0][n][e] = exp2_approx(s[0][n][e] - terms[e / 2].x) * (ds[0][n][e] - terms[e / 2].y);
+        });
+        if (p.dmask.data) add_to_mask_gradient(ds[0], p, at, key);
         add_weighted_rows(dq, ds, steps[now].k);
     }
-    scale_rows(dq, {float(p.scale), float(p.scale)});
-    store_rows(dq, p.dq, at.batch, at.head, at.warp_first, p.queries, p.key_width);
+    scale_rows(dq[0], {float(p.scale), float(p.scale)});
+    store_rows(dq[0], p.dq, at.batch, at.head, at.warp_first, p.queries, p.key_width);
 }
 
 template <typename Step>
 __device__ __forceinline__ void copy_queries(Step &step, const Problem &p, const RowTerms *all_terms, int batch,
                                              int head, int first) {
     constexpr int kRows = sizeof step.q / sizeof step.q[0];
-    copy_rows(step.q, kRows, p.q, batch, head, first, p.queries, p.key_width);
-    copy_rows(step.dout, kRows, p.dout, batch, head, first, p.queries, p.value_width);
-    const RowTerms &terms = all_terms[query_tile_index(p, batch, head, first)];
-    if (int row = 4 * threadIdx.x; row < kRows) {
-        cp_async_16(&step.terms.log_sum[row], &terms.log_sum[first % RowTerms::kRows + row], first + row < p.queries);
-        cp_async_16(&step.terms.delta[row], &terms.delta[first % RowTerms::kRows + row], first + row < p.queries);
-    }
+    copy_rows(blockDim.x, step.q, kRows, p.q, batch, head, first, p.queries, p.key_width);
+    copy_rows(blockDim.x, step.dout, kRows, p.dout, batch, head, first, p.queries, p.value_width);
+    copy_terms(step.terms, kRows, all_terms, p, batch, head, first);
 }
 
 // Works on transposed tiles, with keys for rows, so that P^T and dS^T are left operands as they stand.
@@ -249,19 +167,19 @@ __global__ __launch_bounds__(32 * kMostWarps,
                              S::kBackwardBlocks) void key_gradient_kernel(const __grid_constant__ Problem p,
                                                                           const RowTerms *all_terms) {
     constexpr int kStep = S::kBackwardStep;
-    Place at(p.kv_heads, p.keys, false);
+    Place at(p.kv_heads, p.keys, false, blockDim.x / 32, 16);
     auto *steps = dynamic_shared<typename S::QueryStep>();
     auto *k = reinterpret_cast<typename S::KeyRow *>(steps + 2);
     auto *v = reinterpret_cast<typename S::ValueRow *>(k + at.count);
     int first_head = at.head * int(p.group), head_end = first_head + int(p.group);
     int first_query = int(p.first_query_seeing(at.first)) / kStep * kStep;
     int warp_first_query = at.warp_first < p.keys ? int(p.first_query_seeing(at.warp_first)) : INT32_MAX;
-    copy_rows(k, at.count, p.k, at.batch, at.head, at.first, p.keys, p.key_width);
-    copy_rows(v, at.count, p.v, at.batch, at.head, at.first, p.keys, p.value_width);
+    copy_rows(blockDim.x, k, at.count, p.k, at.batch, at.head, at.first, p.keys, p.key_width);
+    copy_rows(blockDim.x, v, at.count, p.v, at.batch, at.head, at.first, p.keys, p.value_width);
     copy_queries(steps[0], p, all_terms, at.batch, first_head, first_query);
 
-    Sums<S::kKeyWidth> dk = {};
-    Sums<S::kValueWidth> dv = {};
+    Sums<S::kKeyWidth> dk[1] = {};
+    Sums<S::kValueWidth> dv[1] = {};
     for (int head = first_head, now = 0; head < head_end; head++) {
         for (int query = first_query; query < p.queries; query += kStep, now ^= 1) {
             await_copies();
@@ -270,28 +188,28 @@ __global__ __launch_bounds__(32 * kMostWarps,
                 copy_queries(steps[now ^ 1], p, all_terms, at.batch, head + last, last ? first_query : query + kStep);
             if (query + kStep <= warp_first_query) continue;
             const RowTerms &terms = steps[now].terms;
-            Sums<kStep> s, ds;
+            Sums<kStep> s[1], ds[1];
             dot_rows(s, k + at.offset, steps[now].q);
-            to_scores<Pass::kKeyGradient>(s, p, at.batch, head, query, at.warp_first);
+            to_scores<Pass::kKeyGradient>(s[0], p, at.batch, head, query, at.warp_first);
             dot_rows(ds, v + at.offset, steps[now].dout);
-            for_elements(s, [&](int n, int e) {
-                s[n][e] = exp2_approx(s[n][e] - terms.log_sum[lane_column(n) + e % 2]);
-                ds[n][e] = s[n][e] * (ds[n][e] - terms.delta[lane_column(n) + e % 2]);
+            for_elements(s[0], [&](int n, int e) {
+                s[0][n][e] = exp2_approx(s[0][n][e] - terms.log_sum[lane_column(n) + e % 2]);
+                ds[0][n][e] = s[0][n][e] * (ds[0][n][e] - terms.delta[lane_column(n) + e % 2]);
             });
             add_weighted_rows(dv, s, steps[now].dout);
             add_weighted_rows(dk, ds, steps[now].q);
         }
     }
-    scale_rows(dk, {float(p.scale), float(p.scale)});
-    store_rows(dk, p.dk, at.batch, at.head, at.warp_first, p.keys, p.key_width);
-    store_rows(dv, p.dv, at.batch, at.head, at.warp_first, p.keys, p.value_width);
+    scale_rows(dk[0], {float(p.scale), float(p.scale)});
+    store_rows(dk[0], p.dk, at.batch, at.head, at.warp_first, p.keys, p.key_width);
+    store_rows(dv[0], p.dv, at.batch, at.head, at.warp_first, p.keys, p.value_width);
 }
 
 // Gives each block as many warps as shared memory allows, and then evens out the blocks of a head: 81 rows get one
 // block of six warps. Warps without rows still help to copy.
 template <typename Kernel, typename... Args>
-bool run(Kernel kernel, int64_t heads, int64_t rows, size_t step_bytes, size_t row_bytes, const Problem &p,
-         Args... args) {
+bool launch_by_rows(Kernel kernel, int64_t heads, int64_t rows, size_t step_bytes, size_t row_bytes, const Problem &p,
+                    Args... args) {
     int64_t most = spi_min(kMostWarps, int64_t((shared_limit() - 2 * step_bytes) / (16 * row_bytes)));
     int64_t warps = spi_max(ceil_div(rows, 16 * ceil_div(rows, 16 * most)), spi_min(4, most));
     int64_t blocks = p.batches * heads * ceil_div(rows, 16 * warps);
@@ -315,8 +233,10 @@ void with_shape(const Problem &p, F call) {
 bool mma_accepts(const Problem &p) {
     int64_t longest = spi_max(p.queries, p.keys);
     bool counts_fit_int = longest < (1 << 29) && p.batches * p.heads <= INT32_MAX / 2 / ceil_div(longest, 16);
+    int64_t stride = spi_max(spi_max(p.q.row_stride, p.k.row_stride), spi_max(p.v.row_stride, p.dout.row_stride));
+    bool offsets_fit = stride < (1 << 26);  // copy_rows spans up to 64 rows in 32 bits
     return p.dtype == SP_BF16 && has_bf16_tensor_cores() && p.key_width % 8 == 0 && p.key_width <= 192 &&
-           p.value_width % 8 == 0 && p.value_width <= 128 && counts_fit_int;
+           p.value_width % 8 == 0 && p.value_width <= 128 && counts_fit_int && offsets_fit;
 }
 
 void mma_forward(Problem p) {
@@ -324,7 +244,7 @@ void mma_forward(Problem p) {
     with_shape(p, [&](auto shape) {
         using S = decltype(shape);
         size_t step_bytes = sizeof(typename S::template KeyStep<S::kForwardStep>);
-        run(forward_kernel<S>, p.heads, p.queries, step_bytes, sizeof(typename S::KeyRow), p);
+        launch_by_rows(forward_kernel<S>, p.heads, p.queries, step_bytes, sizeof(typename S::KeyRow), p);
     });
 }
 
@@ -334,9 +254,11 @@ void mma_backward(Problem p) {
     with_shape(p, [&](auto shape) {
         using S = decltype(shape);
         size_t row_bytes = sizeof(typename S::KeyRow) + sizeof(typename S::ValueRow);
-        if (run(query_gradient_kernel<S>, p.heads, p.queries, S::kBackwardStep * row_bytes, row_bytes, p, terms) &&
+        if (launch_by_rows(query_gradient_kernel<S>, p.heads, p.queries, S::kBackwardStep * row_bytes, row_bytes, p,
+                           terms) &&
             pack_mask(p, true))
-            run(key_gradient_kernel<S>, p.kv_heads, p.keys, sizeof(typename S::QueryStep), row_bytes, p, terms);
+            launch_by_rows(key_gradient_kernel<S>, p.kv_heads, p.keys, sizeof(typename S::QueryStep), row_bytes, p,
+                           terms);
     });
 }
 

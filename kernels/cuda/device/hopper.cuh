@@ -59,14 +59,6 @@ __device__ __forceinline__ void mbarrier_wait(uint64_t &barrier, unsigned parity
         : "memory");
 }
 
-// Like __syncthreads among `threads` threads, of which those that only arrive do not wait. `id` is 1 to 15.
-__device__ __forceinline__ void named_barrier_sync(int id, int threads) {
-    asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-__device__ __forceinline__ void named_barrier_arrive(int id, int threads) {
-    asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-
 // Goes between a thread's stores to shared memory and the barrier after which wgmma or the copy engine reads them.
 __device__ __forceinline__ void fence_async_readers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

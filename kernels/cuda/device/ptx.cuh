@@ -96,6 +96,14 @@ template <int Pending>
 __device__ __forceinline__ void cp_async_wait() {}
 #endif
 
+// Like __syncthreads among `threads` threads, of which those that only arrive do not wait. `id` is 1 to 15.
+__device__ __forceinline__ void named_barrier_sync(int id, int threads) {
+    asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+__device__ __forceinline__ void named_barrier_arrive(int id, int threads) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
 // 2^x within 2 ulp. Subnormal results become zero.
 __device__ __forceinline__ float exp2_approx(float x) {
     float y;
@@ -119,6 +127,11 @@ __device__ __forceinline__ uint32_t pack_bf16x2(float low, float high) {
 #else
     return __nv_bfloat16_raw(__float2bfloat16(low)).x | uint32_t(__nv_bfloat16_raw(__float2bfloat16(high)).x) << 16;
 #endif
+}
+
+// Adds to a float in global memory atomically, without waiting for its old value.
+__device__ __forceinline__ void red_add_f32(float *global, float x) {
+    asm volatile("red.global.add.f32 [%0], %1;" ::"l"(global), "f"(x) : "memory");
 }
 
 // Adds to two floats in global memory, aligned to 8 bytes. Each addition is atomic.

@@ -164,7 +164,8 @@ START_TEST(f32_products_are_full_unless_tf32_is_on) {
     sp_tensor *full = sp_full(SP_SHAPE(256, 256), 256.0625, SP_F32);
     sp_scope scope = sp_scope_open();
     sp_use_tf32(true);
-    assert_close(sp_matmul(x, ones), sp_current_device() == SP_CUDA ? sp_mul_scalar(ones, 256) : full, 0);
+    assert_close(sp_matmul(x, ones),
+                 sp_current_device() == SP_CUDA && gpu_reaches(80, 0) ? sp_mul_scalar(ones, 256) : full, 0);
     assert_close(sp_matmul(sp_cast(x, SP_F64), ones), full, 0);
     sp_scope_close(scope);
     assert_close(sp_matmul(x, ones), full, 0);

@@ -70,7 +70,8 @@ static const edge edges[] = {
     {1, 2, 1, 7, 769, 64, 64, true, KEEP, 0},
     {1, 1, 1, 64, 1540, 16, 8, true, NO_MASK, 0},
     {1, 2, 1, 3, 600, 5, 130, true, ADD, OVER_KEYS},
-    // Each instance of the wgmma kernels, with rings that wrap around and whole tiles of queries that see no key.
+    // Each instance of the wgmma kernels, or without them the long ones, with rings that wrap around and whole tiles of
+    // queries that see no key.
     {1, 1, 1, 384, 640, 64, 64, false, NO_MASK, 0},
     {1, 2, 1, 400, 130, 40, 56, true, NO_MASK, 0},
     {1, 2, 1, 129, 300, 128, 128, true, NO_MASK, 0},

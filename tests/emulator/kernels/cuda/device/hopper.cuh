@@ -24,8 +24,6 @@ inline void mbarrier_arrive_after_copies(uint64_t &barrier) {
     mbarrier_arrive(barrier);
 }
 void mbarrier_wait(uint64_t &barrier, unsigned parity);
-void named_barrier_sync(int id, int threads);
-void named_barrier_arrive(int id, int threads);
 inline void fence_async_readers() {}
 
 struct TensorMap {

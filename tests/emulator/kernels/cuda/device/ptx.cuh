@@ -28,10 +28,14 @@ void cp_async_wait() {
     emulator::finish_copies(Pending);
 }
 
+void named_barrier_sync(int id, int threads);
+void named_barrier_arrive(int id, int threads);
+
 inline float exp2_approx(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float reciprocal_approx(float x) { return 1 / x; }
 inline uint32_t pack_bf16x2(float low, float high) { return emulator::bits_as<uint32_t>(__nv_bfloat162{low, high}); }
 
+inline void red_add_f32(float *global, float x) { *global += x; }
 inline void red_add_f32x2(float *global, float x, float y) {
     emulator::require_aligned(global, 8, "red.v2 at a misaligned address");
     global[0] += x;
