@@ -130,7 +130,7 @@ static results norms(int which, sp_dtype dtype) {
                               spi_memory_of(bias),
                               !odd,
                               1e-5,
-                              sp_empty(SP_SHAPE(shape.size[0], 2), sums)->view.memory,
+                              sp_empty(SP_SHAPE(shape.size[0], SPK_NORM_STATISTICS), sums)->view.memory,
                               {NULL, 0}};
     spk_kernels_for(device, x_dtype).norm->forward(&norm, &y->view);
     spk_kernels_for(device, x_dtype)
