@@ -357,14 +357,14 @@ struct Shape {
     }
 };
 
-// Calls `run` with the Shape that suits the problem. `arrays` are the pass's others whose rows are E wide.
-template <typename Run, typename... Pointers>
-void with_shape(const Problem &p, Run run, Pointers... arrays) {
+// Calls `body` with the Shape that suits the problem. `arrays` are the pass's others whose rows are E wide.
+template <typename Body, typename... Pointers>
+void with_shape(const Problem &p, Body body, Pointers... arrays) {
     const bool aligned = is_aligned(p.v, 16) && is_aligned(p.state, 16) && (is_aligned(arrays, 16) && ...);
-    if (p.dtype == SP_F64) return run(Shape<double, 1, 16>());
-    if (p.width % 4 != 0 || !aligned) return run(Shape<float, 1, 16>());
-    if (p.width <= 32) return run(Shape<float, 4, 8>());
-    run(Shape<float, 4, 16>());
+    if (p.dtype == SP_F64) return body(Shape<double, 1, 16>());
+    if (p.width % 4 != 0 || !aligned) return body(Shape<float, 1, 16>());
+    if (p.width <= 32) return body(Shape<float, 4, 8>());
+    body(Shape<float, 4, 16>());
 }
 
 Problem with_addresses(const spk_grid_problem &p) {

@@ -54,15 +54,18 @@ void gather(const spk_indexing *indexing) {
     const void *table = spk_data(indexing->table);
     void *picked = spk_data(indexing->picked);
     size_t bytes = sp_dtype_size(indexing->table->dtype), row_bytes = indexing->picked->size[2] * bytes;
-    auto run = [&](auto word) {
+    auto gather_as = [&](auto word) {
         using Word = decltype(word);
         Picks picks = picks_of(*indexing, row_bytes / sizeof word);
         launch(gather_words<Word>, grid_for(picks.total, kThreads), kThreads, 0, picks,
                static_cast<const Word *>(table), static_cast<Word *>(picked));
     };
     if (indexing->index->stride[2] == 0 && row_bytes % 16 == 0 && is_aligned(table, 16) && is_aligned(picked, 16))
-        return run(uint4());
-    bytes == 8 ? run(uint64_t()) : bytes == 4 ? run(uint32_t()) : bytes == 2 ? run(uint16_t()) : run(uint8_t());
+        return gather_as(uint4());
+    bytes == 8   ? gather_as(uint64_t())
+    : bytes == 4 ? gather_as(uint32_t())
+    : bytes == 2 ? gather_as(uint16_t())
+                 : gather_as(uint8_t());
 }
 
 // ---- Scattering with atomics, in no fixed order ----
@@ -115,7 +118,7 @@ struct AddToTable : Summing<T> {
     T *table;
     int64_t size;  // of one outer slice
 
-    __device__ void finish(T sum, int64_t outer, int64_t place) const { table[outer * size + place] += sum; }
+    __device__ void store(T sum, int64_t outer, int64_t place) const { table[outer * size + place] += sum; }
 };
 
 template <typename T>

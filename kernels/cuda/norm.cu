@@ -124,7 +124,7 @@ struct ParameterGradients : Summing<A> {
     spk_gradient dweight, dbias;
     int64_t width;
 
-    __device__ void finish(A sum, int64_t, int64_t column) const {
+    __device__ void store(A sum, int64_t, int64_t column) const {
         spk_gradient gradient = column < width ? dweight : dbias;
         store_gradient(gradient, column < width ? column : column - width, sum);
     }
@@ -194,7 +194,7 @@ __global__ void __launch_bounds__(kMaxTeam, sizeof(X) == 8 ? 1 : 2)
         A total = 0;
         for (unsigned team = 0; team < blockDim.y; team++) total += dynamic_shared<A>()[team * 2 * width + c];
         if (partials) totals[c] = total;
-        if (!partials) gradients.finish(total, 0, c);
+        if (!partials) gradients.store(total, 0, c);
     }
 }
 

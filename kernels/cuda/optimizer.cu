@@ -180,7 +180,7 @@ struct NormOfParts : Summing<double> {
     __device__ double combine(double a, double b) const {
         return sizeof(T) == 8 && a == a && b == b ? hypot(a, b) : a + b;
     }
-    __device__ void finish(double joined, int64_t, int64_t) const {
+    __device__ void store(double joined, int64_t, int64_t) const {
         constexpr double kSmallest = sizeof(T) == 8 ? DBL_MIN : FLT_MIN;
         double root = sizeof(T) == 8 ? joined : sqrt(joined), factor = max_norm / (root + 1e-6);
         *norm = T(root);

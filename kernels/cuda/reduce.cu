@@ -11,7 +11,7 @@ struct ScaledSum : Summing<A> {
     double scale;
     bool accumulate;
 
-    __device__ void finish(A sum, int64_t outer, int64_t column) const {
+    __device__ void store(A sum, int64_t outer, int64_t column) const {
         if constexpr (std::is_floating_point_v<A>) sum = A(sum * scale);
         A &result = out[outer * inner + column];
         result = accumulate ? result + sum : sum;
@@ -54,7 +54,7 @@ struct Extreme {
         if (a.position < 0 || b.position < 0) return a.position < 0 ? b : a;
         return beats(b.value, a.value) || (!beats(a.value, b.value) && b.position < a.position) ? b : a;
     }
-    __device__ void finish(State state, int64_t outer, int64_t column) const {
+    __device__ void store(State state, int64_t outer, int64_t column) const {
         out[outer * inner + column] = state.position;
     }
 };

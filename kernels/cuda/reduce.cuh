@@ -4,7 +4,7 @@
 // more than a short run of elements, so rounding grows as in a tree. A `Reducer` has
 //     State, identity(), combine(State, State),
 //     lift(element, position)       the State of one element; given a State, it returns that
-//     finish(State, outer, inner)   stores a result
+//     store(State, outer, inner)   stores a result
 #pragma once
 #include "kernels/cuda/device/elements.cuh"
 #include "kernels/cuda/device/launch.cuh"
@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kReduceThreads)
             if (partials) {
                 partials[(outer * pass.chunks.value + chunk) * pass.inner + column + i] = state[i];
             } else {
-                reducer.finish(state[i], outer, column + i);
+                reducer.store(state[i], outer, column + i);
             }
         }
     }
@@ -98,7 +98,7 @@ void reduce(Reducer reducer, const T *x, int64_t outer, int64_t length, int64_t 
     if (partials) reduce(reducer, partials, outer, chunks, inner);
 }
 
-// All of a Reducer that sums, but for `finish`.
+// All of a Reducer that sums, but for `store`.
 template <typename A>
 struct Summing {
     using State = A;
@@ -116,7 +116,7 @@ inline bool takes_sums_unordered(spk_gradient gradient) {
     return !spi_current_settings()->deterministic && (!gradient.memory.buffer || gradient.accumulate);
 }
 
-// For a `finish`. Even where one thread alone adds to an element, an atomic spares it the wait for the old value.
+// For a `store`. Even where one thread alone adds to an element, an atomic spares it the wait for the old value.
 template <typename A>
 __device__ __forceinline__ void store_gradient(spk_gradient gradient, int64_t at, A sum) {
     A *to = static_cast<A *>(spi_address(gradient.memory));

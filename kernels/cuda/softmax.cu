@@ -104,7 +104,7 @@ struct MeanLoss {
     __device__ State identity() const { return {0, 0}; }
     __device__ State lift(State state, int64_t) const { return state; }
     __device__ State combine(State a, State b) const { return {a.loss + b.loss, a.count + b.count}; }
-    __device__ void finish(State state, int64_t, int64_t) const {
+    __device__ void store(State state, int64_t, int64_t) const {
         totals[0] = state.loss / A(divisor ? divisor : state.count) / SPK_LOSS_UNIT;
         totals[1] = A(state.count);
     }
@@ -148,8 +148,8 @@ __global__ void __launch_bounds__(kMaxTeam)
     });
 }
 
-// Calls body(element, n, run), where n is the widest access that the rows of x and of the other arrays allow, and
-// run(kernel, arguments...) launches kernel(rows, width, x, arguments...).
+// Calls body(element, n, launch_rows), where n is the widest access that the rows of x and of the other arrays allow,
+// and launch_rows(kernel, arguments...) launches kernel(rows, width, x, arguments...).
 template <typename Body>
 void with_rows(const spi_view *x, const void *second, const void *third, Body body) {
     with_float_type(x->dtype, [&](auto element) {
@@ -159,39 +159,39 @@ void with_rows(const spi_view *x, const void *second, const void *third, Body bo
         bool wide =
             width % kWide == 0 && is_aligned(spk_data(x), 16) && is_aligned(second, 16) && is_aligned(third, 16);
         dim3 block = teams_for(wide ? width / kWide : width, kBatch);
-        auto run = [&](auto kernel, auto... arguments) {
+        auto launch_rows = [&](auto kernel, auto... arguments) {
             launch(kernel, grid_for(rows, block.y), block, 0, rows, width, static_cast<const T *>(spk_data(x)),
                    arguments...);
         };
-        wide ? body(element, std::integral_constant<int, kWide>(), run)
-             : body(element, std::integral_constant<int, 1>(), run);
+        wide ? body(element, std::integral_constant<int, kWide>(), launch_rows)
+             : body(element, std::integral_constant<int, 1>(), launch_rows);
     });
 }
 
 void forward(const spi_view *x, bool take_log, spi_memory y_memory) {
     void *y = spi_address(y_memory);
-    with_rows(x, y, nullptr, [&](auto element, auto n, auto run) {
+    with_rows(x, y, nullptr, [&](auto element, auto n, auto launch_rows) {
         using T = decltype(element);
-        run(softmax_forward<n.value, T>, static_cast<T *>(y), take_log);
+        launch_rows(softmax_forward<n.value, T>, static_cast<T *>(y), take_log);
     });
 }
 
 void backward(const spi_view *y, bool take_log, spi_memory dy_memory, spi_memory dx_memory) {
     const void *dy = spi_address(dy_memory);
     void *dx = spi_address(dx_memory);
-    with_rows(y, dy, dx, [&](auto element, auto n, auto run) {
+    with_rows(y, dy, dx, [&](auto element, auto n, auto launch_rows) {
         using T = decltype(element);
-        run(softmax_backward<n.value, T>, static_cast<const T *>(dy), static_cast<T *>(dx), take_log);
+        launch_rows(softmax_backward<n.value, T>, static_cast<const T *>(dy), static_cast<T *>(dx), take_log);
     });
 }
 
 void cross_entropy(const spk_cross_entropy *loss) {
-    with_rows(loss->logits, nullptr, nullptr, [&](auto element, auto n, auto run) {
+    with_rows(loss->logits, nullptr, nullptr, [&](auto element, auto n, auto launch_rows) {
         using T = decltype(element);
         int64_t rows = loss->logits->size[0];
         auto *losses = scratch<typename MeanLoss<Acc<T>>::State>(rows);
         if (!losses) return;
-        run(row_losses<n.value, T>, *loss, losses);
+        launch_rows(row_losses<n.value, T>, *loss, losses);
         reduce(MeanLoss<Acc<T>>{static_cast<Acc<T> *>(spi_address(loss->totals)), loss->divisor}, losses, 1, rows, 1);
     });
 }
@@ -199,9 +199,10 @@ void cross_entropy(const spk_cross_entropy *loss) {
 void cross_entropy_backward(const spk_cross_entropy *loss, spi_memory upstream_memory, spi_memory dlogits_memory) {
     const void *upstream = spi_address(upstream_memory);
     void *dlogits = spi_address(dlogits_memory);
-    with_rows(loss->logits, dlogits, nullptr, [&](auto element, auto n, auto run) {
+    with_rows(loss->logits, dlogits, nullptr, [&](auto element, auto n, auto launch_rows) {
         using T = decltype(element);
-        run(logit_gradients<n.value, T>, *loss, static_cast<const Acc<T> *>(upstream), static_cast<T *>(dlogits));
+        launch_rows(logit_gradients<n.value, T>, *loss, static_cast<const Acc<T> *>(upstream),
+                    static_cast<T *>(dlogits));
     });
 }
 

@@ -166,7 +166,7 @@ struct KeySteps {
     }
 };
 
-// dense_hopper_dq.cu
+// hopper_dq.cu
 bool hopper_query_gradient(Problem p, const RowTerms *terms);
 
 }  // namespace dense

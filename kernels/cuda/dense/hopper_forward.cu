@@ -124,7 +124,7 @@ __global__ __launch_bounds__((1 + S::kGroups) * kGroupThreads,
 }
 
 template <typename S>
-bool run(const Problem &p) {
+bool launch_forward(const Problem &p) {
     Maps maps;
     Schedule schedule(p, p.heads, ceil_div(p.queries, S::kQueries));
     return maps.make(p, S::kQueries, kStep) &&
@@ -149,7 +149,8 @@ void hopper_forward(Problem p) {
     bool tall = p.reach >= p.keys && 8 * round_up(p.queries, 3 * kGroupRows) <= 9 * round_up(p.queries, 2 * kGroupRows);
     with_hopper_widths(p, [&](auto key_width, auto value_width) {
         constexpr int kTallGroups = key_width == 64 ? 3 : 2;
-        return tall ? run<Shared<key_width, value_width, kTallGroups>>(p) : run<Shared<key_width, value_width, 2>>(p);
+        return tall ? launch_forward<Shared<key_width, value_width, kTallGroups>>(p)
+                    : launch_forward<Shared<key_width, value_width, 2>>(p);
     });
 }
 

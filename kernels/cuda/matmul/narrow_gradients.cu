@@ -170,7 +170,7 @@ __global__ void __launch_bounds__(kThreads) partial_sums_kernel(const __grid_con
 struct Totals : Summing<float> {
     Problem p;
 
-    __device__ void finish(float sum, int64_t, int64_t at) const {
+    __device__ void store(float sum, int64_t, int64_t at) const {
         int out = int(at) / p.pitch, column = int(at) % p.pitch;
 #pragma unroll
         for (int i = 0; i < SPK_MOST_LINEARS; i++) {

@@ -75,7 +75,7 @@ __device__ __forceinline__ void store_piece(float *to, const float (&y)[4]) {
 
 // A thread has 16 bytes of the result in every few rows.
 template <spk_epilogue Epilogue>
-__device__ __forceinline__ void finish_rows(Shared &shared, const Problem &p, int64_t first_row, int first_column) {
+__device__ __forceinline__ void store_rows(Shared &shared, const Problem &p, int64_t first_row, int first_column) {
     using Out = std::conditional_t<Epilogue == SPK_ADD_RESIDUAL, float, bf16>;
     constexpr bool kReadsOther = Epilogue == SPK_ADD_RESIDUAL || Epilogue == SPK_THROUGH_GELU;
     constexpr int kWidth = 16 / sizeof(Out), kLanes = kSide / kWidth, kRowStep = kThreads / kLanes,
@@ -160,7 +160,7 @@ __global__ void __launch_bounds__(kThreads, 3) product_kernel(const __grid_const
     for (int c = 0; c < kSide; c += 16)
         stmatrix_x4(shared.x.at(16 * warp + lane % 16, c + lane / 16 * 8), rounded[c / 16]);
     __syncthreads();
-    finish_rows<Epilogue>(shared, p, first_row, first_column);
+    store_rows<Epilogue>(shared, p, first_row, first_column);
 }
 
 bool has_vector_rows(spi_view matrix, bool transposed) {

@@ -255,10 +255,11 @@ void gathered_backward(const Sparse<bf16> &p, const Heads<bf16> &d) {
     }
     for (; plan.first_task < tasks; plan.first_task += unsigned(at_once)) {
         unsigned blocks = unsigned(spi_min(at_once, tasks - plan.first_task));
-        auto run_first = [&](auto kernel) {
+        auto launch_first = [&](auto kernel) {
             return launch(kernel, blocks, 32 * warps, backward_bytes(p, warps), p, d, sums, plan);
         };
-        auto run_slices = [&](const KeySums<float> &to, int pitch, const Factors *factors, Rows<bf16> rows, int end) {
+        auto launch_slices = [&](const KeySums<float> &to, int pitch, const Factors *factors, Rows<bf16> rows,
+                                 int end) {
             size_t shared =
                 2 * warps * sizeof(Factors) + Tile::bytes(16 * warps, int(spi_min(plan.slice_columns, pitch)));
             dim3 grid(blocks, unsigned(ceil_div(end, plan.slice_columns)));
@@ -267,10 +268,10 @@ void gathered_backward(const Sparse<bf16> &p, const Heads<bf16> &d) {
         };
         // With integers, backward_kernel measures all columns and the slices add them.
         bool done = sums.sum([&] {
-            if (sums.k.pass == Pass::kMeasure) return run_first(backward_kernel_for<Pass::kMeasure>(p));
-            if (sums.k.pass == Pass::kFloat && !run_first(backward_kernel_for<Pass::kFloat>(p))) return false;
-            return !plan.weights || (run_slices(sums.k, sums.key_pitch, plan.gradients, p.q, p.key_width) &&
-                                     run_slices(sums.v, sums.value_pitch, plan.weights, d.out, p.value_width));
+            if (sums.k.pass == Pass::kMeasure) return launch_first(backward_kernel_for<Pass::kMeasure>(p));
+            if (sums.k.pass == Pass::kFloat && !launch_first(backward_kernel_for<Pass::kFloat>(p))) return false;
+            return !plan.weights || (launch_slices(sums.k, sums.key_pitch, plan.gradients, p.q, p.key_width) &&
+                                     launch_slices(sums.v, sums.value_pitch, plan.weights, d.out, p.value_width));
         });
         if (!done) return;
     }

@@ -14,13 +14,13 @@ inline bool is_short_context(int64_t queries, int64_t keys, int64_t slots, bool 
 // Kernels are compiled for 2, 4, 6 and 8 tiles of 16 keys.
 inline int key_tiles_for(int64_t keys) { return int(ceil_div(keys, 32)) * 2; }
 
-template <typename Run>
-void with_key_tiles(int64_t keys, Run run) {
+template <typename Body>
+void with_key_tiles(int64_t keys, Body body) {
     switch (key_tiles_for(keys)) {
-        case 2: return run(std::integral_constant<int, 2>());
-        case 4: return run(std::integral_constant<int, 4>());
-        case 6: return run(std::integral_constant<int, 6>());
-        default: return run(std::integral_constant<int, 8>());
+        case 2: return body(std::integral_constant<int, 2>());
+        case 4: return body(std::integral_constant<int, 4>());
+        case 6: return body(std::integral_constant<int, 6>());
+        default: return body(std::integral_constant<int, 8>());
     }
 }
 

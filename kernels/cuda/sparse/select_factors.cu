@@ -3,7 +3,7 @@
 // 1. maxima_kernel keeps the best score of each of about 2k groups of keys. At least k keys reach the k-th best of
 //    those, so it is a bound on the k-th best score, which bounds_kernel finds. About 1.4k keys reach it.
 // 2. candidates_kernel lists the keys that reach the bound, as masks of 32 keys.
-// 3. finish_kernel scores those keys again, and takes the exact top k. It scores all the keys of a short context, and
+// 3. cut_kernel scores those keys again, and takes the exact top k. It scores all the keys of a short context, and
 //    of a row whose masks overflowed.
 #include <float.h>
 
@@ -179,15 +179,15 @@ __device__ __forceinline__ int append_masks(KeyList<unsigned> &list, int room, c
 
 // Compute capability 7.5 never runs this, but ptxas minds bounds that exceed its 1024 threads an SM.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
-constexpr int kNarrowFinishBlocks = 8;
+constexpr int kNarrowCutBlocks = 8;
 #else
-constexpr int kNarrowFinishBlocks = 9;
+constexpr int kNarrowCutBlocks = 9;
 #endif
 
 // A warp takes a row. It fills its list, scores it and cuts it back, until no key is left: nearly always just once.
 template <int Chunks>
-__global__ void __launch_bounds__(32 * kMostListWarps, Chunks == 1 ? kNarrowFinishBlocks : 4)
-    finish_kernel(const __grid_constant__ Problem p) {
+__global__ void __launch_bounds__(32 * kMostListWarps, Chunks == 1 ? kNarrowCutBlocks : 4)
+    cut_kernel(const __grid_constant__ Problem p) {
     unsigned warp = __shfl_sync(kFullWarp, warp_id(), 0);  // shows the compiler that the lanes agree
     unsigned query = blockIdx.x * (blockDim.x / 32) + warp, row = blockIdx.y * unsigned(p.slab.queries) + query;
     if (query >= p.slab.queries) return;
@@ -215,13 +215,13 @@ __global__ void __launch_bounds__(32 * kMostListWarps, Chunks == 1 ? kNarrowFini
 template <int Chunks>
 void select_in_chunks(Problem p) {
     constexpr int64_t kScratchBytes = 64 << 20;
-    auto finish = [&](Slab slab) {
+    auto cut_rows = [&](Slab slab) {
         p.slab = slab;
         int warps = p.s.list_warps<unsigned>();
-        return launch(finish_kernel<Chunks>, dim3(unsigned(ceil_div(slab.queries, warps)), unsigned(slab.batches)),
+        return launch(cut_kernel<Chunks>, dim3(unsigned(ceil_div(slab.queries, warps)), unsigned(slab.batches)),
                       32 * warps, warps * p.s.list_bytes<unsigned>(), p);
     };
-    if (p.s.keys <= 2 * kTileKeys) return p.s.each_slab(p.s.largest_slab(INT32_MAX), finish);
+    if (p.s.keys <= 2 * kTileKeys) return p.s.each_slab(p.s.largest_slab(INT32_MAX), cut_rows);
 
     p.segments = int(spi_min(ceil_div(2 * int64_t(p.s.topk), kGroups), ceil_div(p.s.keys, kTileKeys)));
     p.most_masks = int(spi_min(2 * int64_t(p.s.topk) + 64, ceil_div(p.s.keys, 32)));
@@ -246,7 +246,7 @@ void select_in_chunks(Problem p) {
                 launch(pack_kernel, dim3(tiles, batches, Chunks), kPanelParts, 0, Factors(p), p.plain, p.mixed)) &&
                launch(maxima_kernel<Chunks>, dim3(blocks, batches, p.segments), 32 * kScanWarps, shared, p) &&
                launch(bounds_kernel, unsigned(ceil_div(slab.rows(), 8)), 256, 0, p) &&
-               launch(candidates_kernel<Chunks>, dim3(blocks, batches), 32 * kScanWarps, shared, p) && finish(slab);
+               launch(candidates_kernel<Chunks>, dim3(blocks, batches), 32 * kScanWarps, shared, p) && cut_rows(slab);
     });
 }
 

@@ -96,11 +96,11 @@ __global__ void fold_integers(KeySums<A> sums) {
     }
 }
 
-// Calls `run`, which launches a kernel that adds to `all`, once or twice. Afterwards their floats hold the totals, and
+// Calls `body`, which launches a kernel that adds to `all`, once or twice. Afterwards their floats hold the totals, and
 // more can be added in the same way.
-template <typename A, typename Run>
-bool sum_by_key(std::initializer_list<KeySums<A> *> all, Run run) {
-    if (!spi_current_settings()->deterministic) return run();
+template <typename A, typename Body>
+bool sum_by_key(std::initializer_list<KeySums<A> *> all, Body body) {
+    if (!spi_current_settings()->deterministic) return body();
     for (KeySums<A> *sums : all) {
         if (sums->integers) continue;
         int64_t padded = round_up(sums->count, 32);
@@ -110,7 +110,7 @@ bool sum_by_key(std::initializer_list<KeySums<A> *> all, Run run) {
     }
     for (Pass pass : {Pass::kMeasure, Pass::kInteger}) {
         for (KeySums<A> *sums : all) sums->pass = pass;
-        if (!run()) return false;
+        if (!body()) return false;
     }
     for (KeySums<A> *sums : all)
         if (!launch(fold_integers<A>, grid_for(sums->count, 256), 256, 0, *sums)) return false;
@@ -138,9 +138,9 @@ struct KeyGradients {
     }
 
     // As sum_by_key.
-    template <typename Run>
-    bool sum(Run run) {
-        return k.floats && sum_by_key<Acc<T>>({&k, &v}, run);
+    template <typename Body>
+    bool sum(Body body) {
+        return k.floats && sum_by_key<Acc<T>>({&k, &v}, body);
     }
     __device__ int64_t first_row(const Sparse<T> &p, const QueryTask &task) const {
         return (task.batch * p.kv_heads + task.kv_head) * rows;
