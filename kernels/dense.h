@@ -15,6 +15,10 @@ typedef struct {
     // Contiguous [2, B, H, Nq] of f32 (f64 for f64): each row's log-sum-exp, in whatever form the backward pass wants
     // it. There is room for two parts, because under a mask that adds -1e9 to a whole row their sum would lose one.
     spi_memory log_sums;
+    const spi_view *ranges;  // NULL, or see spk_range
+    // NULL, or contiguous [B, H, Nq] of f32 (f64 for f64). The forward pass writes each row's natural log-sum-exp to
+    // `lse`, with -inf for a row with no key, and the backward pass reads its upstream gradient from `dlse`.
+    spi_memory lse, dlse;
 } spk_dense_problem;
 
 typedef struct spk_dense_kernels {

@@ -125,8 +125,12 @@ static void multiply(const spk_product *given) {
 
 static void rotate(const spk_rotation *rotation, const spi_view *given, const spi_view *out) {
     spi_view x = fetch_view(given), rotated = fetch_view(out);
+    spi_view positions, frequencies;
+    spk_rotation host = *rotation;
+    if (host.positions) positions = fetch_view(host.positions), host.positions = &positions;
+    if (host.frequencies) frequencies = fetch_view(host.frequencies), host.frequencies = &frequencies;
     const spk_table *cpu = on_cpu(x.dtype);
-    if (cpu) cpu->rotary->rotate(rotation, &x, &rotated);
+    if (cpu) cpu->rotary->rotate(&host, &x, &rotated);
     send_view(out, &rotated);
 }
 

@@ -7,10 +7,13 @@
 SPK_BEGIN
 
 typedef struct {
-    int64_t width;  // the last `width` features rotate, the first half of them with the second; the rest are copied
-    int64_t first;  // the position of row 0
-    double base;    // pair i rotates by position * base^(-2 i / width), an angle that needs f64 at long contexts
-    bool inverse;   // rotates the other way, which is the gradient
+    int64_t width;     // the last `width` features rotate, in pairs; the rest are copied
+    int64_t first;     // row n is at position first + n, or at first + positions[b, n]
+    double base;       // pair i rotates by position * base^(-2 i / width), an angle that needs f64 at long contexts
+    bool inverse;      // rotates the other way, which is the gradient
+    bool interleaved;  // pair i is features 2 i and 2 i + 1, and not i and i + width / 2
+    const spi_view *positions;    // NULL, or i64 [B or 1, N], contiguous
+    const spi_view *frequencies;  // NULL, or f32 or f64 [width / 2], contiguous: in place of the powers of `base`
 } spk_rotation;
 
 typedef struct spk_rotary_kernels {

@@ -14,6 +14,12 @@ typedef struct {
     // listed twice counts twice.
     bool ordered;
     spi_memory saved;  // saved_bytes of memory that the forward pass leaves for the backward one; NULL if there is none
+    // NULL, or see spk_range. Whatever is listed has a key in its query's range.
+    const spi_view *ranges;
+    // Above 1, the index lists blocks of this many keys, there are ranges, and a query attends to those keys of its
+    // blocks that are in its range. A block's mean weight is the sum of its keys'. K * key_block is below 2^31.
+    int64_t key_block;
+    spi_memory lse, dlse;  // as in spk_dense_problem
 } spk_sparse_problem;
 
 typedef struct spk_sparse_kernels {
@@ -27,6 +33,9 @@ typedef struct spk_sparse_kernels {
     void (*backward)(const spk_sparse_problem *problem, const spk_heads *gradients);
     // May be NULL. Whether `backward` can do without gradients->v, and then adds dV to the first features of dK.
     bool (*joins_gradients)(const spk_sparse_problem *problem);
+    // For a device without bf16: whether `forward` takes bf16 k and v beside an f32 q, and widens the rows that it
+    // reads.
+    bool widens_keys;
 } spk_sparse_kernels;
 
 SPK_END

@@ -190,6 +190,18 @@ sp_tensor *sp_log_softmax(sp_tensor *x, int axis);
 // of them pairs with i + width / 2, at an angle of position * base^(-2 i / width). The width is even.
 sp_tensor *sp_rotary(sp_tensor *x, int64_t width, int64_t first, double base);
 
+typedef struct {
+    int64_t width;
+    int64_t first;           // 0
+    double base;             // 10000
+    sp_tensor *positions;    // NULL. Integers [B or 1, N], for x [B, ..., N, D]: row n is at first + positions[b, n].
+    sp_tensor *frequencies;  // NULL. [width / 2], in place of the powers of `base`. It may not want a gradient.
+    bool interleaved;        // false. If set, feature 2 i pairs with 2 i + 1.
+} sp_rotary_options;
+
+sp_rotary_options sp_rotary_options_defaults(int64_t width);
+sp_tensor *sp_rotary_with(sp_tensor *x, sp_rotary_options options);
+
 // ---- Losses: means without axes, in f32 (f64 for f64) ----
 
 sp_tensor *sp_mse(sp_tensor *prediction, sp_tensor *target);  // of one shape: broadcasting here is nearly always a slip

@@ -37,24 +37,30 @@ static void update_softmax(const dense_sizes *s, const dense_block *block, real 
     }
 }
 
+// Under ranges the first block to reach a row need not be one of the first tile, so the rows are cleared beforehand.
 static void attend(const dense_sizes *s, const workspace *w, dense_block task) {
     const spk_heads *heads = &s->problem->heads;
-    const int64_t stride = logit_stride(w->tile_keys), keys = task.columns;
+    const int64_t stride = logit_stride(w->tile_keys);
+    const spk_range keys = s->ranges ? hull_of(s, &task) : (spk_range){0, (int32_t)visible(s, &task, task.rows - 1)};
     real largest[TASK_ROWS], sums[TASK_ROWS];
     for (int64_t r = 0; r < task.rows; r++) largest[r] = -INFINITY, sums[r] = 0;
+    if (s->ranges) zero_rows(heads->out, task.b, task.h, task.query, task.rows);
 
-    for (task.key = 0; task.key < keys; task.key += w->tile_keys) {
-        task.columns = spi_min(w->tile_keys, keys - task.key);
+    for (task.key = keys.start; task.key < keys.end; task.key += w->tile_keys) {
+        task.columns = spi_min(w->tile_keys, keys.end - task.key);
         const tile k = transposed_side(s, &task, heads->k, w->keys), v = right_side(s, &task, heads->v, w->values);
-        for (int64_t r = 0; r < task.rows; r += BLOCK_ROWS) {
-            const dense_block block = rows_of(s, task, task.query + r, spi_min(BLOCK_ROWS, task.rows - r));
+        dense_block block;
+        for (int64_t r = 0; r < task.rows; r += block.rows) {
+            block = rows_of(s, task, task.query + r, spi_min(BLOCK_ROWS, task.rows - r));
             if (block.columns == 0) continue;
-            block_dots(&block, heads->q, k, w->logits, stride);
+            block_dots(&block, heads->q, transposed_side_after(k, block.key - task.key), w->logits, stride);
             update_softmax(s, &block, w->logits, stride, largest + r, sums + r);
-            block_mix(&block, w->logits, stride, v, heads->out, block.key > 0);
+            block_mix(&block, w->logits, stride, side_after(v, block.key - task.key), heads->out, block.key > 0);
         }
     }
 
+    real *lse = spi_address(s->problem->lse);
+    for (int64_t r = 0; lse && r < task.rows; r++) lse[first_row(s, &task) + r] = largest[r] + LIBM(log)(sums[r]);
     real *shifts = shifts_of(s) + first_row(s, &task), *factors = factors_of(s) + first_row(s, &task);
     for (int64_t r = 0; r < task.rows; r++) {
         real *out = row_of(heads->out, task.b, task.h, task.query + r);
@@ -85,8 +91,9 @@ static void forward(const spk_dense_problem *problem) {
         const workspace w = {tile_keys, mine, mine + keys, mine + keys + values};
         // The last queries first: under causal they are the longest tasks.
         const int64_t pair = i / runs, query = (runs - 1 - i % runs) * rows;
-        const dense_block head = {.b = pair / s.heads, .h = pair % s.heads, .columns = s.keys};
-        attend(&s, &w, rows_of(&s, head, query, spi_min(rows, s.queries - query)));
+        attend(
+            &s, &w,
+            (dense_block){pair / s.heads, pair % s.heads, query, spi_min(rows, s.queries - query), .columns = s.keys});
     }
 }
 

@@ -16,30 +16,24 @@ typedef struct {
     const spk_heads *gradients;
     const spi_view *dmask;
     int64_t parts, tile_keys, block_rows;
-    real *deltas;  // [B, H, Nq]: rowsum(dO * O)
+    real *deltas;      // [B, H, Nq]: rowsum(dO * O), less the gradient of the log-sum-exp
+    spk_range *hulls;  // under ranges, of each batch's blocks of queries
 } pass;
 
 typedef struct {
     real *keys, *transposed_keys, *transposed_values, *weights, *slopes;
 } workspace;
 
-static void zero_rows(const spi_view *x, int64_t b, int64_t h, int64_t first, int64_t count) {
-    if (x->stride[2] == x->size[3]) {
-        memset(row_of(x, b, h, first), 0, count * x->size[3] * sizeof(real));
-    } else {
-        for (int64_t n = first; n < first + count; n++) memset(row_of(x, b, h, n), 0, x->size[3] * sizeof(real));
-    }
-}
-
 static void prepare_queries(const pass *p, dense_block block) {
     const int64_t first = first_row(&p->s, &block);
+    const real *dlse = spi_address(p->s.problem->dlse);
     for (int64_t r = 0; r < block.rows; r++) {
         const real *out = row_of(p->s.problem->heads.out, block.b, block.h, block.query + r);
         const real *dout = row_of(p->gradients->out, block.b, block.h, block.query + r);
         vector sums = {0};
         for (int64_t i = 0; i < p->s.dv; i += LANES)
             sums += vector_load_first(out + i, p->s.dv - i) * vector_load_first(dout + i, p->s.dv - i);
-        p->deltas[first + r] = vector_sum(sums);
+        p->deltas[first + r] = vector_sum(sums) - (dlse ? dlse[first + r] : 0);
     }
     zero_rows(p->gradients->q, block.b, block.h, block.query, block.rows);
 }
@@ -61,7 +55,7 @@ static void weights_and_slopes(const pass *p, const workspace *w, const dense_bl
         if (!p->dmask) continue;
         const int64_t step = p->dmask->stride[3];
         real *dmask = row_of(p->dmask, block->b, block->h, block->query + r) + block->key * step;
-        for (int64_t j = 0; j < columns; j++) {
+        for (int64_t j = block->skipped; j < columns; j++) {
             dmask[j * step] += slopes[j];
             slopes[j] *= scale;
         }
@@ -71,17 +65,24 @@ static void weights_and_slopes(const pass *p, const workspace *w, const dense_bl
 // The block's rows of a key's gradient += factors^T, times its rows of x.
 static void add_to_keys(const pass *p, const dense_block *block, const real *factors, const spi_view *x,
                         const spi_view *gradient) {
-    tile_product(&(tile){.m = block->columns,
+    tile_product(&(tile){.m = block->columns - block->skipped,
                          .n = x->size[3],
                          .k = block->rows,
-                         .a = factors,
+                         .a = factors + block->skipped,
                          .a_row = 1,
                          .a_step = logit_stride(p->tile_keys),
                          .b = row_of(x, block->b, block->h, block->query),
                          .b_row = x->stride[2],
-                         .c = row_of(gradient, block->b, block->h / p->s.group, block->key),
+                         .c = row_of(gradient, block->b, block->h / p->s.group, block->key + block->skipped),
                          .c_row = gradient->stride[2],
                          .accumulate = true});
+}
+
+// Whether the block of queries that starts at `query` may see any of the keys.
+static bool may_see(const pass *p, const dense_block *keys, int64_t query) {
+    if (!p->hulls) return true;
+    const spk_range hull = p->hulls[keys->b * spi_ceil_div(p->s.queries, p->block_rows) + query / p->block_rows];
+    return hull.start < keys->key + keys->columns && hull.end > keys->key;
 }
 
 // One tile of keys with the query blocks of one part, for each head of the group that starts at keys.h.
@@ -89,19 +90,27 @@ static void visit_tile(const pass *p, const workspace *w, dense_block keys, int6
     const dense_sizes *s = &p->s;
     const spk_heads *heads = &s->problem->heads, *gradients = p->gradients;
     const int64_t stride = logit_stride(p->tile_keys), step = p->parts * p->block_rows;
+    int64_t start = query_part * p->block_rows;
+    while (start < s->queries && !may_see(p, &keys, start)) start += step;
+    if (start >= s->queries) return;
     const tile k = right_side(s, &keys, heads->k, w->keys);
     const tile transposed_k = transposed_side(s, &keys, heads->k, w->transposed_keys);
     const tile transposed_v = transposed_side(s, &keys, heads->v, w->transposed_values);
-    for (int64_t end = keys.h + s->group; keys.h < end; keys.h++) {
-        for (int64_t query = query_part * p->block_rows; query < s->queries; query += step) {
-            const dense_block block = rows_of(s, keys, query, spi_min(p->block_rows, s->queries - query));
-            if (block.columns == 0) continue;
-            block_dots(&block, heads->q, transposed_k, w->weights, stride);
-            block_dots(&block, gradients->out, transposed_v, w->slopes, stride);
-            weights_and_slopes(p, w, &block);
-            add_to_keys(p, &block, w->weights, gradients->out, gradients->v);
-            add_to_keys(p, &block, w->slopes, heads->q, gradients->k);
-            block_mix(&block, w->slopes, stride, k, gradients->q, true);
+    for (int64_t end_head = keys.h + s->group; keys.h < end_head; keys.h++) {
+        for (int64_t first = start; first < s->queries; first += step) {
+            const int64_t end = may_see(p, &keys, first) ? spi_min(first + p->block_rows, s->queries) : first;
+            dense_block block;
+            for (int64_t query = first; query < end; query += block.rows) {
+                block = rows_of(s, keys, query, end - query);
+                if (block.columns == 0) continue;
+                const int64_t passed = block.key - keys.key;
+                block_dots(&block, heads->q, transposed_side_after(transposed_k, passed), w->weights, stride);
+                block_dots(&block, gradients->out, transposed_side_after(transposed_v, passed), w->slopes, stride);
+                weights_and_slopes(p, w, &block);
+                add_to_keys(p, &block, w->weights, gradients->out, gradients->v);
+                add_to_keys(p, &block, w->slopes, heads->q, gradients->k);
+                block_mix(&block, w->slopes, stride, side_after(k, passed), gradients->q, true);
+            }
         }
     }
 }
@@ -135,9 +144,25 @@ static int64_t count_parts(const dense_sizes *s, int64_t tasks) {
     return parts;
 }
 
+static bool find_hulls(pass *p) {
+    const int64_t blocks = spi_ceil_div(p->s.queries, p->block_rows);
+    p->hulls = spk_scratch(SP_CPU, (size_t)(p->s.batch * blocks) * sizeof *p->hulls);
+    for (int64_t i = 0; p->hulls && i < p->s.batch * blocks; i++) {
+        const int64_t query = i % blocks * p->block_rows, rows = spi_min(p->block_rows, p->s.queries - query);
+        p->hulls[i] = hull_of(&p->s, &(dense_block){.b = i / blocks, .query = query, .rows = rows});
+    }
+    return p->hulls;
+}
+
 void dense_backward(const spk_dense_problem *problem, const spk_heads *gradients, const spi_view *dmask) {
-    // A mask that is the same for all keys of a row changes no weight, so its gradient is zero.
-    if (dmask && (dmask->size[3] == 1 || is_broadcast(dmask, 3))) dmask = NULL;
+    // A mask that is the same for all keys of a row changes no weight, and is just added to the log-sum-exp.
+    if (dmask && (dmask->size[3] == 1 || is_broadcast(dmask, 3))) {
+        const real *dlse = spi_address(problem->dlse);
+        const int64_t heads = dmask->size[1], queries = dmask->size[2];
+        for (int64_t row = 0; dlse && row < dmask->size[0] * heads * queries; row++)
+            *row_of(dmask, row / queries / heads, row / queries % heads, row % queries) += dlse[row];
+        dmask = NULL;
+    }
     pass p = {.s = sizes_of(problem), .gradients = gradients, .dmask = dmask};
     const dense_sizes *s = &p.s;
     // Tasks that add to the same elements of the mask's gradient take turns.
@@ -155,6 +180,7 @@ void dense_backward(const spk_dense_problem *problem, const spk_heads *gradients
     real *scratch = spk_scratch(SP_CPU, (s->threads * reals + rows) * sizeof(real));
     if (!scratch) return;
     p.deltas = scratch + s->threads * reals;
+    if (s->ranges && !find_hulls(&p)) return;
 
 #pragma omp parallel num_threads(s->threads)
     {

@@ -17,16 +17,19 @@ typedef struct {
     int64_t batch, heads, group, queries, keys, dk, dv;  // `group` query heads share a key/value head
     bool packs;
     int threads;
+    const spk_range *ranges;  // or NULL
 } dense_sizes;
 
-// Queries `query` .. `query + rows` of one head, against keys `key` .. `key + columns`.
+// Queries `query` .. `query + rows` of one head, against keys `key` .. `key + columns`, of which none of them sees
+// the first `skipped`.
 typedef struct {
-    int64_t b, h, query, rows, key, columns;
+    int64_t b, h, query, rows, key, columns, skipped;
 } dense_block;
 
 static inline dense_sizes sizes_of(const spk_dense_problem *problem) {
     const int64_t *q = problem->heads.q->size, *v = problem->heads.v->size;
-    dense_sizes s = {problem, q[0], q[1], q[1] / v[1], q[2], v[2], q[3], v[3], q[2] > FEW_QUERIES, 1};
+    dense_sizes s = {
+        problem, q[0], q[1], q[1] / v[1], q[2], v[2], q[3], v[3], q[2] > FEW_QUERIES, 1, spk_ranges(problem->ranges)};
     double work = (double)(s.batch * s.heads * s.queries) * (double)(s.keys * (s.dk + s.dv));
     if (work >= 8.0 * PARALLEL_ELEMENTS) s.threads = omp_get_max_threads();
     return s;
@@ -56,18 +59,68 @@ static inline int64_t first_row(const dense_sizes *s, const dense_block *block) 
     return (block->b * s->heads + block->h) * s->queries + block->query;
 }
 
-// How many of the block's keys its row sees.
-static inline int64_t visible(const dense_sizes *s, const dense_block *block, int64_t row) {
-    if (!s->problem->causal) return block->columns;
-    return spi_max(0, spi_min(block->columns, block->query + row + s->keys - s->queries + 1 - block->key));
+static inline spk_range range_of(const dense_sizes *s, const dense_block *block, int64_t row) {
+    return s->ranges[block->b * s->queries + block->query + row];
 }
 
-// Some rows of a block, without the keys that none of them sees.
+static inline spk_range hull_of(const dense_sizes *s, const dense_block *block) {
+    spk_range hull = {INT32_MAX, 0};
+    for (int64_t r = 0; r < block->rows; r++) hull = spk_join_ranges(hull, range_of(s, block, r));
+    return hull;
+}
+
+static inline int64_t column_of(const dense_block *block, int64_t key) {
+    return spi_max(0, spi_min(block->columns, key - block->key));
+}
+
+// Where the columns that a row sees end.
+static inline int64_t visible(const dense_sizes *s, const dense_block *block, int64_t row) {
+    if (s->ranges) return column_of(block, range_of(s, block, row).end);
+    if (!s->problem->causal) return block->columns;
+    return column_of(block, block->query + row + s->keys - s->queries + 1);
+}
+
+// Takes as many of the block's rows as have ranges with no gap between them. A key in a gap may be NaN, which a weight
+// of zero would not stop. The block then starts at a whole panel of the tile.
+static inline dense_block rows_without_gap(const dense_sizes *s, dense_block block) {
+    int64_t start = 0, end = 0, rows = 0;
+    for (; rows < block.rows; rows++) {
+        const spk_range range = range_of(s, &block, rows);
+        const int64_t own_start = column_of(&block, range.start), own_end = column_of(&block, range.end);
+        if (own_start == own_end) continue;
+        if (end && (own_start > end || own_end < start)) break;
+        start = end ? spi_min(start, own_start) : own_start;
+        end = spi_max(end, own_end);
+    }
+    const int64_t panels = start / TILE_COLUMNS * TILE_COLUMNS;
+    return (dense_block){block.b, block.h, block.query, rows, block.key + panels, end - panels, start - panels};
+}
+
+// Up to `rows` rows of a tile's block, without the keys that none of them sees.
 static inline dense_block rows_of(const dense_sizes *s, dense_block block, int64_t query, int64_t rows) {
     block.query = query;
     block.rows = rows;
+    if (s->ranges) return rows_without_gap(s, block);
     block.columns = visible(s, &block, rows - 1);
     return block;
+}
+
+// A side, as below, without its first keys. A transposed one can lose only whole panels.
+static inline tile side_after(tile side, int64_t keys) {
+    side.b += keys * side.b_row;
+    return side;
+}
+static inline tile transposed_side_after(tile side, int64_t keys) {
+    side.b += side.b_panel ? keys / TILE_COLUMNS * side.b_panel : keys * side.b_row;
+    return side;
+}
+
+static inline void zero_rows(const spi_view *x, int64_t b, int64_t h, int64_t first, int64_t count) {
+    if (x->stride[2] == x->size[3]) {
+        memset(row_of(x, b, h, first), 0, count * x->size[3] * sizeof(real));
+    } else {
+        for (int64_t n = first; n < first + count; n++) memset(row_of(x, b, h, n), 0, x->size[3] * sizeof(real));
+    }
 }
 
 // The block's rows of k or v, as the right side of a product.
@@ -103,9 +156,10 @@ static inline void block_dots(const dense_block *block, const spi_view *x, tile 
 // The block's rows of x (+)= weights [rows, columns], times a right side.
 static inline void block_mix(const dense_block *block, const real *weights, int64_t stride, tile side,
                              const spi_view *x, bool accumulate) {
+    side = side_after(side, block->skipped);
     side.m = block->rows;
-    side.k = block->columns;
-    side.a = weights;
+    side.k = block->columns - block->skipped;
+    side.a = weights + block->skipped;
     side.a_row = stride;
     side.a_step = 1;
     side.c = row_of(x, block->b, block->h, block->query);
@@ -141,6 +195,16 @@ ALWAYS_INLINE vector finish_logits(const dense_sizes *s, const dense_block *bloc
             scale_and_mask(mask, offset, mask->stride[3], scale, x, count);
         }
         scale = 1;
+    }
+    if (s->ranges) {  // what is written here must not then be scaled, by a factor that may be 0 or less
+        const int64_t start = column_of(block, range_of(s, block, row).start);
+        if (start > 0) {
+            for (int64_t j = 0; j < count; j += LANES) {
+                vector_store(x + j, vector_where(vector_first_lanes(start - j), vector_of(-INFINITY),
+                                                 vector_load(x + j) * scale));
+            }
+            scale = 1;
+        }
     }
     vector largest = vector_of(-INFINITY);
     int64_t j = 0;

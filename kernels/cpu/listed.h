@@ -1,9 +1,10 @@
-// What sparse attention and the selector loss share: a query's list of keys, a softmax over it, and a way for threads
+// What the kernels of sparse attention share: a query's list of keys, a softmax over it, and a way for threads
 // to add to the keys' gradients in a fixed order.
 #ifndef SPOOL_KERNELS_CPU_LISTED_H
 #define SPOOL_KERNELS_CPU_LISTED_H
 
 #include "kernels/cpu/tile.h"
+#include "kernels/heads.h"
 
 // A row of the index without its pads.
 typedef struct {
@@ -24,6 +25,19 @@ static inline key_list list_keys(const int32_t *row, int64_t length, bool ordere
         count += row[i] >= 0;
     }
     return (key_list){spare, count < length ? spare + length : NULL, count};
+}
+
+// The same for a row of blocks, whose keys in the range are listed. `spare` has room for two rows of keys.
+static inline key_list list_block_keys(const int32_t *row, int64_t length, int64_t key_block, spk_range range,
+                                       int32_t *spare) {
+    int32_t *places = spare + length * key_block;
+    int64_t count = 0;
+    for (int64_t i = 0; i < length; i++) {
+        const int64_t end = spi_min((row[i] + 1) * key_block, range.end);
+        for (int64_t key = spi_max(row[i] * key_block, range.start); key < end; key++, count++)
+            spare[count] = (int32_t)key, places[count] = (int32_t)i;
+    }
+    return (key_list){spare, places, count};
 }
 
 // Neighbouring queries with the same list, as where all list every key, make one taller tile. This is how many of them
@@ -53,6 +67,17 @@ ALWAYS_INLINE real scale_scores(real *scores, int64_t count, real scale) {
         most = vector_max(x, most);
     }
     return vector_largest(most);
+}
+
+// scores (+)= the sum over `heads` rows of dots of weight * relu(dot), in whole vectors. NaN stays.
+ALWAYS_INLINE void add_heads(real *scores, int64_t count, const real *dots, int64_t dots_row, const real *weights,
+                             int64_t heads, bool accumulate) {
+    for (int64_t i = 0; i < count; i += LANES) {
+        vector sum = accumulate ? vector_load(scores + i) : (vector){0};
+        for (int64_t j = 0; j < heads; j++)
+            sum += vector_max((vector){0}, vector_load(dots + j * dots_row + i)) * weights[j];
+        vector_store(scores + i, sum);
+    }
 }
 
 // ---- Sums over queries ----

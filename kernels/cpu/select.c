@@ -2,7 +2,7 @@
 // candidates of each chunk, and those are cut down to the best k together with the ones kept so far.
 #include "kernels/select.h"
 
-#include "kernels/cpu/tile.h"
+#include "kernels/cpu/listed.h"
 
 enum {
     WORD = 64,           // scores are tested this many at a time, so arrays of them are padded with -inf
@@ -82,10 +82,12 @@ typedef struct {
     int32_t *keys;
     real *scores;
     int64_t count;
-    real floor;  // what a later key must reach
+    real floor;       // what a later key must reach
+    int32_t *forced;  // the sinks and recent keys, which are kept apart
+    int64_t forced_count;
 } ranking;
 
-// One thread's memory. Each array but `panels` and `kept` has rows of `row` elements.
+// One thread's memory. Each array but `panels`, `kept` and `forced` has rows of `row` elements.
 typedef struct {
     int64_t topk, chunk, row;
     real *panels;            // a chunk of sk, packed
@@ -93,6 +95,7 @@ typedef struct {
     real *kept;              // [queries, topk]: the scores of the rankings
     real *scores;            // group maxima, and then the candidates' scores
     int32_t *keys, *places;  // the candidates' keys; what list_from gives
+    int32_t *forced;         // [queries, sinks + recent]
 } workspace;
 
 // A bound that the best k of a chunk reach, and not many more.
@@ -113,12 +116,12 @@ static real chunk_bound(const workspace *w, const real *scores, int64_t count, r
 }
 
 // Makes the best k of the workspace's `count` candidates the ranking.
-static void keep_best(const workspace *w, int64_t count, ranking *best) {
+static void keep_best(const workspace *w, int64_t count, int64_t k, ranking *best) {
     pad(w->scores, count);
-    const real bound = find_bound(w->scores, count, w->topk, 0, best->floor);
-    const int64_t listed = list_from(w->scores, count, bound, w->topk, w->places);
-    int64_t spare_ties = listed - w->topk;
-    for (int64_t from = listed - 1, to = w->topk - 1; to >= 0; from--) {
+    const real bound = find_bound(w->scores, count, k, 0, best->floor);
+    const int64_t listed = list_from(w->scores, count, bound, k, w->places);
+    int64_t spare_ties = listed - k;
+    for (int64_t from = listed - 1, to = k - 1; to >= 0; from--) {
         const int32_t place = w->places[from];
         if (spare_ties > 0 && w->scores[place] == bound) {
             spare_ties--;
@@ -126,8 +129,14 @@ static void keep_best(const workspace *w, int64_t count, ranking *best) {
             best->keys[to] = w->keys[place], best->scores[to--] = w->scores[place];
         }
     }
-    best->count = w->topk;
+    best->count = k;
     best->floor = bound;
+}
+
+// Makes the ranking the first of the workspace's candidates.
+static void recall_ranking(const workspace *w, const ranking *best) {
+    memcpy(w->keys, best->keys, (size_t)best->count * sizeof(int32_t));
+    memcpy(w->scores, best->scores, (size_t)best->count * sizeof(real));
 }
 
 // Takes in the scores of `count` keys, from `first_key` on.
@@ -143,9 +152,32 @@ static void rank_chunk(const workspace *w, real *scores, int64_t count, int64_t 
         best->count += listed;
         return;
     }
-    memcpy(w->keys, best->keys, (size_t)best->count * sizeof(int32_t));
-    memcpy(w->scores, best->scores, (size_t)best->count * sizeof(real));
-    keep_best(w, best->count + listed, best);
+    recall_ranking(w, best);
+    keep_best(w, best->count + listed, w->topk, best);
+}
+
+// Takes the keys at places `first` up to `end` of a chunk out of its scores, and keeps those that are not hidden.
+static void force_keys(real *scores, int64_t first, int64_t end, int64_t first_key, ranking *best) {
+    for (int64_t i = first; i < end; i++) {
+        if (scores[i] > -INFINITY) best->forced[best->forced_count++] = (int32_t)(first_key + i);
+        scores[i] = -INFINITY;
+    }
+}
+
+// Cuts the ranking down to make room for the forced keys, and merges them into it.
+static void merge_forced(const workspace *w, ranking *best) {
+    const int64_t room = w->topk - best->forced_count;
+    if (room == 0) best->count = 0;
+    if (best->count > room) {
+        recall_ranking(w, best);
+        keep_best(w, best->count, room, best);
+    }
+    for (int64_t ranked = best->count, forced = best->forced_count; forced > 0;) {
+        int32_t *to = best->keys + ranked + forced - 1;
+        *to = ranked > 0 && best->keys[ranked - 1] > best->forced[forced - 1] ? best->keys[--ranked]
+                                                                              : best->forced[--forced];
+    }
+    best->count += best->forced_count;
 }
 
 // ---- All queries ----
@@ -156,45 +188,118 @@ static const real *token_of(const spi_view *x, int64_t batch, int64_t row) {
 
 static int64_t key_count(const spk_selection *s) { return s->scores ? s->scores->size[2] : s->sk->size[1]; }
 
-// How many keys of a chunk a query sees.
-static int64_t visible(const spk_selection *s, int64_t query, int64_t first_key, int64_t chunk) {
-    const int64_t end = s->causal ? query + 1 + key_count(s) - s->index->size[1] : key_count(s);
-    return spi_max(0, spi_min(chunk, end - first_key));
+static spk_range range_of(const spk_selection *s, int64_t batch, int64_t query) {
+    if (s->ranges) return spk_ranges(s->ranges)[batch * s->index->size[1] + query];
+    return (spk_range){0, (int32_t)spi_max(0, s->causal ? query + 1 + key_count(s) - s->index->size[1] : key_count(s))};
 }
 
-static void score_chunk(const spk_selection *s, const workspace *w, int64_t batch, int64_t query, int64_t rows,
-                        int64_t first_key) {
-    const int64_t count = visible(s, query + rows - 1, first_key, w->chunk);
-    if (s->scores) {
-        for (int64_t r = 0; r < rows; r++) {
-            memcpy(w->chunk_scores + r * w->row, token_of(s->scores, batch, query + r) + first_key,
-                   (size_t)count * sizeof(real));
+// The least start and the greatest end of some queries; the start is past the end if they see nothing.
+static spk_range hull_of(const spk_selection *s, int64_t batch, int64_t first, int64_t queries) {
+    if (!s->ranges) return range_of(s, batch, first + queries - 1);
+    spk_range hull = {INT32_MAX, 0};
+    for (int64_t query = first; query < first + queries; query++)
+        hull = spk_join_ranges(hull, range_of(s, batch, query));
+    return hull;
+}
+
+// Some keys, which the workspace has packed if they are factors.
+typedef struct {
+    int64_t batch, first, count;
+} key_chunk;
+
+static int64_t place_in(key_chunk chunk, int64_t key) { return spi_max(0, spi_min(chunk.count, key - chunk.first)); }
+
+// c [rows, count] = rows of sq . the chunk's keys from the place `start`, which begins a panel
+static void dot_chunk(const spk_selection *s, const workspace *w, const real *sq, int64_t sq_row, int64_t rows,
+                      int64_t start, int64_t count, real *c, int64_t c_row) {
+    const int64_t width = s->sk->size[2];
+    tile_product(&(tile){rows, count, width, .a = sq, .a_row = sq_row, .a_step = 1, .b = w->panels + start * width,
+                         .b_row = TILE_COLUMNS, .b_panel = width * TILE_COLUMNS, .c = c, .c_row = c_row});
+}
+
+// The same for queries with several heads, which are the rows of the products. A piece of the keys stays in the first
+// cache while they all pass.
+static void score_by_heads(const spk_selection *s, const workspace *w, int64_t batch, int64_t query, int64_t rows,
+                           int64_t start, int64_t end) {
+    enum { PIECE = 128, HEADS = 4 * TILE_ROWS };
+    const int64_t heads = s->sq->size[2], piece = s->sk->size[2] > 64 ? PIECE / 2 : PIECE;
+    // Where queries follow each other as heads do, a product takes those of several.
+    const int64_t together = s->sq->stride[1] == heads * s->sq->stride[2] ? rows : 1;
+    _Alignas(64) real dots[HEADS * PIECE];
+    for (int64_t key = start; key < end; key += piece) {
+        const int64_t count = spi_min(piece, end - key);
+        for (int64_t first = 0; first < rows; first += together) {
+            for (int64_t row = 0; row < together * heads; row += HEADS) {
+                const int64_t taken = spi_min(HEADS, together * heads - row);
+                dot_chunk(s, w, row_of(s->sq, batch, query + first, row), s->sq->stride[2], taken, key,
+                          spi_round_up(count, LANES), dots, PIECE);
+                for (int64_t done = 0, part = 0; done < taken; done += part) {
+                    const int64_t r = first + (row + done) / heads, head = (row + done) % heads;
+                    part = spi_min(heads - head, taken - done);
+                    add_heads(w->chunk_scores + r * w->row + key, count, dots + done * PIECE, PIECE,
+                              token_of(s->sw, batch, query + r) + head, part, head > 0);
+                }
+            }
         }
-        return;
     }
-    const int64_t width = s->sq->size[2];
-    tile_product(&(tile){rows, count, width, .a = token_of(s->sq, batch, query), .a_row = s->sq->stride[1], .a_step = 1,
-                         .b = w->panels, .b_row = TILE_COLUMNS, .b_panel = width * TILE_COLUMNS, .c = w->chunk_scores,
-                         .c_row = w->row});
+}
+
+// The scores of a few queries, for the places in the chunk that any of them sees.
+static void score_chunk(const spk_selection *s, const workspace *w, key_chunk chunk, int64_t query, int64_t rows) {
+    const spk_range hull = hull_of(s, chunk.batch, query, rows);
+    const int64_t start = place_in(chunk, hull.start) / WORD * WORD, end = place_in(chunk, hull.end);
+    if (start >= end) return;
+    if (s->sw) {
+        score_by_heads(s, w, chunk.batch, query, rows, start, end);
+    } else if (s->sq) {
+        dot_chunk(s, w, token_of(s->sq, chunk.batch, query), s->sq->stride[1], rows, start, end - start,
+                  w->chunk_scores + start, w->row);
+    } else {
+        for (int64_t r = 0; r < rows; r++) {
+            memcpy(w->chunk_scores + r * w->row + start,
+                   token_of(s->scores, chunk.batch, query + r) + chunk.first + start,
+                   (size_t)(end - start) * sizeof(real));
+        }
+    }
+}
+
+static void rank_range(const spk_selection *s, const workspace *w, key_chunk chunk, spk_range range, real *scores,
+                       ranking *best) {
+    const int64_t start = place_in(chunk, range.start), end = place_in(chunk, range.end);
+    if (start == end) return;
+    if (s->sinks || s->recent) {
+        force_keys(scores, start, spi_min(place_in(chunk, range.start + s->sinks), end), chunk.first, best);
+        force_keys(scores, spi_max(place_in(chunk, range.end - s->recent), start), end, chunk.first, best);
+    }
+    rank_chunk(w, scores + start, end - start, chunk.first + start, best);
 }
 
 static void select_block(const spk_selection *s, const workspace *w, int64_t batch, int64_t first, int64_t queries) {
     int32_t *index = (int32_t *)spk_data(s->index) + (batch * s->index->size[1] + first) * w->topk;
     ranking best[MOST_QUERIES];
-    for (int64_t i = 0; i < queries; i++) best[i] = (ranking){index + i * w->topk, w->kept + i * w->topk, 0, -REAL_MAX};
+    for (int64_t i = 0; i < queries; i++) {
+        best[i] = (ranking){
+            index + i * w->topk, w->kept + i * w->topk, 0, -REAL_MAX, w->forced + i * (s->sinks + s->recent), 0};
+    }
 
-    for (int64_t key = 0, count = 0; (count = visible(s, first + queries - 1, key, w->chunk)) > 0; key += count) {
-        if (!s->scores) tile_pack(w->panels, token_of(s->sk, batch, key), 1, s->sk->stride[1], s->sk->size[2], count);
+    const spk_range hull = hull_of(s, batch, first, queries);
+    for (int64_t key = hull.start; key < hull.end; key += w->chunk) {
+        const key_chunk chunk = {batch, key, spi_min(w->chunk, hull.end - key)};
+        if (!s->scores) {
+            const int64_t width = s->sk->size[2], whole = chunk.count / TILE_COLUMNS * TILE_COLUMNS;
+            // Heads are scored in whole vectors.
+            if (s->sw && whole < chunk.count) memset(w->panels + whole * width, 0, width * TILE_COLUMNS * sizeof(real));
+            tile_pack(w->panels, token_of(s->sk, batch, key), 1, s->sk->stride[1], width, chunk.count);
+        }
         for (int64_t i = 0; i < queries; i += TILE_ROWS) {
             const int64_t rows = spi_min(TILE_ROWS, queries - i);
-            score_chunk(s, w, batch, first + i, rows, key);
-            for (int64_t r = 0; r < rows; r++) {
-                rank_chunk(w, w->chunk_scores + r * w->row, visible(s, first + i + r, key, w->chunk), key,
-                           &best[i + r]);
-            }
+            score_chunk(s, w, chunk, first + i, rows);
+            for (int64_t r = 0; r < rows; r++)
+                rank_range(s, w, chunk, range_of(s, batch, first + i + r), w->chunk_scores + r * w->row, &best[i + r]);
         }
     }
     for (int64_t i = 0; i < queries; i++) {
+        if (best[i].forced_count) merge_forced(w, &best[i]);
         for (int64_t j = best[i].count; j < w->topk; j++) best[i].keys[j] = -1;
     }
 }
@@ -211,7 +316,8 @@ static void select_keys(const spk_selection *s) {
     const int64_t chunk = spi_round_up(spi_min(spi_max(CHUNK, 8 * topk), key_count(s)), WORD);
     const int64_t row = chunk + spi_round_up(topk, WORD) + WORD + LINE_REALS,
                   panels = s->scores ? 0 : chunk * s->sk->size[2];
-    const int64_t size = panels + (TILE_ROWS + 3) * row + spi_round_up(block * topk, LINE_REALS);
+    const int64_t size =
+        panels + (TILE_ROWS + 3) * row + spi_round_up(block * (topk + s->sinks + s->recent), LINE_REALS);
     real *memory = spk_scratch(SP_CPU, (size_t)(threads * size) * sizeof(real));
     if (!memory) return;
 
@@ -226,7 +332,8 @@ static void select_keys(const spk_selection *s) {
                              .scores = rows,
                              .keys = (int32_t *)(rows + row),
                              .places = (int32_t *)(rows + 2 * row),
-                             .kept = rows + 3 * row};
+                             .kept = rows + 3 * row,
+                             .forced = (int32_t *)(rows + 3 * row + block * topk)};
         // Under a causal mask the last queries have the most keys, so they go first.
 #pragma omp for schedule(dynamic) nowait
         for (int64_t task = 0; task < batches * blocks; task++) {

@@ -9,6 +9,7 @@ typedef struct {
     real *scores;  // [longest_run, row]
     real *weights, *target;
     int32_t *spare;  // two rows
+    real *dots;      // [J, row], for several heads
 } workspace;
 
 // Returns KL(target || softmax(scale scores)), and replaces the scores by their gradient.
@@ -30,18 +31,37 @@ static real divergence(const workspace *w, real *scores, int64_t count, real sca
     return vector_sum(loss);
 }
 
+// Turns the heads' dot products into their gradients, given that of the scores, and finds that of the heads' weights.
+static void head_gradients(const workspace *w, int64_t count, const real *sw, int64_t heads, real *dsw) {
+    for (int64_t j = 0; j < heads; j++) {
+        real *dots = w->dots + j * w->row;
+        vector sum = {0};
+        for (int64_t i = 0; i < count; i += LANES) {
+            const vector dot = load_padded(dots, i, count, 0), gradient = load_padded(w->scores, i, count, 0);
+            sum += vector_max((vector){0}, dot) * gradient;
+            vector_store(dots + i, vector_where(dot > 0, gradient * sw[j], (vector){0}));
+        }
+        dsw[j] = vector_sum(sum);
+    }
+}
+
 // Takes up to `most` queries from `at`, which counts over the batch, and returns how many. `dsk` [Nk, S] is added to.
+// The rows of the products are the queries, or the heads of just one.
 static int64_t run_queries(const spk_selector_problem *p, const workspace *w, int64_t at, int64_t most, real *dsk) {
-    const int64_t batch = at / p->sq->size[1], number = at % p->sq->size[1], width = p->sq->size[2];
-    const int64_t listed = p->index->size[2], sq_row = p->sq->stride[1], sk_row = p->sk->stride[1];
+    const int64_t batch = at / p->sq->size[1], number = at % p->sq->size[1], width = p->sk->size[2];
+    const int64_t heads = p->sw ? p->sw->size[2] : 1, sq_row = p->sq->stride[p->sw ? 2 : 1];
+    const int64_t listed = p->index->size[2], sk_row = p->sk->stride[1];
     const int32_t *index = (const int32_t *)spk_data(p->index) + at * listed;
     const int64_t run = run_length(index, listed, spi_min(spi_min(most, w->longest_run), p->sq->size[1] - number));
     const key_list list = list_keys(index, listed, p->ordered, w->spare);
-    const real *sq = (const real *)spk_data(p->sq) + batch * p->sq->stride[0] + number * sq_row;
+    const real *sq = (const real *)spk_data(p->sq) + batch * p->sq->stride[0] + number * p->sq->stride[1];
     const real *sk = (const real *)spk_data(p->sk) + batch * p->sk->stride[0];
+    const real *sw = p->sw ? row_of(p->sw, batch, number, 0) : NULL;
+    real *dots = sw ? w->dots : w->scores;
 
-    tile_dots(&(tile){run, list.count, width, .a = sq, .a_row = sq_row, .b = sk, .b_row = sk_row, .b_index = list.keys,
-                      .c = w->scores, .c_row = w->row});
+    tile_dots(&(tile){run * heads, list.count, width, .a = sq, .a_row = sq_row, .b = sk, .b_row = sk_row,
+                      .b_index = list.keys, .c = dots, .c_row = w->row});
+    if (sw) add_heads(w->scores, list.count, dots, w->row, sw, heads, false);
     for (int64_t r = 0; r < run; r++) {
         const real *target = (const real *)spi_address(p->target) + (at + r) * listed;
         if (list.places) {
@@ -52,10 +72,12 @@ static int64_t run_queries(const spk_selector_problem *p, const workspace *w, in
         ((real *)spi_address(p->losses))[at + r] = divergence(w, w->scores + r * w->row, list.count, (real)p->scale);
     }
     if (!dsk) return run;
-    tile_product(&(tile){run, width, list.count, .a = w->scores, .a_row = w->row, .a_step = 1, .b = sk, .b_row = sk_row,
-                         .b_index = list.keys, .c = (real *)spi_address(p->dsq) + at * width, .c_row = width});
-    tile_product(&(tile){list.count, width, run, .a = w->scores, .a_row = 1, .a_step = w->row, .b = sq, .b_row = sq_row,
-                         .c = dsk, .c_row = width, .c_index = list.keys, .accumulate = true});
+    if (sw) head_gradients(w, list.count, sw, heads, (real *)spi_address(p->dsw) + at * heads);
+    tile_product(&(tile){run * heads, width, list.count, .a = dots, .a_row = w->row, .a_step = 1, .b = sk,
+                         .b_row = sk_row, .b_index = list.keys, .c = (real *)spi_address(p->dsq) + at * heads * width,
+                         .c_row = width});
+    tile_product(&(tile){list.count, width, run * heads, .a = dots, .a_row = 1, .a_step = w->row, .b = sq,
+                         .b_row = sq_row, .c = dsk, .c_row = width, .c_index = list.keys, .accumulate = true});
     return run;
 }
 
@@ -72,13 +94,13 @@ static void run_part(const spk_selector_problem *p, const workspace *w, partitio
 }
 
 static void over_listed_keys(const spk_selector_problem *p) {
-    const int64_t batches = p->sq->size[0], queries = p->sq->size[1], keys = p->sk->size[1], width = p->sq->size[2];
+    const int64_t batches = p->sq->size[0], queries = p->sq->size[1], keys = p->sk->size[1], width = p->sk->size[2];
     const int64_t listed = p->index->size[2], row = spi_round_up(listed, LINE_REALS), size = keys * width;
     int64_t parts = batches * queries * listed < PARALLEL_ELEMENTS / 4 ? 1 : omp_get_max_threads();
     // Clearing and adding the copies may cost a quarter of what the queries add to them.
     if (p->dsk.buffer) parts = spi_min(parts, affordable_parts(batches, queries, size, listed * width / 4));
     const partition cut = {batches, queries, parts};
-    const int64_t longest = longest_run(row), own_size = (4 + longest) * row;
+    const int64_t longest = p->sw ? 1 : longest_run(row), own_size = (4 + longest + (p->sw ? p->sw->size[2] : 0)) * row;
     real *memory =
         spk_scratch(SP_CPU, (size_t)(parts * own_size + (p->dsk.buffer ? copies_of(cut) * size : 0)) * sizeof(real));
     if (!memory) return;
@@ -94,7 +116,8 @@ static void over_listed_keys(const spk_selector_problem *p) {
                                  .weights = own,
                                  .target = own + row,
                                  .spare = (int32_t *)(own + 2 * row),
-                                 .scores = own + 4 * row};
+                                 .scores = own + 4 * row,
+                                 .dots = own + (4 + longest) * row};
             run_part(p, &w, cut, part, copies);
         }
         for (int64_t batch = 0; batch < batches && p->dsk.buffer; batch++) {

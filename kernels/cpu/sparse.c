@@ -8,13 +8,15 @@ enum {
     THREAD_WORK = 1 << 16,  // the multiply-adds that make a thread worth starting
     SLICE = 32,             // columns of dk and dv, where threads share a copy of them
     ROUND = 32,             // the queries that each of those threads takes between two barriers
+    WIDENED = 32,           // rows of bf16 keys or values that are widened at a time
 };
 
 // The problem, with its sizes by name.
 typedef struct {
     const spk_sparse_problem *problem;
-    int64_t batches, kv_heads, group, queries, keys, listed, key_width, value_width;
-    int64_t row, area;  // a query's weights are [group, row], with whole vectors in each row
+    int64_t batches, kv_heads, group, queries, keys, key_width, value_width;
+    int64_t slots, listed;  // the length of a row of the index, and the most keys that it stands for
+    int64_t row, area;      // a query's weights are [group, row], with whole vectors in each row
     int64_t longest_run;
     real scale;
     bool distant;  // whether the keys and values of a head overflow the nearer caches
@@ -44,7 +46,8 @@ static job job_of(const spk_sparse_problem *problem) {
              .kv_heads = heads->k->size[1],
              .queries = heads->q->size[2],
              .keys = heads->k->size[2],
-             .listed = problem->index->size[2],
+             .slots = problem->index->size[2],
+             .listed = problem->index->size[2] * problem->key_block,
              .key_width = heads->q->size[3],
              .value_width = heads->v ? heads->v->size[3] : 0,
              .scale = (real)problem->scale};
@@ -52,7 +55,7 @@ static job job_of(const spk_sparse_problem *problem) {
     j.row = spi_round_up(j.listed, LANES);
     j.area = j.group * j.row;
     j.distant = j.keys * (j.key_width + j.value_width) * (int64_t)sizeof(real) > (1 << 17);
-    j.longest_run = longest_run(j.area);
+    j.longest_run = problem->key_block > 1 ? 1 : longest_run(j.area);
     check_runs(&j, heads->q);
     return j;
 }
@@ -70,14 +73,16 @@ static int64_t threads_for(const job *j) {
     return work < 2 * THREAD_WORK ? 1 : omp_get_max_threads();
 }
 
-// Takes up to `most` queries. `spare` has room for two rows of the index.
+// Takes up to `most` queries. `spare` has room for two lists.
 static query query_at(const job *j, int64_t head, int64_t number, int64_t most, int32_t *spare) {
-    const int64_t batch = head / j->kv_heads;
-    const int32_t *row = (const int32_t *)spk_data(j->problem->index) + (batch * j->queries + number) * j->listed;
-    const int64_t run = run_length(row, j->listed, spi_min(spi_min(most, j->longest_run), j->queries - number));
-    return (query){batch, head % j->kv_heads, number,
-                   run,   run * j->group,     list_keys(row, j->listed, j->problem->ordered, spare),
-                   NULL};
+    const spk_sparse_problem *p = j->problem;
+    const int64_t batch = head / j->kv_heads, place = batch * j->queries + number;
+    const int32_t *row = (const int32_t *)spk_data(p->index) + place * j->slots;
+    const int64_t run = run_length(row, j->slots, spi_min(spi_min(most, j->longest_run), j->queries - number));
+    const key_list list = p->key_block > 1
+                              ? list_block_keys(row, j->slots, p->key_block, spk_ranges(p->ranges)[place], spare)
+                              : list_keys(row, j->slots, p->ordered, spare);
+    return (query){batch, head % j->kv_heads, number, run, run * j->group, list, NULL};
 }
 
 // The query's first row in q, out or their gradients.
@@ -89,6 +94,12 @@ static real *query_rows(const job *j, const spi_view *x, const query *at) {
 // The first row that it may read in k, v or their gradients.
 static real *key_rows(const spi_view *x, const query *at) {
     return (real *)spk_data(x) + at->batch * x->stride[0] + at->kv_head * x->stride[1];
+}
+
+// The place of one of the query's rows in [B, H, Nq].
+static int64_t lse_place(const job *j, const query *at, int64_t row) {
+    const int64_t head = (at->batch * j->kv_heads + at->kv_head) * j->group + row % j->group;
+    return head * j->queries + at->number + row / j->group;
 }
 
 static real *saved_weights(const job *j, const query *at) {
@@ -124,16 +135,16 @@ static void mix_listed(const job *j, const query *at, const real *weights, const
 
 // ---- Forward ----
 
-// Leaves zeros between the last key and the end of its vector.
-static void find_weights(const job *j, const query *at, real *weights) {
+// Turns dot products into weights, with zeros between the last key and the end of its vector. `lse` may be NULL.
+static void softmax_listed(const job *j, const query *at, real *weights, real *lse) {
     const int64_t count = at->list.count;
-    dot_listed(j, at, j->problem->heads.q, j->problem->heads.k, weights);
     // Each step for a few rows in turn, so that one's chain of reductions runs beside the others'.
     for (int64_t first = 0; first < at->rows; first += 4) {
         const int64_t rows = spi_min(4, at->rows - first), step = j->row;
         real *x = weights + first * step, largest[4], sum[4];
         for (int64_t r = 0; r < rows; r++) largest[r] = scale_scores(x + r * step, count, j->scale);
         for (int64_t r = 0; r < rows; r++) sum[r] = exponentiate(x + r * step, x + r * step, count, largest[r]);
+        for (int64_t r = 0; lse && r < rows; r++) lse[lse_place(j, at, first + r)] = largest[r] + LIBM(log)(sum[r]);
         for (int64_t r = 0; r < rows; r++, x += step) {
             const real inverse = sum[r] == 0 ? 0 : 1 / sum[r];
             for (int64_t i = 0; i < count; i += LANES) vector_store(x + i, vector_load(x + i) * inverse);
@@ -143,7 +154,7 @@ static void find_weights(const job *j, const query *at, real *weights) {
 
 // For one query of the run.
 static void add_to_mean(const job *j, const query *at, const real *weights, real *mean) {
-    if (at->kv_head == 0) memset(mean, 0, (size_t)j->listed * sizeof(real));
+    if (at->kv_head == 0) memset(mean, 0, (size_t)j->slots * sizeof(real));
     const real share = 1 / (real)(j->group * j->kv_heads);
     for (int64_t i = 0; i < at->list.count; i += LANES) {
         vector sum = {0};
@@ -158,19 +169,63 @@ static void add_to_mean(const job *j, const query *at, const real *weights, real
     }
 }
 
+// Some of the query's listed rows of a bf16 k or v, as reals side by side. Few are taken at once, so that they stay in
+// the first cache.
+static void widen_listed(const query *at, const spi_view *x, int64_t first, int64_t count, real *rows) {
+    const uint16_t *head = (const uint16_t *)spk_data(x) + offset_of(x, at->batch, at->kv_head, 0);
+    const int64_t width = x->size[3];
+    for (int64_t i = first; i < first + count; i++, rows += width) {
+        const uint16_t *from = head + at->list.keys[i] * x->stride[2];
+        const uint16_t *ahead = head + at->list.keys[spi_min(i + 8, at->list.count - 1)] * x->stride[2];
+        for (int64_t c = 0; c < width; c += 32) __builtin_prefetch(ahead + c);
+#pragma omp simd
+        for (int64_t c = 0; c < width; c++)
+            rows[c] = ((union {
+                          uint32_t bits;
+                          float value;
+                      }){(uint32_t)from[c] << 16})
+                          .value;
+    }
+}
+
+// dot_listed and mix_listed for bf16 keys and values, through `rows` [WIDENED, width].
+static void dot_widened(const job *j, const query *at, real *dots, real *rows) {
+    const spi_view *q = j->problem->heads.q;
+    for (int64_t first = 0; first < at->list.count; first += WIDENED) {
+        const int64_t count = spi_min(WIDENED, at->list.count - first);
+        widen_listed(at, j->problem->heads.k, first, count, rows);
+        tile_dots(&(tile){at->rows, count, j->key_width, .a = query_rows(j, q, at), .a_row = row_stride(j, q),
+                          .b = rows, .b_row = j->key_width, .c = dots + first, .c_row = j->row});
+    }
+}
+
+static void mix_widened(const job *j, const query *at, const real *weights, real *rows) {
+    const spi_view *out = j->problem->heads.out;
+    for (int64_t first = 0; first == 0 || first < at->list.count; first += WIDENED) {
+        const int64_t count = spi_min(WIDENED, at->list.count - first);
+        widen_listed(at, j->problem->heads.v, first, count, rows);
+        tile_product(&(tile){at->rows, j->value_width, count, .a = weights + first, .a_row = j->row, .a_step = 1,
+                             .b = rows, .b_row = j->value_width, .c = query_rows(j, out, at),
+                             .c_row = row_stride(j, out), .accumulate = first > 0});
+    }
+}
+
 // Queries `first` up to `end` of one key/value head, counted over the batch.
 static void forward_block(const job *j, int64_t head, int64_t first, int64_t end, real *mean_weights, real *memory) {
     const spk_heads *heads = &j->problem->heads;
+    real *widened = heads->k->dtype == SP_BF16 ? memory + 2 * j->row + j->longest_run * j->area : NULL;
     for (int64_t number = first; number < end;) {
         query at = query_at(j, head, number, end - number, (int32_t *)memory);
         tile_stream stream;
         look_ahead(j, &at, (const spi_view *[]){heads->q, heads->out, NULL}, &stream);
         real *weights = j->saved ? saved_weights(j, &at) : memory + 2 * j->row;
-        find_weights(j, &at, weights);
+        widened ? dot_widened(j, &at, weights, widened) : dot_listed(j, &at, heads->q, heads->k, weights);
+        softmax_listed(j, &at, weights, spi_address(j->problem->lse));
         for (int64_t i = 0; mean_weights && i < at.run; i++) {
-            add_to_mean(j, &at, weights + i * j->area, mean_weights + (at.batch * j->queries + number + i) * j->listed);
+            add_to_mean(j, &at, weights + i * j->area, mean_weights + (at.batch * j->queries + number + i) * j->slots);
         }
-        if (heads->v) mix_listed(j, &at, weights, heads->v, heads->out);
+        if (heads->v)
+            widened ? mix_widened(j, &at, weights, widened) : mix_listed(j, &at, weights, heads->v, heads->out);
         number += at.run;
     }
 }
@@ -180,7 +235,9 @@ static void forward(const spk_sparse_problem *problem, spi_memory mean_weights_m
     job j = job_of(problem);
     if (saved_bytes(problem) > 0) j.saved = spi_address(problem->saved);
     check_runs(&j, problem->heads.out);
-    const int64_t threads = threads_for(&j), size = spi_round_up(2 * j.row + j.longest_run * j.area, LINE_REALS);
+    const int64_t widened = problem->heads.k->dtype == SP_BF16 ? WIDENED * spi_max(j.key_width, j.value_width) : 0;
+    const int64_t threads = threads_for(&j),
+                  size = spi_round_up(2 * j.row + j.longest_run * j.area + widened, LINE_REALS);
     real *memory = spk_scratch(SP_CPU, (size_t)(threads * size) * sizeof(real));
     if (!memory) return;
     // The mean is a sum over all heads, which must then be one thread's.
@@ -224,9 +281,13 @@ static pending query_gradient(const backward_job *b, int64_t place, int64_t most
     query at = query_at(j, place / j->queries, place % j->queries, most, (int32_t *)(memory + 2 * run_area));
     look_ahead(j, &at, (const spi_view *[]){b->gradients->out, j->problem->heads.q, b->gradients->q, NULL}, stream);
     real *weights = j->saved ? saved_weights(j, &at) : memory + run_area;
-    if (!j->saved) find_weights(j, &at, weights);
+    if (!j->saved) {
+        dot_listed(j, &at, j->problem->heads.q, j->problem->heads.k, weights);
+        softmax_listed(j, &at, weights, NULL);
+    }
 
-    // dP = dO v^T, and dS = scale P (dP - sum(P dP)).
+    // dP = dO v^T, and dS = scale P (dP - sum(P dP) + dlse).
+    const real *dlse = spi_address(j->problem->dlse);
     dot_listed(j, &at, b->gradients->out, j->problem->heads.v, memory);
     const int64_t count = at.list.count;
     for (int64_t r = 0; r < at.rows; r++) {
@@ -234,7 +295,7 @@ static pending query_gradient(const backward_job *b, int64_t place, int64_t most
         real *d = memory + r * j->row;
         vector sum = {0};
         for (int64_t i = 0; i < count; i += LANES) sum += vector_load(p + i) * load_padded(d, i, count, 0);
-        const real mean = vector_sum(sum);
+        const real mean = vector_sum(sum) - (dlse ? dlse[lse_place(j, &at, r)] : 0);
         for (int64_t i = 0; i < count; i += LANES) {
             vector_store(d + i, vector_load(p + i) * j->scale * (vector_load(d + i) - mean));
         }
@@ -357,4 +418,5 @@ static spk_path path(const spk_sparse_problem *problem) {
     return (spk_path){true, "register tiles over the listed keys"};
 }
 
-CPU_KERNELS(sparse) = {.path = path, .saved_bytes = saved_bytes, .forward = forward, .backward = backward};
+CPU_KERNELS(sparse) = {
+    .path = path, .saved_bytes = saved_bytes, .forward = forward, .backward = backward, .widens_keys = true};

@@ -5,11 +5,28 @@
 
 namespace {
 
+struct Rotation {
+    int64_t width, first;
+    double log_ratio;  // of one pair's frequency to the last's
+    bool inverse;
+    const int64_t *positions;
+    int64_t batch_stride;  // of the positions
+    const void *frequencies;
+    sp_dtype frequency_dtype;
+
+    __device__ double position(int64_t batch, int64_t n) const {
+        return double(first) + double(positions ? positions[batch * batch_stride + n] : n);
+    }
+    __device__ double frequency(int64_t pair) const {
+        return frequencies ? load_as<double>(frequencies, frequency_dtype, pair) : exp(double(pair) * log_ratio);
+    }
+};
+
 // A row has a slot for each N features that are copied, and one for each N pairs that rotate. A thread takes a slot in
 // all the heads, which share its angles.
-template <int N, typename T>
-__global__ void rotate_slots(spi_view x, spi_view out, spk_rotation rotation, double log_ratio, int64_t total,
-                             Divisor slots, Divisor positions) {
+template <int N, bool Interleaved, typename T>
+__global__ void rotate_slots(spi_view x, spi_view out, Rotation rotation, int64_t total, Divisor slots,
+                             Divisor positions) {
     using A = Acc<T>;
     int64_t half = rotation.width / 2, kept = x.size[3] - rotation.width;
     for (int64_t item = grid_thread(); item < total; item += grid_threads()) {
@@ -22,38 +39,53 @@ __global__ void rotate_slots(spi_view x, spi_view out, spk_rotation rotation, do
             continue;
         }
         A sines[N], cosines[N];
+        double position = rotation.position(b, n);
 #pragma unroll
         for (int i = 0; i < N; i++) {
             double sine, cosine;
-            sincos(double(rotation.first + n) * exp(double(feature - kept + i) * log_ratio), &sine, &cosine);
+            sincos(position * rotation.frequency(feature - kept + i), &sine, &cosine);
             sines[i] = A(rotation.inverse ? -sine : sine);
             cosines[i] = A(cosine);
         }
+        // The N pairs lie in two vectors: half a width apart, or side by side if interleaved.
+        int64_t start = Interleaved ? feature - kept : 0, gap = Interleaved ? N : half;
         for (int64_t h = 0; h < x.size[1]; h++, from += x.stride[1], to += out.stride[1]) {
-            A first[N], second[N];
-            load_vector(first, from);
-            load_vector(second, from + half);
+            A values[2][N];
+            load_vector(values[0], from + start);
+            load_vector(values[1], from + start + gap);
 #pragma unroll
             for (int i = 0; i < N; i++) {
-                A rotated = first[i] * cosines[i] - second[i] * sines[i];
-                second[i] = first[i] * sines[i] + second[i] * cosines[i];
-                first[i] = rotated;
+                A &first = Interleaved ? values[2 * i / N][2 * i % N] : values[0][i];
+                A &second = Interleaved ? values[(2 * i + 1) / N][(2 * i + 1) % N] : values[1][i];
+                A rotated = first * cosines[i] - second * sines[i];
+                second = first * sines[i] + second * cosines[i];
+                first = rotated;
             }
-            store_vector(to, first);
-            store_vector(to + half, second);
+            store_vector(to + start, values[0]);
+            store_vector(to + start + gap, values[1]);
         }
     }
 }
 
-void rotate(const spk_rotation *rotation, const spi_view *x, const spi_view *out) {
-    int64_t half = rotation->width / 2;
+void rotate(const spk_rotation *given, const spi_view *x, const spi_view *out) {
+    int64_t half = given->width / 2;
     bool wide = half % 4 == 0 && has_aligned_rows(*x, 4) && has_aligned_rows(*out, 4);
     int64_t slots = (x->size[3] - half) / (wide ? 4 : 1), total = x->size[0] * x->size[2] * slots;
-    double log_ratio = half > 0 ? -log(rotation->base) / double(half) : 0;  // of one pair's frequency to the last's
+    const spi_view *positions = given->positions, *frequencies = given->frequencies;
+    Rotation rotation = {given->width,
+                         given->first,
+                         half > 0 ? -log(given->base) / double(half) : 0,
+                         given->inverse,
+                         positions ? static_cast<const int64_t *>(spk_data(positions)) : nullptr,
+                         positions && positions->size[0] > 1 ? positions->size[1] : 0,
+                         frequencies ? spk_data(frequencies) : nullptr,
+                         frequencies ? frequencies->dtype : SP_F64};
     with_float_type(x->dtype, [&](auto element) {
         using T = decltype(element);
-        launch(wide ? rotate_slots<4, T> : rotate_slots<1, T>, grid_for(total, 256), 256, 0, *x, *out, *rotation,
-               log_ratio, total, Divisor(slots), Divisor(x->size[2]));
+        auto halves = wide ? rotate_slots<4, false, T> : rotate_slots<1, false, T>;
+        auto neighbours = wide ? rotate_slots<4, true, T> : rotate_slots<1, true, T>;
+        launch(given->interleaved ? neighbours : halves, grid_for(total, 256), 256, 0, *x, *out, rotation, total,
+               Divisor(slots), Divisor(x->size[2]));
     });
 }
 

@@ -7,7 +7,7 @@
 #include "nn/module.h"
 
 enum { MASK_INPUT = SPI_V + 1 };
-enum { SAVED_MASK = SPI_HEAD_TENSORS, SAVED_LOG_SUMS };
+enum { SAVED_MASK = SPI_LSE + 1, SAVED_LOG_SUMS, SAVED_RANGES };
 
 // A mask, or its gradient, as [B, H, Nq, Nk].
 static const spi_view *expanded(const sp_tensor *mask, const spk_heads *heads, spi_view *view) {
@@ -33,9 +33,11 @@ static void dense_backward(sp_op *op) {
     sp_tensor *saved[SPI_HEAD_TENSORS], *gradients[SPI_HEAD_TENSORS], *mask = sp_op_saved(op, SAVED_MASK);
     sp_tensor *dmask =
         sp_op_wants_grad(op, MASK_INPUT) ? sp_full(sp_op_input_shape(op, MASK_INPUT), 0, mask->view.dtype) : NULL;
-    if (!spi_begin_head_gradients(op, saved, gradients)) return;
     spi_view mask_view, dmask_view;
     spk_dense_problem problem = *(const spk_dense_problem *)sp_op_attributes(op);
+    problem.dlse = spi_lse_gradient(op);
+    if (!spi_begin_head_gradients(op, saved, gradients)) return;
+    problem.ranges = spi_view_of(sp_op_saved(op, SAVED_RANGES));
     problem.heads = spi_head_views(saved);
     problem.mask = expanded(mask, &problem.heads, &mask_view);
     problem.log_sums = spi_memory_of(sp_op_saved(op, SAVED_LOG_SUMS));
@@ -46,55 +48,70 @@ static void dense_backward(sp_op *op) {
     if (dmask) sp_op_add_grad(op, MASK_INPUT, dmask);
 }
 
-static sp_tensor *fused_dense(const spi_heads *heads, sp_attention_options options) {
+static spk_dense_problem problem_of(const spi_heads *heads, const spi_visibility *seen, int cpu_tile) {
+    return (spk_dense_problem){
+        .scale = heads->scale, .causal = seen->causal, .cpu_tile = cpu_tile, .ranges = spi_view_of(seen->ranges)};
+}
+
+static sp_tensor *fused_dense(const spi_heads *heads, const spi_visibility *seen, sp_attention_options options) {
     sp_op *op = sp_op_begin("dense_attention", dense_backward, SP_TENSORS(heads->q, heads->k, heads->v));
     if (!op) return NULL;
     sp_op_add_input(op, options.mask);
-    spi_note_arguments(heads->scale, options.causal);
-    sp_tensor *tensors[SPI_HEAD_TENSORS] = {heads->q, heads->k, heads->v};
-    for (int i = SPI_Q; i <= SPI_V; i++) tensors[i] = spi_rows_for_kernel(tensors[i], heads->dtype);
+    sp_op_add_input(op, seen->ranges);
+    spi_note_arguments(heads->scale, seen->causal);
+    sp_tensor *tensors[SPI_HEAD_TENSORS] = {spi_rows_for_kernel(heads->q, heads->dtype)};
+    spi_keys_for_kernel(heads, tensors);
     tensors[SPI_OUT] = spi_empty_heads_like(tensors[SPI_Q], heads->value_width);
     sp_tensor *mask = options.mask ? cast_compactly(options.mask, kernel_mask_dtype(options.mask, heads->dtype)) : NULL;
     sp_tensor *log_sums =
         sp_empty(SP_SHAPE(2, heads->batch, heads->heads, heads->queries), spi_sum_dtype(heads->dtype));
+    sp_tensor *lse = spi_empty_lse(heads, options.lse);
     if (sp_error()) return sp_op_end(op, NULL);
 
     spi_view mask_view;
-    spk_dense_problem problem = {spi_head_views(tensors), heads->scale,         options.causal, NULL,
-                                 options.cpu_tile,        log_sums->view.memory};
+    spk_dense_problem problem = problem_of(heads, seen, options.cpu_tile);
+    sp_op_set_attributes(op, &problem, sizeof problem);  // the backward function renews its views
+    problem.heads = spi_head_views(tensors);
     problem.mask = expanded(mask, &problem.heads, &mask_view);
+    problem.log_sums = spi_memory_of(log_sums);
+    problem.lse = spi_memory_of(lse);
     spk_kernels_for(op->device, problem.heads.q->dtype).dense->forward(&problem);
     for (int i = SPI_Q; i <= SPI_OUT; i++) sp_op_save(op, tensors[i]);
+    sp_op_save(op, lse);
     sp_op_save(op, mask);
     sp_op_save(op, log_sums);
-    sp_op_set_attributes(op, &problem, sizeof problem);  // the backward function renews its views
-    return sp_op_end(op, sp_cast(tensors[SPI_OUT], heads->dtype));
+    sp_op_save(op, seen->ranges);
+    if (options.lse) *options.lse = lse;
+    return spi_end_attention(op, sp_cast(tensors[SPI_OUT], heads->dtype), options.lse);
 }
 
-spk_path spi_dense_path(const spi_heads *heads, sp_attention_options options) {
+spk_path spi_dense_path(const spi_heads *heads, const spi_visibility *seen, sp_attention_options options) {
     spi_view views[3], mask_view;
-    spk_dense_problem problem = {
-        spi_heads_outline(heads, views), heads->scale, options.causal, NULL, options.cpu_tile, {NULL, 0}};
+    spk_dense_problem problem = problem_of(heads, seen, options.cpu_tile);
+    problem.heads = spi_heads_outline(heads, views);
     problem.mask = expanded(options.mask, &problem.heads, &mask_view);
     if (options.mask) mask_view.dtype = kernel_mask_dtype(options.mask, heads->dtype);
     const spk_dense_kernels *kernels = spk_kernels_for(views->device, views->dtype).dense;
     return kernels ? kernels->path(&problem) : SPI_NO_KERNEL;
 }
 
-sp_tensor *spi_dense_attention(const spi_heads *heads, sp_attention_options options) {
-    if (!spi_heads_are_empty(heads) && spi_runs_fused("dense_attention", spi_dense_path(heads, options))) {
-        return fused_dense(heads, options);
+sp_tensor *spi_dense_attention(const spi_heads *heads, const spi_visibility *seen, sp_attention_options options) {
+    if (!spi_heads_are_empty(heads) && spi_runs_fused("dense_attention", spi_dense_path(heads, seen, options))) {
+        return fused_dense(heads, seen, options);
     }
-    return spi_reference_attention(heads, options.mask, options.causal);
+    return spi_reference_attention(heads, seen, options.mask, options.lse);
 }
 
 // ---- The public calls ----
 
-static bool check_call(sp_tensor *q, sp_tensor *k, sp_tensor *v, sp_attention_options *options, spi_heads *heads) {
+static bool check_call(sp_tensor *q, sp_tensor *k, sp_tensor *v, sp_attention_options *options, spi_heads *heads,
+                       spi_visibility *seen) {
     if (!spi_present(v, "v") || !spi_check_heads(q, k, v, options->scale, heads) ||
         !spi_check_count("cpu_tile", options->cpu_tile, 1)) {
         return false;
     }
+    *seen = (spi_visibility){heads->batch, heads->queries, heads->keys, options->causal, NULL};
+    if (!spi_apply_key_ranges(seen, options->key_start, options->key_end)) return false;
     sp_tensor *mask = options->mask;
     if (!mask || !spi_present(mask, "the mask")) return !mask;
     if (mask->view.dtype != SP_BOOL && !spi_is_float(mask->view.dtype)) {
@@ -122,17 +139,28 @@ sp_tensor *sp_attention(sp_tensor *q, sp_tensor *k, sp_tensor *v) {
 sp_tensor *sp_attention_with(sp_tensor *q, sp_tensor *k, sp_tensor *v, sp_attention_options options) {
     sp_scope scope = sp_scope_open_named("attention");
     spi_heads heads;
-    if (!check_call(q, k, v, &options, &heads)) return sp_scope_return(scope, NULL);
-    sp_tensor *out = spi_dense_attention(&heads, options);
-    return sp_scope_return(scope, q->view.ndim == 3 ? sp_squeeze(out, 1) : out);
+    spi_visibility seen;
+    sp_tensor *out = NULL, *lse = NULL, **callers_lse = options.lse;
+    if (callers_lse) options.lse = &lse;
+    if (check_call(q, k, v, &options, &heads, &seen)) out = spi_dense_attention(&heads, &seen, options);
+    if (out && q->view.ndim == 3) {
+        out = sp_squeeze(out, 1);
+        if (lse) lse = sp_squeeze(lse, 1);
+    }
+    if (!sp_error()) sp_keep(lse);
+    out = sp_scope_return(scope, out);
+    if (callers_lse) *callers_lse = out ? lse : NULL;
+    return out;
 }
 
 sp_executor_choice sp_attention_executor(sp_tensor *q, sp_tensor *k, sp_tensor *v, sp_attention_options options) {
     sp_scope scope = sp_scope_open_named("attention");
     spi_heads heads;
     sp_executor_choice choice = {SP_REFERENCE, NULL};
-    if (check_call(q, k, v, &options, &heads)) {
-        choice = spi_heads_are_empty(&heads) ? SPI_EMPTY_PROBLEM : spi_choose_executor(spi_dense_path(&heads, options));
+    spi_visibility seen;
+    if (check_call(q, k, v, &options, &heads, &seen)) {
+        choice = spi_heads_are_empty(&heads) ? SPI_EMPTY_PROBLEM
+                                             : spi_choose_executor(spi_dense_path(&heads, &seen, options));
     }
     sp_scope_close(scope);
     return choice;

@@ -7,7 +7,7 @@
 typedef struct {
     sp_dsa_config config;
     sp_layer_norm *attention_norm, *ffn_norm;
-    sp_linear *q_score, *k_score, *q_proj, *k_proj, *v_proj, *o_proj;
+    sp_linear *q_score, *k_score, *w_score, *q_proj, *k_proj, *v_proj, *o_proj;
     sp_mlp *ffn;
 } fields;
 
@@ -20,8 +20,10 @@ sp_dsa_block *sp_dsa_block_new(sp_module *parent, const char *name, sp_dsa_confi
     int64_t hidden = config.hidden, key_width = config.dsa_dim + config.dsa_tail_dim;
     self->config = config;
     self->attention_norm = sp_layer_norm_new(module, "attention_norm", hidden, config.layer_norm_eps);
-    self->q_score = sp_linear_new(module, "q_score", hidden, config.score_dim);
+    self->q_score =
+        sp_linear_new(module, "q_score", hidden, (config.score_heads ? config.score_heads : 1) * config.score_dim);
     self->k_score = sp_linear_new(module, "k_score", hidden, config.score_dim);
+    if (config.score_heads) self->w_score = sp_linear_new(module, "w_score", hidden, config.score_heads);
     self->q_proj = sp_linear_new(module, "q_proj", hidden, config.n_heads * key_width);
     self->k_proj = sp_linear_new(module, "k_proj", hidden, config.n_kv_heads * key_width);
     self->v_proj = sp_linear_new(module, "v_proj", hidden, config.n_kv_heads * config.dsa_dim);
@@ -69,8 +71,28 @@ static void project(sp_linear *const *linears, int count, sp_tensor *queries, sp
     if (keys != queries) sp_linear_forward_many(linears + 1, count - 1, keys, outputs + 1);
 }
 
-static sp_tensor *rotated(const sp_dsa_config *config, sp_tensor *x, int64_t width, int64_t first) {
-    return config->rope_base > 0 ? sp_rotary(x, width, first, config->rope_base) : x;
+// Row n of x is at position first + n, unless there are positions.
+static sp_tensor *rotated(const sp_dsa_config *config, sp_tensor *x, int64_t width, int64_t first,
+                          sp_tensor *positions) {
+    sp_rotary_options options = sp_rotary_options_defaults(width);
+    options.base = config->rope_base;
+    options.first = positions ? 0 : first;
+    options.positions = positions;
+    return config->rope_base > 0 ? sp_rotary_with(x, options) : x;
+}
+
+// [B, N, S] -> [B, ceil(N / key_block), S]
+static sp_tensor *block_means(sp_tensor *x, int64_t key_block) {
+    int64_t tokens = sp_size(x, 1), whole = tokens / key_block;
+    if (key_block == 1 || !tokens) return x;
+    sp_tensor *means[2];
+    int count = 0;
+    if (whole) {
+        sp_shape shape = SP_SHAPE(sp_size(x, 0), whole, key_block, sp_size(x, 2));
+        means[count++] = sp_mean(sp_reshape(sp_slice(x, 1, 0, whole * key_block), shape), 2);
+    }
+    if (tokens % key_block) means[count++] = sp_unsqueeze(sp_mean(sp_slice(x, 1, whole * key_block, SP_END), 1), 1);
+    return sp_concat((sp_tensors){count, means}, 1);
 }
 
 // From the normalised input and context -> [B, Nq, H * Dv].
@@ -85,24 +107,34 @@ static sp_dsa_result attend(const sp_dsa_block *block, sp_tensor *normed, sp_ten
 
     sp_tensor *qkv[3], *factors[2];
     project((sp_linear *[]){self->q_proj, self->k_proj, self->v_proj}, 3, normed, context, qkv);
-    sp_tensor *q = rotated(config, sp_split_heads(qkv[0], config->n_heads), config->dsa_tail_dim, first_query);
-    sp_tensor *k = rotated(config, sp_split_heads(qkv[1], config->n_kv_heads), config->dsa_tail_dim, first_key);
+    sp_tensor *q =
+        rotated(config, sp_split_heads(qkv[0], config->n_heads), config->dsa_tail_dim, first_query, call.positions);
+    sp_tensor *k =
+        rotated(config, sp_split_heads(qkv[1], config->n_kv_heads), config->dsa_tail_dim, first_key, call.positions);
     sp_tensor *v = sp_split_heads(qkv[2], config->n_kv_heads);
     k = sp_cache_append(call.cache, block, CACHED_K, k);
     v = sp_cache_append(call.cache, block, CACHED_V, v);
 
     sp_dsa_options options = sp_dsa_options_defaults(config->topk);
     options.causal = config->causal;
+    options.recent = config->recent;
+    options.sinks = config->sinks;
+    options.key_block = config->key_block;
+    options.key_start = call.key_start;
+    options.key_end = call.key_end;
     options.return_loss = call.return_loss;
     options.return_indices = call.return_indices;
     // A cache needs the selector's keys even while topk covers them: later tokens will outgrow it.
-    if (config->topk < keys || call.return_loss || call.cache) {
+    if (config->topk <= (keys - 1) / config->key_block || call.return_loss || call.cache) {
         sp_tensor *detached = sp_detach(normed);
         project((sp_linear *[]){self->q_score, self->k_score}, 2, detached,
                 context == normed ? detached : sp_detach(context), factors);
-        options.sq = rotated(config, factors[0], config->score_dim / 2, first_query);
-        options.sk = rotated(config, factors[1], config->score_dim / 2, first_key);
-        options.sk = sp_cache_append(call.cache, block, CACHED_SK, options.sk);
+        sp_tensor *sq = self->w_score ? sp_split_heads(factors[0], config->score_heads) : factors[0];
+        sq = rotated(config, sq, config->score_dim / 2, first_query, call.positions);
+        options.sq = self->w_score ? sp_transpose(sq, 1, 2) : sq;
+        options.sw = self->w_score ? sp_linear_forward(self->w_score, detached) : NULL;
+        sp_tensor *sk = rotated(config, factors[1], config->score_dim / 2, first_key, call.positions);
+        options.sk = block_means(sp_cache_append(call.cache, block, CACHED_SK, sk), config->key_block);
     }
     return return_result(scope, sp_dsa_attention_with(q, k, v, options));
 }
@@ -110,6 +142,7 @@ static sp_dsa_result attend(const sp_dsa_block *block, sp_tensor *normed, sp_ten
 static bool check_call(const fields *self, const sp_tensor *x, sp_dsa_block_options options) {
     if (!self || !sp_check_shape(x, "the input", SP_SHAPE(-1, -1, self->config.hidden))) return false;
     if (options.context && options.cache) return sp_fail("a call takes a context or a cache, not both");
+    if (options.context && options.positions) return sp_fail("a call takes a context or positions, not both");
     return !options.context ||
            sp_check_shape(options.context, "the context", SP_SHAPE(sp_size(x, 0), -1, self->config.hidden));
 }

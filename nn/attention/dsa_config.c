@@ -18,9 +18,11 @@ static const struct field {
     field_type type;
     int least;
 } fields[] = {
-    FIELD(hidden, COUNT, 1),        FIELD(n_heads, COUNT, 1),   FIELD(n_kv_heads, COUNT, 1), FIELD(dsa_dim, COUNT, 1),
-    FIELD(dsa_tail_dim, COUNT, 0),  FIELD(score_dim, COUNT, 1), FIELD(topk, COUNT, 1),       FIELD(mlp_ratio, REAL, 1),
-    FIELD(layer_norm_eps, REAL, 0), FIELD(causal, SWITCH, 0),   FIELD(rope_base, REAL, 0),
+    FIELD(hidden, COUNT, 1),  FIELD(n_heads, COUNT, 1),      FIELD(n_kv_heads, COUNT, 1),
+    FIELD(dsa_dim, COUNT, 1), FIELD(dsa_tail_dim, COUNT, 0), FIELD(score_dim, COUNT, 1),
+    FIELD(topk, COUNT, 1),    FIELD(mlp_ratio, REAL, 1),     FIELD(layer_norm_eps, REAL, 0),
+    FIELD(causal, SWITCH, 0), FIELD(rope_base, REAL, 0),     FIELD(score_heads, COUNT, 0),
+    FIELD(recent, COUNT, 0),  FIELD(sinks, COUNT, 0),        FIELD(key_block, COUNT, 1),
 };
 static const struct field *const fields_end = fields + sizeof fields / sizeof *fields;
 
@@ -35,7 +37,8 @@ sp_dsa_config sp_dsa_defaults(int64_t hidden) {
                            .score_dim = 32,
                            .topk = 64,
                            .mlp_ratio = 4,
-                           .layer_norm_eps = 1e-6};
+                           .layer_norm_eps = 1e-6,
+                           .key_block = 1};
 }
 
 // ---- Limits and counts ----
@@ -46,8 +49,8 @@ static int64_t mlp_width(sp_dsa_config config) { return llround((double)config.h
 // In floating point, where nothing overflows.
 static double rough_parameter_count(sp_dsa_config config) {
     double heads = (double)config.n_heads * ((double)config.dsa_dim + (double)config.dsa_tail_dim);
-    return (double)config.hidden *
-           (4 * heads + 2 * (double)config.score_dim + 2 * (double)config.hidden * config.mlp_ratio);
+    return (double)config.hidden * (4 * heads + ((double)config.score_heads + 2) * ((double)config.score_dim + 1) +
+                                    2 * (double)config.hidden * config.mlp_ratio);
 }
 
 bool sp_dsa_config_check(sp_dsa_config config) {
@@ -66,7 +69,14 @@ bool sp_dsa_config_check(sp_dsa_config config) {
     if (config.rope_base > 0 && config.score_dim % 4) {
         sp_fail("score_dim is %" PRId64 ", but with a rope_base it must be a multiple of 4", config.score_dim);
     }
-    if (rough_parameter_count(config) > 0x1p56) sp_fail("hidden, n_heads, the widths and mlp_ratio together overflow");
+    // Under causal a query's own block is always taken.
+    int64_t recent = spi_max(config.recent, config.causal && config.key_block > 1);
+    if (!sp_error() && recent > config.topk - config.sinks) {
+        sp_fail("recent is %" PRId64 " and sinks %" PRId64 ", together more than topk, %" PRId64, recent, config.sinks,
+                config.topk);
+    }
+    if (rough_parameter_count(config) > 0x1p56)
+        sp_fail("hidden, n_heads, score_heads, the widths and mlp_ratio together overflow");
     sp_scope_close(scope);
     return !sp_error();
 }
@@ -77,11 +87,17 @@ static int64_t linear_outputs(sp_dsa_config config) {
            mlp_width(config);
 }
 
+static int64_t query_factor_width(sp_dsa_config config) { return spi_max(config.score_heads, 1) * config.score_dim; }
+
+static int64_t selector_outputs(sp_dsa_config config) {
+    return query_factor_width(config) + config.score_dim + config.score_heads;
+}
+
 static int64_t linear_inputs(sp_dsa_config config) { return config.n_heads * config.dsa_dim + mlp_width(config); }
 
 int64_t sp_dsa_config_numel(sp_dsa_config config) {
     if (!sp_dsa_config_check(config)) return -1;
-    int64_t outputs = linear_outputs(config) + 2 * config.score_dim;
+    int64_t outputs = linear_outputs(config) + selector_outputs(config);
     int64_t biases = outputs + 2 * config.hidden, norms = 4 * config.hidden;
     return config.hidden * (outputs + linear_inputs(config)) + biases + norms;
 }
@@ -89,8 +105,12 @@ int64_t sp_dsa_config_numel(sp_dsa_config config) {
 int64_t sp_dsa_config_macs_per_token(sp_dsa_config config, int64_t keys) {
     if (!sp_dsa_config_check(config) || !spi_check_count("dsa_config: keys", keys, 0)) return -1;
     __int128_t macs = config.hidden * (linear_outputs(config) + linear_inputs(config));
-    macs += (__int128_t)spi_min(config.topk, keys) * config.n_heads * (key_width(config) + config.dsa_dim);
-    if (config.topk < keys) macs += ((__int128_t)2 * config.hidden + keys) * config.score_dim;
+    int64_t blocks = keys / config.key_block + (keys % config.key_block > 0);
+    bool selects = config.topk < blocks;
+    macs += (__int128_t)(selects ? config.topk * config.key_block : keys) * config.n_heads *
+            (key_width(config) + config.dsa_dim);
+    if (selects)
+        macs += (__int128_t)config.hidden * selector_outputs(config) + (__int128_t)blocks * query_factor_width(config);
     if (macs > INT64_MAX) sp_fail("dsa_config: the multiply-accumulates overflow");
     return sp_error() ? -1 : (int64_t)macs;
 }

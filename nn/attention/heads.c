@@ -68,10 +68,45 @@ sp_tensor *spi_rows_for_kernel(sp_tensor *x, sp_dtype dtype) {
     return fits ? x : sp_clone(x);
 }
 
+void spi_keys_for_kernel(const spi_heads *heads, sp_tensor *tensors[SPI_HEAD_TENSORS]) {
+    const spi_view *k = &heads->k->view, *v = &heads->v->view;
+    bool latent = v->memory.buffer == k->memory.buffer && v->memory.offset == k->memory.offset &&
+                  v->dtype == k->dtype && heads->value_width <= heads->key_width;
+    for (int axis = 0; axis < v->ndim; axis++) latent &= v->size[axis] == 1 || v->stride[axis] == k->stride[axis];
+    tensors[SPI_K] = spi_rows_for_kernel(heads->k, heads->dtype);
+    tensors[SPI_V] =
+        latent ? spi_rows_for_kernel(sp_slice(tensors[SPI_K], 3, 0, heads->value_width), sp_dtype_of(tensors[SPI_K]))
+               : spi_rows_for_kernel(heads->v, heads->dtype);
+}
+
+sp_tensor *spi_empty_lse(const spi_heads *heads, bool wanted) {
+    return wanted ? sp_empty(SP_SHAPE(heads->batch, heads->heads, heads->queries), spi_sum_dtype(heads->dtype)) : NULL;
+}
+
+sp_tensor *spi_end_attention(sp_op *op, sp_tensor *out, sp_tensor **lse) {
+    if (!lse) return sp_op_end(op, out);
+    out = sp_op_add_output(op, out);
+    *lse = sp_op_end(op, *lse);
+    return *lse ? out : NULL;
+}
+
 bool spi_begin_head_gradients(const sp_op *op, sp_tensor *saved[SPI_HEAD_TENSORS],
                               sp_tensor *gradients[SPI_HEAD_TENSORS]) {
     for (int i = SPI_Q; i <= SPI_OUT; i++) saved[i] = sp_op_saved(op, i);
+    sp_dtype dtype = sp_dtype_of(saved[SPI_Q]);
+    // A kernel that widens keys does so in the forward pass only.
+    for (int i = SPI_K; i <= SPI_V; i++) saved[i] = spi_rows_for_kernel(saved[i], dtype);
     for (int i = SPI_Q; i <= SPI_V; i++) gradients[i] = spi_empty_heads_like(saved[i], sp_size(saved[i], -1));
-    gradients[SPI_OUT] = spi_rows_for_kernel(sp_op_upstream(op, 0), sp_dtype_of(saved[SPI_Q]));
+    sp_tensor *upstream = sp_op_upstream(op, 0);
+    gradients[SPI_OUT] =
+        spi_rows_for_kernel(upstream ? upstream : sp_full(sp_shape_of(saved[SPI_OUT]), 0, dtype), dtype);
     return !sp_error();
+}
+
+spi_memory spi_lse_gradient(const sp_op *op) {
+    sp_tensor *lse = sp_op_saved(op, SPI_LSE), *upstream = lse ? sp_op_upstream(op, 1) : NULL;
+    if (!upstream) return spi_memory_of(NULL);
+    // What is computed from a row's -inf often has a gradient of NaN, which its weights of zero would not stop.
+    upstream = sp_where(sp_eq(lse, sp_number(-INFINITY)), sp_number(0), upstream);
+    return spi_memory_of(spi_contiguous_as(upstream, sp_dtype_of(lse)));
 }

@@ -4,6 +4,7 @@
 
 #include "kernels/heads.h"
 #include "nn/attention/executor.h"
+#include "nn/attention/visibility.h"
 
 // Checked inputs, with four axes each.
 typedef struct {
@@ -22,8 +23,15 @@ spk_heads spi_heads_outline(const spi_heads *heads, spi_view views[3]);
 // x rounded to `dtype`, and laid out as kernels/heads.h promises. Copies only if it must.
 sp_tensor *spi_rows_for_kernel(sp_tensor *x, sp_dtype dtype);
 
-// A node's inputs are q, k and v, which it saves in that order, followed by its output.
-enum { SPI_Q, SPI_K, SPI_V, SPI_OUT, SPI_HEAD_TENSORS };
+// A node's inputs are q, k and v, which it saves in that order, followed by its outputs.
+enum { SPI_Q, SPI_K, SPI_V, SPI_OUT, SPI_HEAD_TENSORS, SPI_LSE = SPI_HEAD_TENSORS };
+
+// Sets k and v to spi_rows_for_kernel of each. A v that views the first features of k goes on doing so.
+void spi_keys_for_kernel(const spi_heads *heads, sp_tensor *tensors[SPI_HEAD_TENSORS]);
+// Room for the log-sum-exp, if it is wanted.
+sp_tensor *spi_empty_lse(const spi_heads *heads, bool wanted);
+// Ends a node with `out`, and with a second output, *lse, unless `lse` is NULL.
+sp_tensor *spi_end_attention(sp_op *op, sp_tensor *out, sp_tensor **lse);
 
 static inline spk_heads spi_head_views(sp_tensor *const tensors[SPI_HEAD_TENSORS]) {
     return (spk_heads){spi_view_of(tensors[SPI_Q]), spi_view_of(tensors[SPI_K]), spi_view_of(tensors[SPI_V]),
@@ -34,8 +42,12 @@ static inline spk_heads spi_head_views(sp_tensor *const tensors[SPI_HEAD_TENSORS
 bool spi_begin_head_gradients(const sp_op *op, sp_tensor *saved[SPI_HEAD_TENSORS],
                               sp_tensor *gradients[SPI_HEAD_TENSORS]);
 
-// The fused dense node, or its reference executor, on checked inputs -> [B, H, Nq, Dv].
-sp_tensor *spi_dense_attention(const spi_heads *heads, sp_attention_options options);
-spk_path spi_dense_path(const spi_heads *heads, sp_attention_options options);
+// The upstream gradient of the log-sum-exp, for a kernel; none if no gradient reached it.
+spi_memory spi_lse_gradient(const sp_op *op);
+
+// The fused dense node, or its reference executor, on checked inputs -> [B, H, Nq, Dv]. `seen` stands for the options'
+// causal and key ranges.
+sp_tensor *spi_dense_attention(const spi_heads *heads, const spi_visibility *seen, sp_attention_options options);
+spk_path spi_dense_path(const spi_heads *heads, const spi_visibility *seen, sp_attention_options options);
 
 #endif

@@ -3,18 +3,16 @@
 #define SPOOL_NN_ATTENTION_REFERENCE_H
 
 #include "nn/attention/heads.h"
+#include "nn/attention/selector.h"
 
-// -> [B, H, Nq, Dv]. The mask is NULL, bool or additive.
-sp_tensor *spi_reference_attention(const spi_heads *heads, sp_tensor *mask, bool causal);
-// sq . sk -> [B, Nq, Nk], summed in f32 (f64 for f64) whatever the settings.
-sp_tensor *spi_reference_scores(sp_tensor *sq, sp_tensor *sk);
-// scores [B, Nq, Nk] -> i32 [B, Nq, topk], for topk <= Nk.
-sp_tensor *spi_reference_select(sp_tensor *scores, int64_t topk, bool causal);
-// index [B, Nq, K] -> an additive mask [B, 1, Nq, Nk] that leaves the listed keys.
-sp_tensor *spi_reference_mask(sp_tensor *index, int64_t keys, sp_dtype dtype);
-sp_tensor *spi_reference_selector_loss(const spi_heads *heads, sp_tensor *sq, sp_tensor *sk, sp_tensor *mask);
-
-// The last key that causal lets each query see -> i64 [queries, 1].
-sp_tensor *spi_last_visible_key(int64_t queries, int64_t keys);
+// -> [B, H, Nq, Dv]. The mask is NULL, bool or additive. Unless `lse` is NULL, the log-sum-exp goes there.
+sp_tensor *spi_reference_attention(const spi_heads *heads, const spi_visibility *seen, sp_tensor *mask,
+                                   sp_tensor **lse);
+// The factors' scores -> [B, Nq, Nk], summed in f32 (f64 for f64) whatever the settings.
+sp_tensor *spi_reference_scores(const sp_dsa_options *options);
+// scores [B, Nq, Nk] -> i32 [B, Nq, listed].
+sp_tensor *spi_reference_select(const spi_selector *selector, sp_tensor *scores);
+// Over the keys in `index`. `out` is [B, H, Nq, Dv], and the loss is a mean over all queries.
+sp_dsa_result spi_reference_dsa(const spi_heads *heads, const spi_selector *selector, sp_tensor *index);
 
 #endif

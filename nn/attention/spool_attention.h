@@ -3,6 +3,13 @@
 // Both take q [B, H, Nq, Dk], k [B, Hkv, Nk, Dk] and v [B, Hkv, Nk, Dv], or [B, N, D] for one head. Query head h reads
 // key/value head h / (H / Hkv). Causal means that query i sees keys 0 .. i + Nk - Nq, so decoding against a cache needs
 // no mask. A query with no key left gives zeros. Fused, both take memory linear in the tokens.
+//
+// Both take key ranges: `key_start` and `key_end` are integer tensors that broadcast to [B, Nq], and a query sees the
+// keys from the one up to, but without, the other. Any values will do, and either may be NULL. Fused, time follows the
+// keys in range, and NaN in a key or value outside every range of its batch row reaches nothing.
+//
+// Both can return each row's log-sum-exp, [B, H, Nq] or [B, Nq] in f32 (f64 for f64), which is -inf for a row with no
+// key and carries gradients. v may be a view of the first features of k, as in latent attention.
 #ifndef SPOOL_ATTENTION_H
 #define SPOOL_ATTENTION_H
 
@@ -23,6 +30,8 @@ typedef struct {
     bool causal;      // false
     sp_tensor *mask;  // NULL. bool (true keeps) or additive; broadcasts to [B, H, Nq, Nk], or [B, Nq, Nk] for one head
     int cpu_tile;     // 256: the keys in a tile on the CPU. It changes nothing but rounding.
+    sp_tensor *key_start, *key_end;  // NULL
+    sp_tensor **lse;                 // NULL. Otherwise the log-sum-exp goes there, or NULL on failure.
 } sp_attention_options;
 
 sp_attention_options sp_attention_options_defaults(void);
@@ -34,7 +43,7 @@ sp_executor_choice sp_attention_executor(sp_tensor *q, sp_tensor *k, sp_tensor *
 // ---- Sparse attention (DSA) ----
 // Each query attends to its `topk` best keys, which one selector ranks for all heads. Selection is exact: ties go to
 // the lower index, and keys that score -inf or NaN are never selected. No gradient passes through it. Where topk covers
-// all keys the selector is not read, and attention is dense.
+// all keys the factors are not read, and attention is dense; of given scores only -inf then counts, and hides its key.
 
 typedef struct {
     int64_t topk;
@@ -46,14 +55,34 @@ typedef struct {
     double scale;         // NaN: 1 / sqrt(Dk)
     bool return_loss;     // false. The selector loss needs sq and sk, beside indices too.
     bool return_indices;  // false
+    // NULL. The weights [B, Nq, J] of several selector heads: sq is then [B, Nq, J, S], and a key scores the sum over j
+    // of sw[j] * relu(sq[j] . sk).
+    sp_tensor *sw;
+    sp_tensor *key_start, *key_end;  // NULL
+    // 0. Of the keys that a query sees, the last `recent` and the first `sinks` rank above all others, and count in
+    // topk. Not beside indices.
+    int64_t recent, sinks;
+    // 1. Above that, blocks of this many keys are selected: scores and sk have ceil(Nk / key_block) entries for Nk, and
+    // topk, recent, sinks and indices count blocks. Under causal `recent` is at least 1, as a block's score may know
+    // later keys.
+    int64_t key_block;
+    bool return_lse;      // false
+    bool return_weights;  // false
+    // -1. The number of keys, for sp_dsa_select, which has no k and cannot tell it from the blocks.
+    int64_t keys;
 } sp_dsa_options;
 
 typedef struct {
     sp_tensor *out;
     // If asked for: the mean over queries of KL(attention weights averaged over heads || softmax(sq . sk / sqrt(S))),
-    // both over the selected keys. It trains only the selector, which would stay random without it.
+    // both over the selected keys. It trains only the selector, which would stay random without it. Queries whose
+    // key range is empty do not count.
     sp_tensor *selector_loss;
     sp_tensor *indices;  // if asked for: as from sp_dsa_select
+    sp_tensor *lse;      // if asked for
+    // If asked for: those averaged weights, one for each of the indices and summed over a block's keys, in f32 (f64 for
+    // f64). They are detached: the target for a selector of your own.
+    sp_tensor *weights;
 } sp_dsa_result;
 
 sp_dsa_options sp_dsa_options_defaults(int64_t topk);
@@ -63,6 +92,7 @@ sp_tensor *sp_indexed_attention(sp_tensor *q, sp_tensor *k, sp_tensor *v, sp_ten
 sp_dsa_result sp_dsa_attention_with(sp_tensor *q, sp_tensor *k, sp_tensor *v, sp_dsa_options options);
 sp_executor_choice sp_dsa_executor(sp_tensor *q, sp_tensor *k, sp_tensor *v, sp_dsa_options options);
 // The selection alone -> i32 [B, Nq, min(topk, Nk)]: each query's keys in rising order, then -1 for those it lacks.
+// With blocks it needs `keys`.
 sp_tensor *sp_dsa_select(sp_dsa_options options);
 // The selector loss alone, without axes. It needs sq and sk.
 sp_tensor *sp_dsa_selector_loss(sp_tensor *q, sp_tensor *k, sp_dsa_options options);
@@ -103,6 +133,10 @@ typedef struct {
     // 0: no rotary positions. Otherwise they rotate the tail of q and k, which must be even, and the second half of the
     // selector's factors, so score_dim must be a multiple of 4.
     double rope_base;
+    // 0: one selector head, without ReLU. Otherwise q_score is that many times wider, and sw = w_score(detach n).
+    int64_t score_heads;
+    int64_t recent, sinks;  // 0, 0: as in sp_dsa_options
+    int64_t key_block;      // 1. Above that, a block's selector key is the mean of its keys'.
 } sp_dsa_config;
 
 sp_dsa_config sp_dsa_defaults(int64_t hidden);
@@ -120,10 +154,13 @@ bool sp_dsa_config_from_json(const char *json, sp_dsa_config *config);
 typedef struct sp_dsa_block sp_dsa_block;
 
 typedef struct {
-    sp_tensor *context;   // NULL. [B, Nk, hidden]: the keys come from it instead of x.
-    sp_cache *cache;      // NULL. Not together with a context.
-    bool return_loss;     // false
-    bool return_indices;  // false
+    sp_tensor *context;              // NULL. [B, Nk, hidden]: the keys come from it instead of x.
+    sp_cache *cache;                 // NULL. Not together with a context.
+    bool return_loss;                // false
+    bool return_indices;             // false
+    sp_tensor *key_start, *key_end;  // NULL. With a cache they count from the first key that it holds.
+    // NULL: a token's place among the keys. Integers [B or 1, N] for the rotary positions of x; not with a context.
+    sp_tensor *positions;
 } sp_dsa_block_options;
 
 sp_dsa_block *sp_dsa_block_new(sp_module *parent, const char *name, sp_dsa_config config);

@@ -226,9 +226,9 @@ static results selector_losses(int which, sp_dtype dtype) {
     sp_tensor *losses = sp_empty(SP_SHAPE(2, size[0]), sums), *dsq = sp_empty(sp_shape_of(sq), sums),
               *dsk = random_input(sp_shape_of(sk), sums);
     spk_kernels_for(device, factors)
-        .selector_loss->over_listed_keys(
-            &(spk_selector_problem){&sq->view, &sk->view, 0.25, &sp_cast(index, SP_I32)->view, ordered,
-                                    target->view.memory, losses->view.memory, dsq->view.memory, dsk->view.memory});
+        .selector_loss->over_listed_keys(&(spk_selector_problem){
+            &sq->view, &sk->view, 0.25, &sp_cast(index, SP_I32)->view, ordered, target->view.memory,
+            losses->view.memory, dsq->view.memory, .dsk = dsk->view.memory});
     return (results){{losses, dsq, dsk}};
 }
 COMPARISON(selector_losses)

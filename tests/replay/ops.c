@@ -89,6 +89,9 @@ static sp_tensor *attention(replay_case *c) {
     options.scale = real_or(c, "scale", options.scale);
     options.causal = integer_or(c, "causal", false);
     options.mask = optional_input(c, "mask");
+    options.key_start = optional_input(c, "key_start");
+    options.key_end = optional_input(c, "key_end");
+    if (integer_or(c, "return_lse", false)) options.lse = &c->out1;
     return sp_attention_with(input(c, "q"), input(c, "k"), input(c, "v"), options);
 }
 
@@ -97,12 +100,40 @@ static sp_dsa_options dsa_options(const replay_case *c) {
     options.scores = optional_input(c, "scores");
     options.sq = optional_input(c, "sq");
     options.sk = optional_input(c, "sk");
+    options.sw = optional_input(c, "sw");
     options.causal = integer_or(c, "causal", false);
+    options.key_start = optional_input(c, "key_start");
+    options.key_end = optional_input(c, "key_end");
+    options.recent = integer_or(c, "recent", options.recent);
+    options.sinks = integer_or(c, "sinks", options.sinks);
+    options.key_block = integer_or(c, "key_block", options.key_block);
+    options.return_lse = integer_or(c, "return_lse", false);
     return options;
 }
 
 static sp_tensor *dsa_attention(replay_case *c) {
-    return sp_dsa_attention_with(input(c, "q"), input(c, "k"), input(c, "v"), dsa_options(c)).out;
+    sp_tensor *k = input(c, "k"), *v = optional_input(c, "v");
+    if (!v) v = sp_slice(k, -1, 0, integer(c, "value_width"));
+    sp_dsa_result result = sp_dsa_attention_with(input(c, "q"), k, v, dsa_options(c));
+    c->out1 = result.lse;
+    return result.out;
+}
+
+static sp_tensor *dsa_weights(replay_case *c) {
+    sp_dsa_options options = dsa_options(c);
+    options.return_weights = options.return_indices = true;
+    sp_dsa_result result = sp_dsa_attention_with(input(c, "q"), input(c, "k"), input(c, "v"), options);
+    c->out1 = result.indices;
+    return result.weights;
+}
+
+static sp_tensor *rotary(replay_case *c) {
+    sp_tensor *frequencies = input(c, "frequencies");
+    sp_rotary_options options = sp_rotary_options_defaults(2 * sp_numel(frequencies));
+    options.positions = input(c, "positions");
+    options.frequencies = frequencies;
+    options.interleaved = integer_or(c, "interleaved", false);
+    return sp_rotary_with(input(c, "x"), options);
 }
 
 static sp_tensor *selector_loss(replay_case *c) {
@@ -121,6 +152,10 @@ static sp_dsa_config dsa_config(const replay_case *c) {
     config.layer_norm_eps = real_or(c, "layer_norm_eps", config.layer_norm_eps);
     config.causal = integer_or(c, "causal", config.causal);
     config.rope_base = real_or(c, "rope_base", config.rope_base);
+    config.score_heads = integer_or(c, "score_heads", config.score_heads);
+    config.recent = integer_or(c, "recent", config.recent);
+    config.sinks = integer_or(c, "sinks", config.sinks);
+    config.key_block = integer_or(c, "key_block", config.key_block);
     return config;
 }
 
@@ -137,6 +172,8 @@ static sp_tensor *dsa_block(replay_case *c) {
     sp_archive_restore_module(weights, sp_module_of(block), sp_restore_options_defaults());
     sp_dsa_block_options options = sp_dsa_block_options_defaults();
     options.context = optional_input(c, "context");
+    options.key_start = optional_input(c, "key_start");
+    options.key_end = optional_input(c, "key_end");
     options.return_loss = true;
     sp_dsa_result result = sp_dsa_block_forward_with(block, input(c, "x"), options);
     c->out1 = result.selector_loss;
@@ -180,6 +217,8 @@ static const struct {
     {"adamw", .run = adamw},
     {"attention", .run = attention},
     {"dsa_attention", .run = dsa_attention},
+    {"dsa_weights", .run = dsa_weights},
+    {"rotary", .run = rotary},
     {"selector_loss", .run = selector_loss},
     {"dsa_block", .run = dsa_block},
     {"grid_rho", .run = grid_rho},

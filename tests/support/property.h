@@ -4,7 +4,7 @@
 
 #include "tests/support/support.h"
 
-enum { MOST_INPUTS = 8, MOST_OUTPUTS = 3 };
+enum { MOST_INPUTS = 11, MOST_OUTPUTS = 5 };
 
 typedef struct {
     // Fills in some outputs. Inputs that the problem lacks are NULL.

@@ -46,6 +46,8 @@ Problem describe(const spk_dense_problem *problem) {
     p.k = strided(k);
     p.v = strided(v);
     p.mask = by_query(problem, mask);
+    p.ranges = spk_ranges(problem->ranges);
+    p.range_stride = !folded;
     return p;
 }
 
@@ -98,6 +100,7 @@ void backward(const spk_dense_problem *problem, const spk_heads *gradients, cons
     p.dv = strided(gradients->v);
     p.dout = by_query(problem, gradients->out);
     p.dmask = by_query(problem, dmask);
+    p.dlse = spi_address(problem->dlse);
     bool deterministic = spi_current_settings()->deterministic;
     if (dmask && deterministic && is_broadcast(dmask)) {
         ordered_mask_gradient(p);
@@ -106,6 +109,26 @@ void backward(const spk_dense_problem *problem, const spk_heads *gradients, cons
     if (hopper_accepts_backward(p)) return hopper_backward(p, deterministic);
     if (!deterministic && long_accepts_backward(p)) return long_backward(p);
     mma_accepts(p) ? mma_backward(p) : general_backward(p);
+}
+
+template <typename A>
+__global__ void store_lse(const A *log_sums, const A *shifts, A *lse, int64_t count) {
+    for (int64_t row = grid_thread(); row < count; row += grid_threads())
+        lse[row] =
+            log_sums[row] == A(INFINITY) ? A(-INFINITY) : (log_sums[row] + (shifts ? shifts[row] : 0)) * A(M_LN2);
+}
+
+void forward_with_lse(const spk_dense_problem *problem) {
+    forward(problem);
+    if (!problem->lse.buffer || sp_error()) return;
+    Problem p = describe_with_results(problem);
+    int64_t rows = p.batches * p.heads * p.queries;
+    with_float_type(p.dtype, [&](auto element) {
+        using A = Acc<decltype(element)>;
+        launch(store_lse<A>, grid_for(rows, 256), 256, 0, static_cast<const A *>(p.log_sums),
+               static_cast<const A *>(p.mask_kind == Mask::kAdd ? p.shifts : nullptr),
+               static_cast<A *>(spi_address(problem->lse)), rows);
+    });
 }
 
 // A thread a word. Bits past the last column repeat it.
@@ -143,4 +166,4 @@ bool pack_mask(Problem &p, bool by_key) {
 
 }  // namespace dense
 
-const spk_dense_kernels spk_dense_cuda = {dense::path, dense::forward, dense::backward};
+const spk_dense_kernels spk_dense_cuda = {dense::path, dense::forward_with_lse, dense::backward};

@@ -43,8 +43,14 @@ struct Problem {
     // [B, H, Nq] each. L is +inf for a row with no key, which makes its P zero. Under an additive mask L is kept in two
     // parts, shift + log_sum, because a row that is all -1e9 would round the smaller one away.
     void *log_sums, *shifts;
-    int parts = 1;  // of the keys, each with a blockIdx.y and results of its own; see split.cu
+    int parts = 1;            // of the keys, each with a blockIdx.y and results of its own; see split.cu
+    const void *dlse;         // null, or like them: the gradient of the natural log-sum-exp, which is taken from delta
+    const spk_range *ranges;  // or null. Only the general kernels take them.
+    int64_t range_stride;     // from one query to the next: 1, or 0 if all of a batch have the same
 
+    __device__ const spk_range *range_of(int64_t batch, int64_t query) const {
+        return ranges + (range_stride ? batch * queries + query : batch);
+    }
     __host__ __device__ int64_t row_index(int64_t batch, int64_t head, int64_t query) const {
         return (batch * heads + head) * queries + query;
     }

@@ -183,6 +183,8 @@ __device__ __forceinline__ float2 row_terms(const Problem &p, int batch, int hea
 #pragma unroll
             for (int i = 0; i < 8; i++) delta += a[i] * b[i];
         }
+        if (p.dlse && threadIdx.x % 4 == 0)
+            delta -= static_cast<const float *>(p.dlse)[p.row_index(batch, head, query)];
     }
     return make_float2(log_sum, warp_sum(delta, 4));
 }

@@ -5,6 +5,7 @@
 // results too wide for one block's registers are cut into slices, each with a block that recomputes the weights.
 #include "kernels/cuda/dense/dense.cuh"
 #include "kernels/cuda/device/ptx.cuh"
+#include "kernels/cuda/device/ranges.cuh"
 
 namespace dense {
 namespace {
@@ -41,15 +42,18 @@ struct Rows {
     T *data;
     int64_t stride;
     int count, width;
+    uint64_t unseen;  // a bit for each row that is read as zeros, since it may hold NaN
 
-    __device__ Rows(const Strided &x, int64_t batch, int64_t head, int64_t first, int64_t end, int width)
+    __device__ Rows(const Strided &x, int64_t batch, int64_t head, int64_t first, int64_t end, int width,
+                    uint64_t unseen = 0)
         : data(x.at<T>(batch, head, first)),
           stride(x.row_stride),
           count(int(min(end - first, int64_t(kTile)))),
-          width(width) {}
+          width(width),
+          unseen(unseen) {}
 
     // Copies 64 columns, with zeros past the edges.
-    __device__ void load(Tile<Acc<T>> &tile, int first_column) const {
+    __device__ __forceinline__ void load(Tile<Acc<T>> &tile, int first_column) const {
         int column = threadIdx.x % kTile, rows = first_column + column < width ? count : 0;
         constexpr int kRowsAtOnce = kThreads / kTile;
         int first_row = threadIdx.x / kTile;
@@ -60,6 +64,8 @@ struct Rows {
             values[i] = first_row + i * kRowsAtOnce < rows ? Acc<T>(*from) : 0;
 #pragma unroll
         for (int i = 0; i < kTile / kRowsAtOnce; i++) tile.at(first_row + i * kRowsAtOnce, column) = values[i];
+        for (int row = first_row; unseen && row < kTile; row += kRowsAtOnce)
+            if (unseen >> row & 1) tile.at(row, column) = 0;
     }
 
     template <int Parts>
@@ -127,18 +133,68 @@ __device__ bool in_sight(const Problem &p, int64_t query, int64_t key) {
     return query < p.queries && key < p.keys && key <= query + p.reach;
 }
 
+// ---- Key ranges. Kernels are compiled with and without them. ----
+
+constexpr uint64_t kWholeTile = ~uint64_t(0);
+
+struct Span {
+    int64_t start, end;
+};
+
+// The keys that a tile of queries has to visit.
+template <bool Ranged>
+__device__ __forceinline__ Span keys_for(const Problem &p, int64_t batch, int64_t first_query) {
+    if (!Ranged) return {0, p.keys_seen(first_query + kTile)};
+    spk_range hull =
+        hull_of(p.range_of(batch, first_query), p.range_stride, min(p.queries - first_query, int64_t(kTile)));
+    return {hull.start, hull.end};
+}
+
+// The queries that a tile of keys has to visit.
+template <bool Ranged>
+__device__ __forceinline__ Span queries_for(const Problem &p, int64_t batch, int64_t first_key) {
+    if (!Ranged) return {p.first_query_seeing(first_key), p.queries};
+    int64_t start = p.queries, end = 0;
+#pragma unroll 8
+    for (int64_t query = threadIdx.x % 32; query < p.queries; query += 32) {
+        spk_range range = *p.range_of(batch, query);
+        if (range.start < range.end && range.start < first_key + kTile && range.end > first_key)
+            start = min(start, query), end = query + 1;
+    }
+    return {-warp_max(-start), warp_max(end)};
+}
+
+// A bit for each key of a tile that none of a tile of queries sees.
+template <bool Ranged>
+__device__ __forceinline__ uint64_t unseen_keys(const Problem &p, int64_t batch, int64_t first_query,
+                                                int64_t first_key) {
+    if (!Ranged || !p.ranges) return 0;
+    auto before = [&](int64_t key) {
+        return key - first_key >= kTile ? kWholeTile : (uint64_t(1) << max(key - first_key, int64_t(0))) - 1;
+    };
+    uint64_t seen = 0;
+    for (int64_t query = first_query + threadIdx.x % 32; query < min(first_query + kTile, p.queries); query += 32)
+        seen |= before(p.range_of(batch, query)->end) & ~before(p.range_of(batch, query)->start);
+    return ~warp_reduce(seen, [](uint64_t a, uint64_t b) { return a | b; });
+}
+
+// ---- The passes ----
+
 // Turns the dot products of the tile that starts at a query and a key into S. Its rows are keys if `ByKey`, and else
 // queries.
-template <bool ByKey, typename A>
+template <bool ByKey, bool Ranged, typename A>
 __device__ __forceinline__ void to_scores(Patch<A> &s, const Problem &p, int64_t batch, int64_t head,
                                           int64_t first_query, int64_t first_key) {
     for_patch([&](int i, int j) { s[i][j] *= A(p.scale * kLog2E); });
     bool all_in_sight = first_query + kTile <= p.queries && in_sight(p, first_query, first_key + kTile - 1);
-    if (all_in_sight && p.mask_kind == Mask::kNone) return;
+    if (!Ranged && all_in_sight && p.mask_kind == Mask::kNone) return;
     for_patch([&](int i, int j) {
         int64_t query = first_query + (ByKey ? score_column(j) : own_row(i));
         int64_t key = first_key + (ByKey ? own_row(i) : score_column(j));
-        if (!in_sight(p, query, key) || (p.mask_kind == Mask::kKeep && !*p.mask.at<uint8_t>(batch, head, query, key)))
+        bool seen = in_sight(p, query, key);
+        if (Ranged && p.ranges && seen)
+            seen = key >= p.range_of(batch, query)->start && key < p.range_of(batch, query)->end;
+        if (!seen || (p.mask_kind == Mask::kKeep && !*p.mask.at<uint8_t>(batch, head, query, key)))
             s[i][j] = -INFINITY;
         else if (p.mask_kind == Mask::kAdd)
             s[i][j] += mask_in_base_2(*p.mask.at<A>(batch, head, query, key));
@@ -146,16 +202,17 @@ __device__ __forceinline__ void to_scores(Patch<A> &s, const Problem &p, int64_t
 }
 
 // Recomputes P and dS for such a tile.
-template <typename T, bool ByKey, typename A>
+template <typename T, bool ByKey, bool Ranged, typename A>
 __device__ __forceinline__ void recompute(Patch<A> &weights, Patch<A> &ds, const Problem &p, const A *deltas,
-                                          int64_t batch, int64_t head, int64_t first_query, int64_t first_key) {
+                                          int64_t batch, int64_t head, int64_t first_query, int64_t first_key,
+                                          uint64_t unseen) {
     Rows<T> q(p.q, batch, head, first_query, p.queries, p.key_width);
     Rows<T> dout(p.dout, batch, head, first_query, p.queries, p.value_width);
     Rows<T> k(p.k, batch, head / p.group, first_key, p.keys, p.key_width);
-    Rows<T> v(p.v, batch, head / p.group, first_key, p.keys, p.value_width);
+    Rows<T> v(p.v, batch, head / p.group, first_key, p.keys, p.value_width, unseen);
     dot_rows(weights, ByKey ? k : q, ByKey ? q : k);
     dot_rows(ds, ByKey ? v : dout, ByKey ? dout : v);
-    to_scores<ByKey>(weights, p, batch, head, first_query, first_key);
+    to_scores<ByKey, Ranged>(weights, p, batch, head, first_query, first_key);
     for_patch([&](int i, int j) {
         int64_t row = p.row_index(batch, head, first_query) + min(ByKey ? score_column(j) : own_row(i), q.count - 1);
         if (p.mask_kind == Mask::kAdd) weights[i][j] -= static_cast<const A *>(p.shifts)[row];
@@ -175,7 +232,7 @@ struct Jobs {
     __device__ int first_column(int64_t job) const { return int(job % slices * slice_width); }
 };
 
-template <typename T, int Parts>
+template <typename T, int Parts, bool Ranged>
 __global__ __launch_bounds__(kThreads, 8 / sizeof(Acc<T>)) void forward_kernel(const __grid_constant__ Problem p,
                                                                                Jobs jobs) {
     using A = Acc<T>;
@@ -185,10 +242,13 @@ __global__ __launch_bounds__(kThreads, 8 / sizeof(Acc<T>)) void forward_kernel(c
         Rows<T> q(p.q, batch, head, first_query, p.queries, p.key_width);
         Patch<A> out[Parts] = {}, s;
         A highest[4] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY}, sum[4] = {};
-        KeyPart keys(p, batch, p.keys_seen(first_query + kTile), kTile);
-        for (int64_t first_key = keys.first; first_key < keys.end; first_key += kTile) {
+        Span seen = keys_for<Ranged>(p, batch, first_query);
+        KeyPart keys(p, batch, max(seen.end - seen.start, int64_t(0)), kTile);
+        for (int64_t first_key = seen.start + keys.first; first_key < seen.start + keys.end; first_key += kTile) {
+            uint64_t unseen = unseen_keys<Ranged>(p, batch, first_query, first_key);
+            if (unseen == kWholeTile) continue;
             dot_rows(s, q, Rows<T>(p.k, batch, head / p.group, first_key, p.keys, p.key_width));
-            to_scores<false>(s, p, batch, head, first_query, first_key);
+            to_scores<false, Ranged>(s, p, batch, head, first_query, first_key);
             // The online softmax: weights are relative to the highest score so far, and shrink when that rises.
             A base[4], shrink[4];
 #pragma unroll
@@ -204,7 +264,7 @@ __global__ __launch_bounds__(kThreads, 8 / sizeof(Acc<T>)) void forward_kernel(c
                 sum[i] += s[i][j];
                 for (Patch<A> &part : out) part[i][j] *= shrink[i];
             });
-            Rows<T> v(p.v, batch, head / p.group, first_key, p.keys, p.value_width);
+            Rows<T> v(p.v, batch, head / p.group, first_key, p.keys, p.value_width, unseen);
             add_weighted_rows(out, s, v, first_column);
         }
 #pragma unroll
@@ -228,11 +288,11 @@ __global__ void delta_kernel(const __grid_constant__ Problem p, Acc<T> *deltas) 
         Acc<T> delta = 0;
         for (int c = threadIdx.x % 32; c < p.value_width; c += 32) delta += Acc<T>(out[c]) * Acc<T>(dout[c]);
         delta = warp_sum(delta);
-        if (threadIdx.x % 32 == 0) deltas[row] = delta;
+        if (threadIdx.x % 32 == 0) deltas[row] = p.dlse ? delta - static_cast<const Acc<T> *>(p.dlse)[row] : delta;
     }
 }
 
-template <typename T, int Parts>
+template <typename T, int Parts, bool Ranged>
 __global__ __launch_bounds__(kThreads, 8 / sizeof(Acc<T>)) void query_gradient_kernel(const __grid_constant__ Problem p,
                                                                                       Jobs jobs, const Acc<T> *deltas) {
     using A = Acc<T>;
@@ -240,22 +300,25 @@ __global__ __launch_bounds__(kThreads, 8 / sizeof(Acc<T>)) void query_gradient_k
         int64_t batch = jobs.batch(job), head = jobs.head(job), first_query = jobs.first_row(job);
         int first_column = jobs.first_column(job);
         Patch<A> dq[Parts] = {}, weights, ds;
-        for (int64_t first_key = 0; first_key < p.keys_seen(first_query + kTile); first_key += kTile) {
-            recompute<T, false>(weights, ds, p, deltas, batch, head, first_query, first_key);
+        Span keys = keys_for<Ranged>(p, batch, first_query);
+        for (int64_t first_key = keys.start; first_key < keys.end; first_key += kTile) {
+            uint64_t unseen = unseen_keys<Ranged>(p, batch, first_query, first_key);
+            if (unseen == kWholeTile) continue;
+            recompute<T, false, Ranged>(weights, ds, p, deltas, batch, head, first_query, first_key, unseen);
             for_patch([&](int i, int j) {
                 int64_t query = first_query + own_row(i), key = first_key + score_column(j);
                 if (p.dmask.data && first_column == 0 && in_sight(p, query, key))
                     atomicAdd(p.dmask.at<A>(batch, head, query, key), ds[i][j]);
                 ds[i][j] *= A(p.scale);
             });
-            Rows<T> k(p.k, batch, head / p.group, first_key, p.keys, p.key_width);
+            Rows<T> k(p.k, batch, head / p.group, first_key, p.keys, p.key_width, unseen);
             add_weighted_rows(dq, ds, k, first_column);
         }
         Rows<T>(p.dq, batch, head, first_query, p.queries, p.key_width).store(dq, first_column);
     }
 }
 
-template <typename T, int Parts>
+template <typename T, int Parts, bool Ranged>
 __global__ __launch_bounds__(kThreads,
                              8 / sizeof(Acc<T>) / Parts) void key_gradient_kernel(const __grid_constant__ Problem p,
                                                                                   Jobs jobs, const Acc<T> *deltas) {
@@ -264,9 +327,12 @@ __global__ __launch_bounds__(kThreads,
         int64_t batch = jobs.batch(job), kv_head = jobs.head(job), first_key = jobs.first_row(job);
         int first_column = jobs.first_column(job);
         Patch<A> dk[Parts] = {}, dv[Parts] = {}, weights, ds;
+        Span queries = queries_for<Ranged>(p, batch, first_key);
         for (int64_t head = kv_head * p.group; head < (kv_head + 1) * p.group; head++) {
-            for (int64_t first = p.first_query_seeing(first_key); first < p.queries; first += kTile) {
-                recompute<T, true>(weights, ds, p, deltas, batch, head, first, first_key);
+            for (int64_t first = queries.start; first < queries.end; first += kTile) {
+                uint64_t unseen = unseen_keys<Ranged>(p, batch, first, first_key);
+                if (unseen == kWholeTile) continue;
+                recompute<T, true, Ranged>(weights, ds, p, deltas, batch, head, first, first_key, unseen);
                 for_patch([&](int i, int j) { ds[i][j] *= A(p.scale); });
                 Rows<T> dout(p.dout, batch, head, first, p.queries, p.value_width);
                 add_weighted_rows(dv, weights, dout, first_column);
@@ -305,7 +371,8 @@ __global__ __launch_bounds__(kThreads) void mask_gradient_kernel(const __grid_co
             int64_t query = owned.first_row(job) + visited.first_row(visit);
             int64_t key = (job % owned.slices + visit % visited.slices) * kTile;
             Patch<A> weights, ds;
-            recompute<T, false>(weights, ds, p, deltas, batch, head, query, key);
+            recompute<T, false, true>(weights, ds, p, deltas, batch, head, query, key,
+                                      unseen_keys<true>(p, batch, query, key));
             __syncthreads();
             for_patch([&](int i, int j) { tile.at(own_row(i), score_column(j)) = ds[i][j]; });
             __syncthreads();
@@ -343,8 +410,9 @@ const Acc<T> *compute_deltas(const Problem &p) {
 void general_forward(const Problem &p) {
     with_float_type(p.dtype, [&](auto element) {
         using T = decltype(element);
-        with_slices<T>(p, p.heads, p.queries, p.value_width,
-                       [&](auto parts, Jobs jobs) { return launch_jobs<T>(forward_kernel<T, parts>, p, jobs); });
+        with_slices<T>(p, p.heads, p.queries, p.value_width, [&](auto parts, Jobs jobs) {
+            return launch_jobs<T>(p.ranges ? forward_kernel<T, parts, true> : forward_kernel<T, parts, false>, p, jobs);
+        });
     });
 }
 
@@ -353,10 +421,13 @@ void general_backward(const Problem &p) {
         using T = decltype(element);
         const Acc<T> *deltas = compute_deltas<T>(p);
         auto queries = [&](auto parts, Jobs jobs) {
-            return launch_jobs<T>(query_gradient_kernel<T, parts>, p, jobs, deltas);
+            return launch_jobs<T>(
+                p.ranges ? query_gradient_kernel<T, parts, true> : query_gradient_kernel<T, parts, false>, p, jobs,
+                deltas);
         };
         auto keys = [&](auto parts, Jobs jobs) {
-            return launch_jobs<T>(key_gradient_kernel<T, parts>, p, jobs, deltas);
+            return launch_jobs<T>(p.ranges ? key_gradient_kernel<T, parts, true> : key_gradient_kernel<T, parts, false>,
+                                  p, jobs, deltas);
         };
         if (deltas && with_slices<T>(p, p.heads, p.queries, p.key_width, queries))
             with_slices<T>(p, p.kv_heads, p.keys, spi_max(p.key_width, p.value_width), keys);

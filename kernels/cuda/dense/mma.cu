@@ -231,6 +231,7 @@ void with_shape(const Problem &p, F call) {
 }  // namespace
 
 bool mma_accepts(const Problem &p) {
+    if (p.ranges) return false;
     int64_t longest = spi_max(p.queries, p.keys);
     bool counts_fit_int = longest < (1 << 29) && p.batches * p.heads <= INT32_MAX / 2 / ceil_div(longest, 16);
     int64_t stride = spi_max(spi_max(p.q.row_stride, p.k.row_stride), spi_max(p.v.row_stride, p.dout.row_stride));

@@ -85,6 +85,8 @@ struct Selection {
     bool causal;
     int *index;
     int64_t capacity;  // of a warp's list
+    const spk_range *ranges;
+    int recent, sinks;
 
     explicit Selection(const spk_selection &s)
         : batches(s.index->size[0]),
@@ -93,7 +95,10 @@ struct Selection {
           topk(int(s.index->size[2])),
           causal(s.causal),
           index(static_cast<int *>(spk_data(s.index))),
-          capacity(round_up(spi_min(topk + topk / 2 + int64_t(64), keys), 32) + 32) {}
+          capacity(round_up(spi_min(topk + topk / 2 + int64_t(64), keys), 32) + 32),
+          ranges(spk_ranges(s.ranges)),
+          recent(int(s.recent)),
+          sinks(int(s.sinks)) {}
 
     __device__ int visible(int64_t query) const {
         return causal ? int(min(max(query + 1 + keys - queries, int64_t(0)), int64_t(keys))) : keys;

@@ -180,13 +180,14 @@ void launch_masked(const Selector<bf16> &p) {
 }
 
 void over_listed_keys(const spk_selector_problem *problem) {
+    if (problem->sw) return selector_loss_with_heads(*problem);
     if (problem->sq->dtype == SP_F64) return launch_gathered<double>(*problem);
     if (problem->sq->dtype == SP_F32) return launch_gathered<float>(*problem);
     Selector<bf16> p(*problem);
     bool masked = has_bf16_tensor_cores() && is_short_context(p.queries, p.keys, p.slots, problem->ordered) &&
                   p.width <= kMostMaskedWidth && p.batches <= INT32_MAX && has_aligned_rows(*problem->sq, 8) &&
                   has_aligned_rows(*problem->sk, 8);
-    masked ? launch_masked(p) : launch_gathered<bf16>(*problem);
+    masked && !problem->has_ranges ? launch_masked(p) : launch_gathered<bf16>(*problem);
 }
 
 }  // namespace

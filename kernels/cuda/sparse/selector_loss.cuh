@@ -21,7 +21,7 @@ struct Selector {
           queries(p.sq->size[1]),
           keys(p.sk->size[1]),
           slots(p.index ? p.index->size[2] : 0),
-          width(p.sq->size[2]),
+          width(p.sk->size[2]),
           scale(A(p.scale)),
           index(p.index ? static_cast<const int *>(spk_data(p.index)) : nullptr),
           target(static_cast<const A *>(spi_address(p.target))),
@@ -39,5 +39,6 @@ __device__ __forceinline__ void each_within(Fragment (&results)[N], int count, i
     });
 }
 
+void selector_loss_with_heads(const spk_selector_problem &problem);
 bool selector_loss_over_all_keys(const spk_selector_problem *problem, const spk_heads *heads, double scale,
                                  bool causal);

@@ -2,6 +2,7 @@
 #include "kernels/cuda/sparse/sparse.cuh"
 
 #include "kernels/cuda/dense/dense.cuh"
+#include "kernels/cuda/sparse/options.cuh"
 
 namespace {
 
@@ -9,6 +10,7 @@ enum class Way { kGeneral, kGathered, kWide, kMasked };
 
 Way way_for(const spk_sparse_problem *problem) {
     if (problem->heads.q->dtype != SP_BF16 || !has_bf16_tensor_cores()) return Way::kGeneral;
+    if (problem->dlse.buffer) return Way::kGeneral;  // which can follow any forward pass
     spk_sparse_problem inputs = *problem;
     inputs.heads.out = nullptr;
     Sparse<bf16> p(inputs, nullptr);
@@ -111,4 +113,5 @@ bool joins_gradients(const spk_sparse_problem *problem) { return way_for(problem
 
 }  // namespace
 
-const spk_sparse_kernels spk_sparse_cuda = {path, saved_bytes, forward, backward, joins_gradients};
+const spk_sparse_kernels spk_sparse_cuda = {path, saved_bytes, with_options<forward>, with_options<backward>,
+                                            joins_gradients};

@@ -41,14 +41,16 @@ struct Sparse : Heads<T> {
     Acc<T> scale;
     const int *index;
     bool ordered;
-    Acc<T> *log_sums;  // [B, Nq, H]: log2 of each softmax's denominator, and +inf without keys
+    Acc<T> *log_sums;    // [B, Nq, H]: log2 of each softmax's denominator, and +inf without keys
+    const Acc<T> *dlse;  // [B, H, Nq], or null
+    bool has_ranges;
 
     Sparse(const spk_sparse_problem &problem, void *log_sums)
         : Heads<T>(problem.heads),
           batches(problem.heads.q->size[0]),
           queries(problem.heads.q->size[2]),
           keys(problem.heads.k->size[2]),
-          slots(problem.index->size[2]),
+          slots(problem.index->size[2] * problem.key_block),
           kv_heads(int(problem.heads.k->size[1])),
           group(int(problem.heads.q->size[1] / kv_heads)),
           key_width(int(problem.heads.k->size[3])),
@@ -56,7 +58,9 @@ struct Sparse : Heads<T> {
           scale(Acc<T>(problem.scale)),
           index(static_cast<const int *>(spk_data(problem.index))),
           ordered(problem.ordered),
-          log_sums(static_cast<Acc<T> *>(log_sums)) {}
+          log_sums(static_cast<Acc<T> *>(log_sums)),
+          dlse(static_cast<const Acc<T> *>(spi_address(problem.dlse))),
+          has_ranges(problem.ranges) {}
 
     __host__ __device__ int heads() const { return kv_heads * group; }
     __device__ Acc<T> scale_log2() const { return scale * Acc<T>(M_LOG2E); }

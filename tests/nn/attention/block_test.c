@@ -25,6 +25,20 @@ START_TEST(counts_follow_from_the_config) {
     sp_module *block = sp_module_of(sp_dsa_block_new(NULL, "block", small_config()));
     ck_assert_int_eq(sp_module_numel(block), sp_dsa_config_numel(small_config()));
     ck_assert_int_eq(sp_size(sp_module_get(block, "ffn.fc1.weight"), 0), 21);
+
+    sp_dsa_config config = sp_dsa_defaults(768);
+    config.score_heads = 4;
+    config.key_block = 10;
+    // 640 keys in place of 64; 3 more heads and their weights; 4 heads on 410 blocks in place of one on 4,096 keys.
+    ck_assert_int_eq(sp_dsa_config_macs_per_token(config, 4096),
+                     7995392 + 576 * 12 * 288 + 768 * (3 * 32 + 4) + (4 * 410 - 4096) * 32);
+    ck_assert_int_eq(sp_dsa_config_macs_per_token(config, 640),
+                     sp_dsa_config_macs_per_token(sp_dsa_defaults(768), 64) + 576L * 12 * 288);
+    ck_assert_int_eq(sp_dsa_config_numel(config), 7653088 + 769 * (3 * 32 + 4));
+    config = small_config();
+    config.score_heads = 3;
+    ck_assert_int_eq(sp_module_numel(sp_module_of(sp_dsa_block_new(NULL, "block", config))),
+                     sp_dsa_config_numel(config));
 }
 END_TEST
 
@@ -43,6 +57,13 @@ static const char *const bad_configs[][2] = {
     {"{\"hidden\": 8, \"rope_base\": -1}", "rope_base is -1"},
     {"{\"hidden\": 8, \"rope_base\": 100, \"dsa_tail_dim\": 3}", "dsa_tail_dim is 3"},
     {"{\"hidden\": 8, \"rope_base\": 100, \"score_dim\": 6}", "score_dim is 6"},
+    {"{\"hidden\": 8, \"score_heads\": -1}", "score_heads is -1"},
+    {"{\"hidden\": 8, \"score_heads\": 4000000000000000000}", "overflow"},
+    {"{\"hidden\": 8, \"recent\": -1}", "recent is -1"},
+    {"{\"hidden\": 8, \"sinks\": -1}", "sinks is -1"},
+    {"{\"hidden\": 8, \"recent\": 60, \"sinks\": 5}", "recent is 60 and sinks 5, together more than topk"},
+    {"{\"hidden\": 8, \"sinks\": 64, \"causal\": true, \"key_block\": 2}", "recent is 1 and sinks 64"},
+    {"{\"hidden\": 8, \"key_block\": 0}", "key_block is 0"},
     {"{\"hidden\": 8.5}", "hidden must be a whole number"},
     {"{\"hidden\": 8, \"causal\": \"no\"}", "causal must be true or false"},
     {"{\"hidden\": 8, \"top_k\": 3}", "no field \"top_k\""},
@@ -65,7 +86,8 @@ START_TEST(a_config_goes_to_json_and_back) {
         sp_dsa_config_to_json(config),
         "{\"hidden\": 64, \"n_heads\": 12, \"n_kv_heads\": 1, \"dsa_dim\": 128, \"dsa_tail_dim\": 0, \"score_dim\": "
         "32, "
-        "\"topk\": 64, \"mlp_ratio\": 4, \"layer_norm_eps\": 1e-06, \"causal\": true, \"rope_base\": 10000}");
+        "\"topk\": 64, \"mlp_ratio\": 4, \"layer_norm_eps\": 1e-06, \"causal\": true, \"rope_base\": 10000, "
+        "\"score_heads\": 0, \"recent\": 0, \"sinks\": 0, \"key_block\": 1}");
     config.mlp_ratio = 8.0 / 3;
     ck_assert(sp_dsa_config_from_json(sp_dsa_config_to_json(config), &config) && config.mlp_ratio == 8.0 / 3);
     config.layer_norm_eps = INFINITY;
@@ -201,7 +223,71 @@ START_TEST(decoding_with_a_cache_equals_the_whole_sequence) {
 }
 END_TEST
 
+static sp_dsa_block *block_with_options(int64_t score_heads, int64_t key_block) {
+    sp_dsa_config config = small_config();
+    config.causal = true;
+    config.rope_base = 100;
+    config.topk = 3;
+    config.recent = config.sinks = 1;
+    config.score_heads = score_heads;
+    config.key_block = key_block;
+    return sp_dsa_block_new(NULL, "block", config);
+}
+
+START_TEST(a_padded_batch_decodes_as_it_runs_whole) {
+    sp_use_dtype(SP_F64);
+    sp_dsa_block *block = block_with_options(_i % 2 ? 3 : 0, _i / 2 ? 2 : 1);
+    sp_tensor *x = sp_randn(SP_SHAPE(BATCH, TOKENS, HIDDEN));
+    sp_dsa_block_options options = sp_dsa_block_options_defaults();
+    options.key_start = sp_cast(VALUES(SP_SHAPE(BATCH, 1), 0, 2), SP_I64);
+    sp_tensor *positions = options.positions = sp_sub(sp_arange(0, TOKENS, 1), options.key_start);
+    sp_tensor *whole = sp_dsa_block_forward_with(block, x, options).out;
+    sp_tensor *unpadded = sp_slice(sp_slice(x, 0, 1, 2), 1, 2, SP_END);
+    assert_close(sp_slice(sp_slice(whole, 0, 1, 2), 1, 2, SP_END), sp_dsa_block_forward(block, unpadded), 1e-12);
+
+    options.cache = sp_dsa_block_cache_new(block, BATCH, TOKENS);
+    for (int64_t first = 0, end = 3; end <= TOKENS; first = end++) {
+        options.positions = sp_slice(positions, 1, first, end);
+        assert_close(sp_dsa_block_forward_with(block, sp_slice(x, 1, first, end), options).out,
+                     sp_slice(whole, 1, first, end), 1e-12);
+    }
+    options.cache = NULL;
+    assert_refused(sp_dsa_block_forward_with(block, x, options).out, "the positions are [2, 1]");
+    options.context = x;
+    assert_refused(sp_dsa_block_forward_with(block, x, options).out, "a context or positions");
+    assert_refused(sp_dsa_block_set_topk(block, 1), "more than topk");
+}
+END_TEST
+
+START_TEST(packed_documents_train_as_a_batch_does) {
+    sp_use_dtype(SP_F64);
+    sp_dsa_block *block = block_with_options(_i % 2 ? 3 : 0, _i / 2 ? 2 : 1);
+    sp_tensor *x = sp_randn(SP_SHAPE(BATCH, TOKENS, HIDDEN)), *outs[2], *losses[2], *grads[2][2];
+    for (int packed = 0; packed < 2; packed++) {
+        sp_dsa_block_options options = sp_dsa_block_options_defaults();
+        options.return_loss = true;
+        if (packed) {
+            sp_tensor *place = sp_unsqueeze(sp_arange(0, (int64_t)BATCH * TOKENS, 1), 0);
+            options.positions = sp_remainder(place, sp_integer(TOKENS));
+            options.key_start = sp_sub(place, options.positions);
+        }
+        sp_dsa_result result =
+            sp_dsa_block_forward_with(block, sp_reshape(x, SP_SHAPE(packed ? 1 : BATCH, -1, HIDDEN)), options);
+        outs[packed] = sp_reshape(result.out, sp_shape_of(x)), losses[packed] = result.selector_loss;
+        sp_zero_grad(sp_module_of(block));
+        sp_backward(sp_add(sp_mse(outs[packed], x), losses[packed]));
+        grads[packed][0] = sp_grad(sp_module_get(sp_module_of(block), "k_proj.weight"));
+        grads[packed][1] = sp_grad(sp_module_get(sp_module_of(block), "k_score.weight"));
+    }
+    assert_close(outs[1], outs[0], 1e-12);
+    assert_close(losses[1], losses[0], 1e-12);
+    for (int i = 0; i < 2; i++) assert_close(grads[1][i], grads[0][i], 1e-12);
+}
+END_TEST
+
 void add_tests(void) {
+    add_device_test(a_padded_batch_decodes_as_it_runs_whole, 4);
+    add_device_test(packed_documents_train_as_a_batch_does, 4);
     add_cpu_test(counts_follow_from_the_config, 1);
     add_cpu_test(a_bad_config_is_refused_by_field, sizeof bad_configs / sizeof *bad_configs);
     add_cpu_test(a_config_goes_to_json_and_back, 1);
