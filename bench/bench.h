@@ -57,6 +57,9 @@ void bench_ops(const bench_options *options);
 void bench_mla(const bench_options *options);
 void bench_grouped(const bench_options *options);
 void bench_decode(const bench_options *options);
+void bench_indexer(const bench_options *options);
+void bench_blocks(const bench_options *options);
+void bench_packed(const bench_options *options);
 void bench_ceilings(const bench_options *options);
 
 #define COUNT_OF(array) ((int)(sizeof(array) / sizeof *(array)))

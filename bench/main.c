@@ -13,13 +13,14 @@ static workload *find_workload(const char *name) {
         const char *name;
         workload *run;
     } workloads[] = {
-        {"dsa", bench_dsa},           {"dsa-variants", bench_dsa_variants},
-        {"scaling", bench_scaling},   {"block", bench_block},
-        {"dense", bench_dense},       {"rho", bench_rho},
-        {"gpt2", bench_gpt2},         {"llama", bench_llama},
-        {"ops", bench_ops},           {"mla", bench_mla},
-        {"grouped", bench_grouped},   {"decode", bench_decode},
-        {"ceilings", bench_ceilings},
+        {"dsa", bench_dsa},         {"dsa-variants", bench_dsa_variants},
+        {"scaling", bench_scaling}, {"block", bench_block},
+        {"dense", bench_dense},     {"rho", bench_rho},
+        {"gpt2", bench_gpt2},       {"llama", bench_llama},
+        {"ops", bench_ops},         {"mla", bench_mla},
+        {"grouped", bench_grouped}, {"decode", bench_decode},
+        {"indexer", bench_indexer}, {"blocks", bench_blocks},
+        {"packed", bench_packed},   {"ceilings", bench_ceilings},
     };
     for (int i = 0; i < COUNT_OF(workloads); i++) {
         if (strcmp(name, workloads[i].name) == 0) return workloads[i].run;
@@ -42,9 +43,10 @@ int main(int argc, char **argv) {
     };
     const flag_command command = {
         "bench", "[FLAG]... WORKLOAD...",
-        "Workloads: dsa, dsa-variants, scaling, block, dense, rho, gpt2, llama, ops, mla, grouped, decode, ceilings.\n"
+        "Workloads: dsa, dsa-variants, scaling, block, dense, rho, gpt2, llama, ops, mla, grouped, decode, indexer,\n"
+        "blocks, packed, ceilings.\n"
         "Each JSON line gives the median milliseconds and, on a GPU, the peak MiB including the inputs. A time is of\n"
-        "forward and backward together, except in ops, decode, ceilings and the lines that say \"forward\".",
+        "forward and backward together, except in ops, decode, indexer, ceilings and the lines that say \"forward\".",
         flags, &names};
     int status;
     if (!flags_read(&command, argc, argv, &status)) return status;

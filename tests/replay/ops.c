@@ -100,6 +100,7 @@ static sp_dsa_options dsa_options(const replay_case *c) {
     options.scores = optional_input(c, "scores");
     options.sq = optional_input(c, "sq");
     options.sk = optional_input(c, "sk");
+    options.scale = real_or(c, "scale", options.scale);
     options.sw = optional_input(c, "sw");
     options.causal = integer_or(c, "causal", false);
     options.key_start = optional_input(c, "key_start");
