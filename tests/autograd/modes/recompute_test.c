@@ -144,6 +144,7 @@ static void use_lazy_layer(sp_tensor *const *inputs, sp_tensor **outputs, void *
     sp_item(sp_add_scalar(sp_number(1), layer->runs++));  // as for a log
     if (layer->runs % 2) sp_check_finite(inputs[0], "the input");
     sp_tensor *by_hand = sp_to_device(sp_zeros(SP_SHAPE(8)), SP_CPU);
+    ck_assert_msg(by_hand, "%s", sp_error());
     *(float *)sp_mutable_data(by_hand) = 1;
     sp_tensor *shift = sp_add(layer->table, sp_to_device(by_hand, sp_current_device()));
     outputs[0] = sp_mul(sp_linear_forward(layer->linear, sp_autocast(inputs[0])), shift);
