@@ -85,17 +85,22 @@ static void arg_extreme(const spk_reduction *given, bool smallest, spi_memory ou
     send(out, positions, host.outer * host.inner, SP_I64);
 }
 
-static void gather_or_scatter(const spk_indexing *given, bool scatters) {
+typedef enum { GATHER, SCATTER, SCATTER_ADD } indexing_kind;
+
+static void index_on_cpu(const spk_indexing *given, indexing_kind kind) {
+    bool scatters = kind != GATHER;
     spi_view table = fetch_view(given->table), index = fetch_view(given->index), picked = fetch_view(given->picked);
     spk_indexing host = {&table, &index, &picked, fetch(given->state, STATE_WORDS, SP_I64)};
     const spk_table *cpu = on_cpu(table.dtype);
-    if (cpu) (scatters ? cpu->index->scatter_add : cpu->index->gather)(&host);
+    if (cpu)
+        (kind == GATHER ? cpu->index->gather : kind == SCATTER ? cpu->index->scatter : cpu->index->scatter_add)(&host);
     send_view(scatters ? given->table : given->picked, scatters ? &table : &picked);
     send(given->state, host.state, STATE_WORDS, SP_I64);
 }
 
-static void gather(const spk_indexing *given) { gather_or_scatter(given, false); }
-static void scatter_add(const spk_indexing *given) { gather_or_scatter(given, true); }
+static void gather(const spk_indexing *given) { index_on_cpu(given, GATHER); }
+static void scatter(const spk_indexing *given) { index_on_cpu(given, SCATTER); }
+static void scatter_add(const spk_indexing *given) { index_on_cpu(given, SCATTER_ADD); }
 
 static void argsort(const spi_view *given, bool descending, spi_memory out) {
     spi_view x = fetch_view(given);
@@ -175,7 +180,7 @@ static void clip(sp_dtype dtype, const spk_parameter *parameters, int count, dou
 const spk_table spk_fallbacks = {
     .pointwise = &(const spk_pointwise_kernels){map},
     .reduce = &(const spk_reduce_kernels){sum, arg_extreme},
-    .index = &(const spk_index_kernels){gather, scatter_add},
+    .index = &(const spk_index_kernels){gather, scatter, scatter_add},
     .sort = &(const spk_sort_kernels){argsort},
     .random = &(const spk_random_kernels){fill},
     .matmul = &(const spk_matmul_kernels){.multiply = multiply},

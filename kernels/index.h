@@ -16,6 +16,8 @@ typedef struct {
 typedef struct spk_index_kernels {
     // picked[o, c, i] = table[o, index[o, c, i], i], or zero for a bad index. Takes every dtype on both devices.
     void (*gather)(const spk_indexing *indexing);
+    // table[o, index[o, c, i], i] = picked[o, c, i], in every dtype, for indices that do not repeat.
+    void (*scatter)(const spk_indexing *indexing);
     // table[o, index[o, c, i], i] += picked[o, c, i], in f32, f64 or i64.
     void (*scatter_add)(const spk_indexing *indexing);
 } spk_index_kernels;

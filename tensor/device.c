@@ -113,14 +113,15 @@ spi_memory spi_state_on(sp_device device) {
 
 // ---- The error flag ----
 
-enum { NAMES = 16, NAME_SIZE = 64 };  // the names past that many share the last one
-static _Thread_local char checked_names[NAMES][NAME_SIZE];
+enum { MESSAGES = 32 };  // those past that many share the last one
+static _Thread_local char messages[MESSAGES][SPI_DEVICE_MESSAGE_SIZE];
 
-int64_t spi_not_finite_code(const char *what) {
+int64_t spi_error_code_for(const char *message) {
     int i = 0;
-    while (i < NAMES - 1 && checked_names[i][0] && strncmp(checked_names[i], what, NAME_SIZE - 1) != 0) i++;
-    snprintf(checked_names[i], NAME_SIZE, "%s", i < NAMES - 1 && *what ? what : "a checked tensor");
-    return SPI_NOT_FINITE + i;
+    while (i < MESSAGES - 1 && messages[i][0] && strcmp(messages[i], message) != 0) i++;
+    (void)snprintf(messages[i], sizeof messages[i], "%s",
+                   i < MESSAGES - 1 ? message : "a checked tensor is not finite, or a cache is full");
+    return SPI_FIRST_MESSAGE + i;
 }
 
 static void report_error_flag(sp_device device) {
@@ -141,7 +142,7 @@ static void report_error_flag(sp_device device) {
     } else if (state.error == SPI_RANKS_LOST) {
         sp_fail("%sanother rank did not answer in time", when);
     } else {
-        sp_fail("%s%s is not finite", when, checked_names[state.error - SPI_NOT_FINITE]);
+        sp_fail("%s%s", when, messages[state.error - SPI_FIRST_MESSAGE]);
     }
 }
 

@@ -33,8 +33,8 @@ bool spi_wait_for(sp_device device);
 bool spi_upload(sp_device device, spi_memory to, const void *host, size_t bytes);
 bool spi_download(sp_device device, void *host, spi_memory from, size_t bytes);
 
-// What a device can find wrong while the host runs ahead. The codes from SPI_NOT_FINITE on each stand for one name.
-enum { SPI_BAD_INDEX = 1, SPI_RANKS_LOST, SPI_NOT_FINITE };
+// What a device can find wrong while the host runs ahead. The codes from SPI_FIRST_MESSAGE on each stand for one.
+enum { SPI_BAD_INDEX = 1, SPI_RANKS_LOST, SPI_FIRST_MESSAGE };
 
 // Lives in device memory, where a replayed graph sees it change.
 typedef struct {
@@ -52,8 +52,9 @@ typedef struct {
 spi_memory spi_state_on(sp_device device);
 // Call after a kernel that may set the error flag: the CPU reports it now, and a GPU at the next read-back.
 void spi_after_checking_kernel(sp_device device);
-// The code that is reported as "`what` is not finite".
-int64_t spi_not_finite_code(const char *what);
+// The code that is reported as this message.
+enum { SPI_DEVICE_MESSAGE_SIZE = 80 };
+int64_t spi_error_code_for(const char *message);
 // Takes the next draw of the thread's random stream, as a number to add to first_draw.
 uint64_t spi_next_draw(sp_device device);
 // Makes the next draw the device's first_draw, so that a graph's kernels, which count from 0, draw new numbers.

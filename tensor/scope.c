@@ -134,8 +134,8 @@ bool spi_check_outside_step(const char *what) {
 
 sp_settings sp_current_settings(void) {
     const spi_settings *s = &thread.settings;
-    return (sp_settings){s->device,          s->dtype, s->executor,      !s->no_gradients,
-                         s->mixed_precision, s->tf32,  s->deterministic, s->nan_search};
+    return (sp_settings){s->device, s->dtype,         s->executor,   !s->no_gradients, s->mixed_precision,
+                         s->tf32,   s->deterministic, s->nan_search, s->step != NULL};
 }
 
 sp_device sp_current_device(void) { return thread.settings.device; }

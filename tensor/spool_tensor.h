@@ -94,6 +94,7 @@ typedef struct {
     sp_dtype dtype;
     sp_executor executor;
     bool grad, mixed_precision, tf32, deterministic, nan_search;
+    bool in_step;  // the function of an sp_step is running
 } sp_settings;
 
 sp_settings sp_current_settings(void);

@@ -25,7 +25,7 @@ bool sp_recompute(sp_recomputed_function *function, sp_tensors inputs, int outpu
 //     numbers and shapes that the function uses are taken to be fixed: after changing one, call sp_step_reset.
 //   - Gradients last for one run. The step drops those that it made.
 //   - What a replay would leave out is an error inside a step on both devices: reading back, sp_from_array, a swap of
-//     state, a decoding cache, making a module, and setting a seed, a learning rate or a topk.
+//     state, making a module or a cache, and setting a seed, a learning rate or a topk.
 // Replays draw new random numbers, and see a new learning rate. Other settings, a changed topk, a frozen parameter or a
 // swap of state between runs make the step capture again. Gradient hooks run only when the function does.
 

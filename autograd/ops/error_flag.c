@@ -1,4 +1,6 @@
 // The device's error flag as a tensor, and the guard that sets it for values that are not finite.
+#include <stdio.h>
+
 #include "autograd/ops/operands.h"
 
 sp_tensor *spi_device_error_flag(void) {
@@ -8,14 +10,19 @@ sp_tensor *spi_device_error_flag(void) {
     return flag;
 }
 
+void spi_fail_on_device_if(sp_tensor *condition, const char *message) {
+    sp_tensor *flag = spi_device_error_flag(), *is_first = sp_gt(condition, flag);
+    spi_store(flag, sp_where(is_first, sp_integer(spi_error_code_for(message)), flag), false);
+    if (!sp_error()) spi_after_checking_kernel(sp_current_device());
+}
+
 bool sp_check_finite(sp_tensor *x, const char *what) {
     sp_op *op = spi_present(what, "check_finite: the name") ? sp_op_begin("check_finite", NULL, SP_TENSORS(x)) : NULL;
     if (!op) return false;
-    sp_device device = sp_current_device();
-    sp_tensor *zero_or_nan = sp_mul_scalar(x, 0), *flag = spi_device_error_flag();
+    sp_tensor *zero_or_nan = sp_mul_scalar(x, 0);
     if (x->view.ndim) zero_or_nan = sp_sum(zero_or_nan, SP_ALL_AXES);
-    sp_tensor *is_first = sp_gt(sp_ne(zero_or_nan, sp_number(0)), flag);
-    spi_store(flag, sp_where(is_first, sp_integer(spi_not_finite_code(what)), flag), false);
-    if (spi_op_close(op)) spi_after_checking_kernel(device);
-    return !sp_error();
+    char message[SPI_DEVICE_MESSAGE_SIZE];
+    (void)snprintf(message, sizeof message, "%.63s is not finite", *what ? what : "a checked tensor");
+    spi_fail_on_device_if(sp_ne(zero_or_nan, sp_number(0)), message);
+    return spi_op_close(op);
 }

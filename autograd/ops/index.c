@@ -2,8 +2,10 @@
 #include "kernels/index.h"
 #include "autograd/ops/operands.h"
 
+typedef enum { GATHER, SCATTER, SCATTER_ADD } indexing_kind;
+
 // `table` is contiguous. `index` has its axes, or has one axis and picks whole slices.
-static void gather_or_scatter(bool scatter, sp_tensor *table, int axis, sp_tensor *index, sp_tensor *picked) {
+static void launch_indexing(indexing_kind kind, sp_tensor *table, int axis, sp_tensor *index, sp_tensor *picked) {
     if (sp_error()) return;
     spi_note_arguments(axis);
     spi_view table_view = spi_around_axis(table, axis), picked_view = picked->view;
@@ -15,7 +17,7 @@ static void gather_or_scatter(bool scatter, sp_tensor *table, int axis, sp_tenso
     spk_indexing indexing = {&table_view, spi_view_of(index), &picked_view, spi_state_on(table_view.device)};
     if (sp_error()) return;
     const spk_index_kernels *kernels = spk_kernels_for(table_view.device, table_view.dtype).index;
-    (scatter ? kernels->scatter_add : kernels->gather)(&indexing);
+    (kind == GATHER ? kernels->gather : kind == SCATTER ? kernels->scatter : kernels->scatter_add)(&indexing);
     spi_after_checking_kernel(table_view.device);
 }
 
@@ -30,7 +32,7 @@ static sp_tensor *addressed_part(sp_tensor *x, int axis, const sp_tensor *index)
 
 static sp_tensor *gathered(sp_tensor *x, int axis, sp_tensor *index, sp_shape shape) {
     sp_tensor *picked = sp_empty(shape, sp_dtype_of(x));
-    gather_or_scatter(false, sp_contiguous(addressed_part(x, axis, index)), axis, index, picked);
+    launch_indexing(GATHER, sp_contiguous(addressed_part(x, axis, index)), axis, index, picked);
     return picked;
 }
 
@@ -38,8 +40,16 @@ static sp_tensor *gathered(sp_tensor *x, int axis, sp_tensor *index, sp_shape sh
 static void scatter_into(sp_tensor *table, int axis, sp_tensor *index, sp_tensor *source) {
     sp_dtype dtype = spi_is_float(sp_dtype_of(table)) ? spi_sum_dtype(sp_dtype_of(table)) : SP_I64;
     sp_tensor *part = addressed_part(table, axis, index), *sums = spi_contiguous_as(part, dtype);
-    gather_or_scatter(true, sums, axis, index, spi_contiguous_as(source, dtype));
+    launch_indexing(SCATTER_ADD, sums, axis, index, spi_contiguous_as(source, dtype));
     if (sums != part) spi_store(part, sums, false);
+}
+
+bool spi_index_copy_into(sp_tensor *table, int axis, sp_tensor *index, sp_tensor *source) {
+    sp_op *op = sp_op_begin("index_copy_into", NULL, SP_TENSORS(table, index, source));
+    if (!op) return false;
+    source = spi_contiguous_as(source, table->view.dtype);
+    if (spi_memory_to_write(table).buffer) launch_indexing(SCATTER, table, axis, index, source);
+    return spi_op_close(op);
 }
 
 static void gather_backward(sp_op *op) {

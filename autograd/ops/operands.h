@@ -47,6 +47,8 @@ void spi_map_gradient(spk_pointwise_op op, sp_tensor *g, sp_tensor *a);
 sp_tensor *spi_scaled_square(sp_tensor *x, double scale);
 // Copies or adds `source` into `out`, on one device, broadcasting and casting.
 void spi_store(sp_tensor *out, sp_tensor *source, bool accumulate);
+// Writes the slices of `source` to these places along an axis of a contiguous table. `index` is i64 with one axis.
+bool spi_index_copy_into(sp_tensor *table, int axis, sp_tensor *index, sp_tensor *source);
 // A contiguous copy on the current device, which is that of x.
 sp_tensor *spi_copy_as(sp_tensor *x, sp_dtype dtype);
 
@@ -71,6 +73,8 @@ sp_tensor *spi_cast_cached(sp_tensor *x, sp_dtype dtype);
 
 // The flag of the current device's state, as an i64 tensor to compute with.
 sp_tensor *spi_device_error_flag(void);
+// Raises this error if `condition`, one bool, holds. It does not wait for the device, which may report it later.
+void spi_fail_on_device_if(sp_tensor *condition, const char *message);
 
 // Sums x over the axes along which `shape` was broadcast to make it. bf16 then gives f32.
 sp_tensor *spi_sum_to_shape(sp_tensor *x, sp_shape shape);

@@ -20,24 +20,29 @@ static inline int64_t locate(const spk_indexing *indexing, int64_t outer, int64_
     return -1;
 }
 
-static void gather(const spk_indexing *indexing) {
+ALWAYS_INLINE void copy_runs(const spk_indexing *indexing, bool scatters) {
     const int64_t *size = indexing->picked->size, run = run_length(indexing->index);
     int64_t element = (int64_t)sp_dtype_size(indexing->table->dtype);
 #pragma omp parallel for collapse(2) if (spi_view_numel(indexing->picked) >= PARALLEL_ELEMENTS)
     for (int64_t outer = 0; outer < size[0]; outer++) {
         for (int64_t at = 0; at < size[1]; at++) {
             for (int64_t inner = 0; inner < size[2]; inner += run) {
-                char *to = (char *)spk_data(indexing->picked) + ((outer * size[1] + at) * size[2] + inner) * element;
-                int64_t from = locate(indexing, outer, at, inner);
-                if (from < 0) {
-                    memset(to, 0, (size_t)(run * element));
-                } else {
-                    memcpy(to, (const char *)spk_data(indexing->table) + from * element, (size_t)(run * element));
+                char *picked =
+                    (char *)spk_data(indexing->picked) + ((outer * size[1] + at) * size[2] + inner) * element;
+                int64_t place = locate(indexing, outer, at, inner);
+                if (place >= 0) {
+                    char *in_table = (char *)spk_data(indexing->table) + place * element;
+                    memcpy(scatters ? in_table : picked, scatters ? picked : in_table, (size_t)(run * element));
+                } else if (!scatters) {
+                    memset(picked, 0, (size_t)(run * element));
                 }
             }
         }
     }
 }
+
+static void gather(const spk_indexing *indexing) { copy_runs(indexing, false); }
+static void scatter(const spk_indexing *indexing) { copy_runs(indexing, true); }
 
 // Threads share out the outer axis and the columns, never the indices, so no two write to one element.
 static void scatter_add(const spk_indexing *indexing) {
@@ -59,4 +64,4 @@ static void scatter_add(const spk_indexing *indexing) {
     }
 }
 
-CPU_KERNELS(index) = {gather, scatter_add};
+CPU_KERNELS(index) = {gather, scatter, scatter_add};

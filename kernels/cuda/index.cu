@@ -42,23 +42,25 @@ Picks picks_of(const spk_indexing &indexing, int64_t inner) {
             static_cast<spi_device_state *>(spi_address(indexing.state))};
 }
 
-template <typename Word>
-__global__ void gather_words(Picks picks, const Word *table, Word *picked) {
+template <typename Word, bool Scatters>
+__global__ void copy_words(Picks picks, Word *table, Word *picked) {
     for (int64_t element = grid_thread(); element < picks.total; element += grid_threads()) {
         int64_t place = picks.place_of(element);
-        picked[element] = place >= 0 ? table[place] : Word{};
+        if (!Scatters) picked[element] = place >= 0 ? table[place] : Word{};
+        if (Scatters && place >= 0) table[place] = picked[element];
     }
 }
 
-void gather(const spk_indexing *indexing) {
-    const void *table = spk_data(indexing->table);
+template <bool Scatters>
+void copy_picks(const spk_indexing *indexing) {
+    void *table = spk_data(indexing->table);
     void *picked = spk_data(indexing->picked);
     size_t bytes = sp_dtype_size(indexing->table->dtype), row_bytes = indexing->picked->size[2] * bytes;
     auto gather_as = [&](auto word) {
         using Word = decltype(word);
         Picks picks = picks_of(*indexing, row_bytes / sizeof word);
-        launch(gather_words<Word>, grid_for(picks.total, kThreads), kThreads, 0, picks,
-               static_cast<const Word *>(table), static_cast<Word *>(picked));
+        launch(copy_words<Word, Scatters>, grid_for(picks.total, kThreads), kThreads, 0, picks,
+               static_cast<Word *>(table), static_cast<Word *>(picked));
     };
     if (indexing->index->stride[2] == 0 && row_bytes % 16 == 0 && is_aligned(table, 16) && is_aligned(picked, 16))
         return gather_as(uint4());
@@ -195,4 +197,4 @@ void scatter_add(const spk_indexing *indexing) {
 
 }  // namespace
 
-const spk_index_kernels spk_index_cuda = {gather, scatter_add};
+const spk_index_kernels spk_index_cuda = {copy_picks<false>, copy_picks<true>, scatter_add};

@@ -95,6 +95,22 @@ static sp_tensor *block_means(sp_tensor *x, int64_t key_block) {
     return sp_concat((sp_tensors){count, means}, 1);
 }
 
+// The same over a whole cache, which is filled up to the last of `places`.
+static sp_tensor *means_of_held_keys(sp_tensor *x, int64_t key_block, sp_tensor *places) {
+    if (key_block == 1) return x;
+    sp_tensor *is_held = sp_unsqueeze(sp_le(sp_arange(0, sp_size(x, 1), 1), sp_slice(places, 1, -1, SP_END)), 2);
+    sp_tensor *means = block_means(sp_where(is_held, x, sp_number(0)), key_block);
+    return sp_cast(sp_div(means, block_means(is_held, key_block)), sp_dtype_of(x));
+}
+
+// Keeps queries at these places in a cache from its free part, and under causal from later keys.
+static void end_ranges_at(sp_dsa_options *options, sp_tensor *places) {
+    sp_tensor *end = sp_add(options->causal ? places : sp_slice(places, 1, -1, SP_END), sp_integer(1));
+    options->key_end = options->key_end ? sp_minimum(options->key_end, end) : end;
+    if (options->causal && options->key_block > 1 && !options->recent) options->recent = 1;
+    options->causal = false;
+}
+
 // From the normalised input and context -> [B, Nq, H * Dv].
 static sp_dsa_result attend(const sp_dsa_block *block, sp_tensor *normed, sp_tensor *context,
                             sp_dsa_block_options call) {
@@ -102,8 +118,13 @@ static sp_dsa_result attend(const sp_dsa_block *block, sp_tensor *normed, sp_ten
     const fields *self = sp_layer_fields(block, KIND);
     const sp_dsa_config *config = &self->config;
     // Positions count from the first key, and the last query lines up with the last key.
-    int64_t first_key = call.cache ? sp_cache_length(call.cache) : 0, keys = first_key + sp_size(context, 1);
+    // Inside a step only the device knows the cache's length, so they are a tensor, and ranges stand for causal.
+    bool in_step = call.cache && sp_current_settings().in_step;
+    int64_t first_key = call.cache && !in_step ? sp_cache_length(call.cache) : 0,
+            keys = first_key + sp_size(context, 1);
     int64_t first_query = keys - sp_size(normed, 1);
+    sp_tensor *places = in_step ? sp_cache_positions(call.cache, sp_size(normed, 1)) : NULL;
+    if (!call.positions) call.positions = places;
 
     sp_tensor *qkv[3], *factors[2];
     project((sp_linear *[]){self->q_proj, self->k_proj, self->v_proj}, 3, normed, context, qkv);
@@ -122,6 +143,7 @@ static sp_dsa_result attend(const sp_dsa_block *block, sp_tensor *normed, sp_ten
     options.key_block = config->key_block;
     options.key_start = call.key_start;
     options.key_end = call.key_end;
+    if (in_step) end_ranges_at(&options, places);
     options.return_loss = call.return_loss;
     options.return_indices = call.return_indices;
     // A cache needs the selector's keys even while topk covers them: later tokens will outgrow it.
@@ -134,7 +156,8 @@ static sp_dsa_result attend(const sp_dsa_block *block, sp_tensor *normed, sp_ten
         options.sq = self->w_score ? sp_transpose(sq, 1, 2) : sq;
         options.sw = self->w_score ? sp_linear_forward(self->w_score, detached) : NULL;
         sp_tensor *sk = rotated(config, factors[1], config->score_dim / 2, first_key, call.positions);
-        options.sk = block_means(sp_cache_append(call.cache, block, CACHED_SK, sk), config->key_block);
+        sk = sp_cache_append(call.cache, block, CACHED_SK, sk);
+        options.sk = in_step ? means_of_held_keys(sk, config->key_block, places) : block_means(sk, config->key_block);
     }
     return return_result(scope, sp_dsa_attention_with(q, k, v, options));
 }

@@ -83,17 +83,25 @@ sp_tensor *sp_multihead_forward_with(const sp_multihead *layer, sp_tensor *x, sp
     sp_tensor *q = sp_split_heads(qkv[0], config->n_heads);
     sp_tensor *k = sp_split_heads(qkv[1], config->n_kv_heads);
     sp_tensor *v = sp_split_heads(qkv[2], config->n_kv_heads);
+    // Inside a step only the device knows the cache's length, so positions are a tensor, and ranges stand for causal.
+    bool in_step = options.cache && sp_current_settings().in_step;
+    sp_tensor *positions = in_step ? sp_cache_positions(options.cache, sp_size(x, 1)) : NULL;
     if (config->rope_base > 0) {
-        // Positions count from the first key, and the last query lines up with the last key.
-        int64_t first_key = options.cache ? sp_cache_length(options.cache) : 0;
-        q = sp_rotary(q, config->head_dim, first_key + sp_size(k, 2) - sp_size(q, 2), config->rope_base);
-        k = sp_rotary(k, config->head_dim, first_key, config->rope_base);
+        sp_rotary_options rotary = sp_rotary_options_defaults(config->head_dim);
+        rotary.base = config->rope_base;
+        rotary.positions = positions;
+        rotary.first = options.cache && !in_step ? sp_cache_length(options.cache) : 0;
+        k = sp_rotary_with(k, rotary);
+        rotary.first += sp_size(k, 2) - sp_size(q, 2);  // the last query lines up with the last key
+        q = sp_rotary_with(q, rotary);
     }
     k = sp_cache_append(options.cache, layer, CACHED_K, k);
     v = sp_cache_append(options.cache, layer, CACHED_V, v);
 
     sp_attention_options attention = sp_attention_options_defaults();
-    attention.causal = config->causal;
+    attention.causal = config->causal && !in_step;
+    if (in_step)
+        attention.key_end = sp_add(config->causal ? positions : sp_slice(positions, 1, -1, SP_END), sp_integer(1));
     attention.mask = options.mask;
     sp_tensor *mixed = sp_merge_heads(sp_attention_with(q, k, v, attention));
     sp_tensor *out = sp_scope_return(scope, sp_linear_forward(self->o_proj, mixed));

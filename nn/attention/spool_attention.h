@@ -101,10 +101,13 @@ sp_tensor *sp_dsa_selector_loss(sp_tensor *q, sp_tensor *k, sp_dsa_options optio
 // Holds one layer's keys and values for up to `capacity` tokens. A call with a cache appends its tokens and attends to
 // all that it holds. No gradient flows into it. It takes the current mixed-precision setting, and belongs to the scope.
 // A call that does not fit is an error, and leaves the cache as it was.
+//
+// Inside an sp_step the length stays on the device, so decoding can be captured. There the keys are the whole capacity,
+// with key ranges over the filled part, and a GPU reports a full cache at the next read-back.
 
 typedef struct sp_cache sp_cache;
 
-int64_t sp_cache_length(const sp_cache *cache);
+int64_t sp_cache_length(const sp_cache *cache);           // after a step it is a read-back; not for a step that appends
 bool sp_cache_truncate(sp_cache *cache, int64_t length);  // keeps the first `length` tokens, which it must hold
 
 // For an attention layer of your own, which appends to each part and then commits.
@@ -112,8 +115,10 @@ bool sp_cache_truncate(sp_cache *cache, int64_t length);  // keeps the first `le
 // that sp_autocast gives that. The cache keeps the layer alive.
 sp_cache *sp_cache_new(const void *layer, int count, const sp_shape *shapes);
 // Writes x [batch, ..., N, width] after the tokens that the part holds, and returns a view of them all. With a NULL
-// cache it returns x.
+// cache it returns x. Inside a step the view is of the whole capacity, and the rest of it may hold NaN.
 sp_tensor *sp_cache_append(sp_cache *cache, const void *layer, int part, sp_tensor *x);
+// The places that the next tokens take, i64 [1, tokens]: their rotary positions, and with 1 added a causal key_end.
+sp_tensor *sp_cache_positions(const sp_cache *cache, int64_t tokens);
 // Counts the appended tokens as held, unless an error is pending. Every part must have got as many. NULL does nothing.
 bool sp_cache_commit(sp_cache *cache);
 
