@@ -112,6 +112,7 @@ EMULATED_REDUCE(or, value, r | v)
     template <typename T> T atomic##name(T *address, emulator::Same<T> v) { T old = *address; *address = update; return old; }
 EMULATED_ATOMIC(Add, old + v)
 EMULATED_ATOMIC(Max, max(old, v))
+EMULATED_ATOMIC(Or, old | v)
 EMULATED_ATOMIC(Exch, v)
 template <typename T> T atomicCAS(T *address, emulator::Same<T> expected, emulator::Same<T> v) {
     return atomicExch(address, *address == expected ? v : *address);

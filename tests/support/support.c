@@ -68,6 +68,12 @@ double relative_error(sp_tensor *got, sp_tensor *want) {
 
 double tolerance_of(sp_dtype dtype) { return dtype == SP_BF16 ? 2e-2 : dtype == SP_F32 ? 2e-5 : 1e-11; }
 
+// Dense attention names the instruction where the GPU has it.
+bool gpu_has_wgmma(void) {
+    sp_tensor *x = sp_full(SP_SHAPE(1, 1, 128, 64), 0, SP_BF16);
+    return strstr(sp_attention_executor(x, x, x, sp_attention_options_defaults()).reason, "wgmma");
+}
+
 bool error_holds(const char *text) { return sp_error() && strstr(sp_error(), text); }
 
 static void begin_on_cpu(void) {

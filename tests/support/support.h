@@ -22,6 +22,8 @@ void add_device_test(const TTest *test, int count);
 
 // Whether the GPU, as SPOOL_CUDA_LIMITS leaves it, has at least this compute capability (86 for 8.6) and shared memory.
 bool gpu_reaches(int capability, int shared_kb);
+// Whether Hopper's kernels run on the current device.
+bool gpu_has_wgmma(void);
 
 // An f64 tensor on the current device: VALUES(SP_SHAPE(2), 1.5, -3).
 #define VALUES(shape, ...) sp_from_array((const double[]){__VA_ARGS__}, shape, SP_F64)

@@ -111,6 +111,16 @@ __device__ __forceinline__ float exp2_approx(float x) {
     return y;
 }
 
+// max(x, 0), but NaN stays, as in PyTorch.
+__device__ __forceinline__ float relu_keeping_nan(float x) {
+#if __CUDA_ARCH__ >= 800
+    asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
+    return x;
+#else
+    return x < 0 ? 0 : x;
+#endif
+}
+
 // 1 / x within 1 ulp. Subnormals count as zero.
 __device__ __forceinline__ float reciprocal_approx(float x) {
     float y;

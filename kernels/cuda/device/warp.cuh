@@ -65,3 +65,14 @@ __device__ __forceinline__ int warp_sum_int(int value) { return __reduce_add_syn
 __device__ __forceinline__ unsigned warp_max_unsigned(unsigned value) { return __reduce_max_sync(kFullWarp, value); }
 __device__ __forceinline__ unsigned warp_or(unsigned value) { return __reduce_or_sync(kFullWarp, value); }
 #endif
+
+// The sum of `value` over the lanes below.
+__device__ __forceinline__ int sum_below(int value) {
+    int sum = value;
+#pragma unroll
+    for (int step = 1; step < 32; step *= 2) {
+        int before = __shfl_up_sync(kFullWarp, sum, step);
+        if (threadIdx.x % 32 >= step) sum += before;
+    }
+    return sum - value;
+}

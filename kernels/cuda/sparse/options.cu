@@ -60,9 +60,9 @@ __global__ void store_lse(const A *log_sums, A *lse, int64_t heads, int64_t quer
     }
 }
 
-// Gives the problem `index`, which lists the keys of its blocks.
+// Unless a kernel takes its blocks as they are, gives the problem `index`, which lists their keys.
 bool open_blocks(spk_sparse_problem &problem, spi_view &index) {
-    if (problem.key_block == 1) return true;
+    if (problem.key_block == 1 || blocks_accept(problem)) return true;
     BlockLists lists(problem);
     int *keys = scratch<int>(lists.rows * lists.length());
     index = *problem.index;
@@ -80,7 +80,7 @@ void forward_as(Forward *forward, const spk_sparse_problem &given, A *mean_weigh
     spi_view index;
     if (!open_blocks(problem, index)) return;
     const int64_t *size = given.heads.q->size, rows = spi_product(size, 3);
-    bool sums_blocks = mean_weights && given.key_block > 1;
+    bool sums_blocks = mean_weights && problem.key_block != given.key_block;
     A *weights = sums_blocks ? scratch<A>(spi_view_numel(&index)) : mean_weights;
     if (given.lse.buffer && !given.saved.buffer) problem.saved = spi_memory_at(scratch<A>(rows));
     if (!sp_error()) forward(&problem, spi_memory_at(weights));

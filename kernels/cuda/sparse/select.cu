@@ -20,9 +20,7 @@ __global__ void __launch_bounds__(32 * kMostListWarps)
             start = range.start, visible = range.end - range.start;
         }
         const T *row = scores.row(batch, 0, query) + start;
-        auto with_forced = [&](R rank, int64_t place) {
-            return Ranged && rank && (place < s.sinks || place >= visible - s.recent) ? ~R(0) : rank;
-        };
+        auto with_forced = [&](R rank, int64_t place) { return Ranged ? s.with_forced(rank, place, visible) : rank; };
         auto rank_at = [&](int64_t place) { return with_forced(rank_of(Acc<T>(row[place])), place); };
         KeyList<R> list(s, global_lists ? global_lists + grid_thread() / 32 * s.list_bytes<R>()
                                         : dynamic_shared<char>() + warp_id() * s.list_bytes<R>());
@@ -56,7 +54,7 @@ __global__ void __launch_bounds__(32 * kMostListWarps)
     }
 }
 
-constexpr int kTile = 64, kDepth = 16, kScoreThreads = 128;
+constexpr int kTile = kScoreTile, kDepth = 16, kScoreThreads = 128;
 
 // The factors. With several heads, `sq` is [B, Nq, J, S].
 template <typename T>
@@ -146,9 +144,16 @@ void select_as(const spk_selection &selection) {
                           selection.sw ? selection.sw->size[2] : 0};
     s.each_slab(largest, [&](Slab slab) {
         dim3 grid(unsigned(scores.row_stride / kTile), unsigned(ceil_div(slab.queries, kTile)), unsigned(slab.batches));
-        return launch(selection.sw ? score_kernel<T, true> : score_kernel<T, false>, grid, kScoreThreads, 0, s, slab,
-                      factors, scores) &&
-               select_rows(s.ranges ? select_kernel<A, true> : select_kernel<A, false>, slab, scores);
+        auto score = [&] {
+            if constexpr (std::is_same_v<T, bf16>)
+                if (head_scores_accept(selection)) return score_heads(selection, slab, scores);
+            return launch(selection.sw ? score_kernel<T, true> : score_kernel<T, false>, grid, kScoreThreads, 0, s,
+                          slab, factors, scores);
+        };
+        if (!score()) return false;
+        if constexpr (std::is_same_v<A, float>)
+            if (row_selection_accepts(s)) return select_from_rows(s, slab, scores);
+        return select_rows(s.ranges ? select_kernel<A, true> : select_kernel<A, false>, slab, scores);
     });
 }
 

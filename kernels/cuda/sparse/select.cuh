@@ -103,6 +103,18 @@ struct Selection {
     __device__ int visible(int64_t query) const {
         return causal ? int(min(max(query + 1 + keys - queries, int64_t(0)), int64_t(keys))) : keys;
     }
+    __device__ spk_range range(int64_t batch, int64_t query) const {
+        return ranges ? ranges[batch * queries + query] : spk_range{0, visible(query)};
+    }
+    // The rank of the key at this place among the `count` of a range.
+    template <typename R>
+    __device__ R with_forced(R rank, int64_t place, int64_t count) const {
+        return rank && (place < sinks || place >= count - recent) ? ~R(0) : rank;
+    }
+    // A bound on the keys that a query of the slab sees.
+    int64_t most_visible(Slab slab) const {
+        return causal ? spi_min(spi_max(slab.first_query + slab.queries + keys - queries, 0), keys) : keys;
+    }
     __device__ int *result(int64_t batch, int64_t query) const { return index + (batch * queries + query) * topk; }
 
     Slab largest_slab(int64_t most_rows) const {
@@ -174,6 +186,16 @@ struct KeyList {
         return cut.rank;
     }
 };
+
+// Rows of scores for a slab, whose length is a multiple of kScoreTile. Only the tiles that a query sees need be
+// written.
+constexpr int kScoreTile = 64;
+// Those of several bf16 heads, on Hopper.
+bool head_scores_accept(const spk_selection &selection);
+bool score_heads(const spk_selection &selection, Slab slab, Rows<float> scores);
+// From long rows of scores, which start at the slab's first.
+bool row_selection_accepts(const Selection &s);
+bool select_from_rows(const Selection &s, Slab slab, Rows<float> scores);
 
 // bf16 factors on the tensor cores.
 bool factor_selection_accepts(const spk_selection &selection);

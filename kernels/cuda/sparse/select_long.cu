@@ -45,17 +45,6 @@ __global__ void rank_kernel(Selection s, Rows<T> rows, Rows<T> sk, int width, Ra
     if (own == 0) ranks.of_runs[row * ranks.runs + key / kRun] = best;
 }
 
-// The sum of `value` over the lanes below.
-__device__ __forceinline__ int sum_below(int value) {
-    int sum = value;
-#pragma unroll
-    for (int step = 1; step < 32; step *= 2) {
-        int before = __shfl_up_sync(kFullWarp, sum, step);
-        if (lane_id() >= step) sum += before;
-    }
-    return sum - value;
-}
-
 // The block finds the k-th best of `count` ranks a digit at a time, from a histogram of those that match it so far.
 template <typename RankAt>
 __device__ __forceinline__ Cut<unsigned> find_cut_by_digits(int count, int k, RankAt rank_at) {

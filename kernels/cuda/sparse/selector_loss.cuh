@@ -39,6 +39,8 @@ __device__ __forceinline__ void each_within(Fragment (&results)[N], int count, i
     });
 }
 
+// False, with nothing done, if it does not take the problem.
+bool selector_heads_on_tensor_cores(const spk_selector_problem &problem);
 void selector_loss_with_heads(const spk_selector_problem &problem);
 bool selector_loss_over_all_keys(const spk_selector_problem *problem, const spk_heads *heads, double scale,
                                  bool causal);

@@ -147,6 +147,7 @@ __global__ void __launch_bounds__(kThreads) gradient_kernel(HeadSelector<T> p, K
 }  // namespace
 
 void selector_loss_with_heads(const spk_selector_problem &problem) {
+    if (selector_heads_on_tensor_cores(problem)) return;
     with_float_type(problem.sq->dtype, [&](auto element) {
         using T = decltype(element);
         HeadSelector<T> p(problem);

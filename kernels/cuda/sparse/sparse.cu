@@ -6,10 +6,11 @@
 
 namespace {
 
-enum class Way { kGeneral, kGathered, kWide, kMasked };
+enum class Way { kGeneral, kGathered, kWide, kMasked, kBlocks };
 
 Way way_for(const spk_sparse_problem *problem) {
     if (problem->heads.q->dtype != SP_BF16 || !has_bf16_tensor_cores()) return Way::kGeneral;
+    if (blocks_accept(*problem)) return Way::kBlocks;
     if (problem->dlse.buffer) return Way::kGeneral;  // which can follow any forward pass
     spk_sparse_problem inputs = *problem;
     inputs.heads.out = nullptr;
@@ -23,6 +24,7 @@ Way way_for(const spk_sparse_problem *problem) {
 
 spk_path path(const spk_sparse_problem *problem) {
     switch (way_for(problem)) {
+        case Way::kBlocks: return {true, "gathered queries for each block on the tensor cores (wgmma)"};
         case Way::kMasked: return {true, "masked tiles on the tensor cores"};
         case Way::kGathered: return {true, "gathered keys on the tensor cores"};
         case Way::kWide: return {true, "wide gathered keys on the tensor cores (wgmma)"};
@@ -85,6 +87,7 @@ void forward(const spk_sparse_problem *problem, spi_memory mean_weights) {
     if (!log_sums) return;
     sp_dtype dtype = problem->heads.q->dtype;
     Way way = way_for(problem);
+    if (way == Way::kBlocks) return blocks_forward(*problem, log_sums, static_cast<float *>(spi_address(mean_weights)));
     with_float_type(dtype, [&](auto element) {
         using T = decltype(element);
         Sparse<T> p(*problem, log_sums);
@@ -96,6 +99,7 @@ void forward(const spk_sparse_problem *problem, spi_memory mean_weights) {
 
 void backward(const spk_sparse_problem *problem, const spk_heads *gradients) {
     Way way = way_for(problem);
+    if (way == Way::kBlocks) return blocks_backward(*problem, *gradients);
     with_float_type(problem->heads.q->dtype, [&](auto element) {
         using T = decltype(element);
         Sparse<T> p(*problem, spi_address(problem->saved));

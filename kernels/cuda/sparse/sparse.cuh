@@ -121,6 +121,11 @@ bool wide_accepts(const Sparse<bf16> &problem);
 void wide_forward(const Sparse<bf16> &problem, float *mean_weights);
 void wide_backward(const Sparse<bf16> &problem, const Heads<bf16> &gradients);
 
+// bf16 on Hopper, over blocks of keys: ../blocks/.
+bool blocks_accept(const spk_sparse_problem &problem);
+void blocks_forward(const spk_sparse_problem &problem, void *log_sums, float *mean_weights);
+void blocks_backward(const spk_sparse_problem &problem, const spk_heads &gradients);
+
 // bf16 on the tensor cores, over all the keys of a short context under a mask.
 bool masked_accepts(const Sparse<bf16> &problem);
 void masked_forward(const Sparse<bf16> &problem, float *mean_weights);

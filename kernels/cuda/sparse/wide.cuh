@@ -12,7 +12,6 @@ using dense::await_product;
 using dense::for_elements;
 using dense::lane_column;
 using dense::lane_row;
-using dense::Ring;
 using dense::round_to_operand;
 
 constexpr int kStep = 64, kMostWidth = 576, kMostPanels = kMostWidth / kPanel;

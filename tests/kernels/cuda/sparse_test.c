@@ -212,12 +212,6 @@ static void check_results(const struct attention_case *c, sp_tensor *const *inpu
     sp_scope_close(scope);
 }
 
-// Dense attention names the instruction where the GPU has it.
-static bool has_wgmma(void) {
-    sp_tensor *x = sp_full(SP_SHAPE(1, 1, 128, 64), 0, SP_BF16);
-    return strstr(sp_attention_executor(x, x, x, sp_attention_options_defaults()).reason, "wgmma");
-}
-
 START_TEST(attention_equals_the_reference) {
     const struct attention_case *c = &ATTENTIONS[_i];
     sp_tensor *inputs[INPUTS], *got[RESULTS];
@@ -227,7 +221,7 @@ START_TEST(attention_equals_the_reference) {
     check_results(c, inputs, got);
     if (sp_current_device() != SP_CUDA || !c->gpu_path) return;
     const char *wanted = gpu_reaches(80, 0) ? c->gpu_path : "without";
-    if (strcmp(wanted, "wide") == 0 && !has_wgmma()) wanted = "gathered keys";
+    if (strcmp(wanted, "wide") == 0 && !gpu_has_wgmma()) wanted = "gathered keys";
     if (strcmp(wanted, "masked") == 0 && c->keys > 96 && !gpu_reaches(80, 158)) wanted = "gathered keys on";
     ck_assert_msg(strstr(path, wanted), "took \"%s\"", path);
 }

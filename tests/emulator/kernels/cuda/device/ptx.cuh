@@ -31,6 +31,7 @@ void cp_async_wait() {
 void named_barrier_sync(int id, int threads);
 void named_barrier_arrive(int id, int threads);
 
+inline float relu_keeping_nan(float x) { return x < 0 ? 0 : x; }
 inline float exp2_approx(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float reciprocal_approx(float x) { return 1 / x; }
 inline uint32_t pack_bf16x2(float low, float high) { return emulator::bits_as<uint32_t>(__nv_bfloat162{low, high}); }
