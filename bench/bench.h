@@ -31,12 +31,13 @@ typedef struct {
     // Runs only if the line is wanted, in a scope that lasts for the measurement.
     void (*prepare)(bench_state *state, const bench_options *options);
     void (*step)(const bench_state *state);
-    int steps_a_run;  // queued without waiting; 0 stands for 3 on a GPU and 1 on the CPU
-    bool slow;        // a step takes so long that one warms up, and one makes a run
+    int steps_a_run;       // queued without waiting; 0 stands for 3 on a GPU and 1 on the CPU
+    bool slow;             // a step takes so long that one warms up, and one makes a run
+    double floor_seconds;  // unless 0, the line gives this share of its time as "roofline"
 } bench_line;
 
-// Prints one JSON line with the median milliseconds of a step, or with why it failed.
-void measure(const bench_line *line, const bench_options *options);
+// Prints one JSON line with the median milliseconds of a step, or with why it failed. Returns its seconds, or 0.
+double measure(const bench_line *line, const bench_options *options);
 bool any_line_failed(void);
 int lines_measured(void);
 
@@ -60,7 +61,16 @@ void bench_decode(const bench_options *options);
 void bench_indexer(const bench_options *options);
 void bench_blocks(const bench_options *options);
 void bench_packed(const bench_options *options);
+void bench_sweep(const bench_options *options);
+void bench_selector_loss(const bench_options *options);
 void bench_ceilings(const bench_options *options);
+
+typedef struct {
+    double flops, bytes;  // a second
+} ceilings;
+
+// Of a large matmul and a large copy, which it prints as lines.
+ceilings measure_ceilings(const bench_options *options);
 
 #define COUNT_OF(array) ((int)(sizeof(array) / sizeof *(array)))
 

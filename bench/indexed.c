@@ -1,4 +1,5 @@
 // Attention at published models' shapes: over given indices, and for one new token against a long cache.
+#include <math.h>
 #include <stdio.h>
 
 #include "bench/bench.h"
@@ -68,6 +69,33 @@ void bench_grouped(const bench_options *options) {
     static const indexed_size on_cpu = {"9/3x64 4096 top 256", 9, 3, 4096, 4096, 64, 64, 256};
     for (int i = 0; i < (options->gpu ? COUNT_OF(on_gpu) : 1); i++)
         measure_indexed("grouped", options->gpu ? on_gpu[i] : on_cpu, options);
+}
+
+// The longer of the products' time and that of moving each array once, forward and backward: q, k, the indices and the
+// output twice, and their gradients. Gathers that L2 does not serve come on top.
+static double floor_of(const indexed_size *s, ceilings most, sp_dtype dtype) {
+    double pairs = (double)s->queries * (double)s->topk, dk = (double)s->key_width, dv = (double)s->value_width;
+    double elements = 3 * (double)(s->queries * s->heads) * (dk + dv) + 3 * (double)s->keys * dk;
+    return fmax(2 * pairs * (double)s->heads * (4 * dk + 3 * dv) / most.flops,
+                (elements * (double)sp_dtype_size(dtype) + 2 * pairs * sizeof(int32_t)) / most.bytes);
+}
+
+// Latent attention between the default config and DeepSeek's shape.
+void bench_sweep(const bench_options *options) {
+    static const int heads[] = {8, 16, 24, 32, 48, 64, 128};
+    static const int widths[][2] = {{64, 64}, {128, 128}, {192, 128}, {256, 256}, {320, 256}, {448, 448}, {576, 512}};
+    bench_options all = *options;
+    all.only = "";
+    ceilings most = measure_ceilings(&all);
+    for (int w = 0; w < COUNT_OF(widths); w++) {
+        for (int h = 0; h < COUNT_OF(heads); h++) {
+            indexed_size size = {NULL, heads[h], 1, options->gpu ? 4096 : 64, 8192, widths[w][0], widths[w][1], 512};
+            bench_line line = {"sweep", "spool", .runs = 3, &size, prepare_indexed, step_forward_and_backward, 1};
+            line.floor_seconds = floor_of(&size, most, options->dtype);
+            snprintf(line.shape, sizeof line.shape, "%d heads of %d/%d", heads[h], widths[w][0], widths[w][1]);
+            measure(&line, options);
+        }
+    }
 }
 
 // ---- Decoding, forward only: 32 heads of 128 on 8 key/value heads ----

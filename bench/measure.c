@@ -76,8 +76,8 @@ static void print_failure(void) {
     printf("\"");
 }
 
-void measure(const bench_line *line, const bench_options *options) {
-    if (!strstr(line->shape, options->only) && !strstr(line->peer, options->only)) return;
+double measure(const bench_line *line, const bench_options *options) {
+    if (!strstr(line->shape, options->only) && !strstr(line->peer, options->only)) return 0;
     measured++;
     sp_scope scope = sp_scope_open();
     sp_seed(0);
@@ -94,6 +94,7 @@ void measure(const bench_line *line, const bench_options *options) {
         failed++;
     } else {
         printf("\"ms\": %.4f", 1e3 * seconds);
+        if (line->floor_seconds > 0) printf(", \"roofline\": %.3f", line->floor_seconds / seconds);
         // What a replay uses was allocated while it was captured, before the peak was reset.
         if (options->gpu && !m.graph) printf(", \"mib\": %zu", sp_peak_bytes(SP_CUDA) >> 20);
     }
@@ -109,6 +110,8 @@ void measure(const bench_line *line, const bench_options *options) {
         fprintf(stderr, "%s\n", report ? report : sp_error());
     }
     sp_scope_close(scope);
+    if (sp_error()) seconds = 0;
     sp_clear_error();
     sp_release_cached_memory();
+    return seconds;
 }

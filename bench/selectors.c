@@ -43,6 +43,57 @@ void bench_indexer(const bench_options *options) {
     }
 }
 
+// ---- Selection by several heads and latent attention, forward and backward, without the selector loss and with it
+// ----
+
+typedef struct {
+    indexer_size selector;
+    int heads, key_width, value_width;
+    bool with_loss;
+} selected_size;
+
+static void prepare_selected(bench_state *state, const bench_options *options) {
+    const selected_size *s = state->problem;
+    prepare_indexer(state, options);
+    for (int i = SQ; i <= SW; i++) sp_set_requires_grad(state->inputs[i], true);
+    state->inputs[Q] = random_leaf(SP_SHAPE(1, s->selector.tokens, s->heads, s->key_width), options->dtype);
+    state->inputs[K] = random_leaf(SP_SHAPE(1, 1, s->selector.tokens, s->key_width), options->dtype);
+    state->upstreams[0] =
+        random_values(SP_SHAPE(1, s->selector.tokens, (int64_t)s->heads * s->value_width), options->dtype);
+    state->upstreams[1] = sp_ones(SP_NO_AXES);
+}
+
+static void step_selected(const bench_state *state) {
+    const selected_size *s = state->problem;
+    sp_dsa_options options = causal_selector(state, s->selector.topk);
+    options.return_loss = s->with_loss;
+    sp_tensor *k = state->inputs[K], *v = sp_slice(k, -1, 0, s->value_width);
+    sp_dsa_result result = sp_dsa_attention_with(sp_transpose(state->inputs[Q], 1, 2), k, v, options);
+    sp_tensor *outputs[] = {result.out, result.selector_loss};
+    sp_backward_from((sp_tensors){1 + s->with_loss, outputs}, (sp_tensors){1 + s->with_loss, state->upstreams});
+}
+
+void bench_selector_loss(const bench_options *options) {
+    static const selected_size on_gpu[] = {{{64, 128, 8192, 2048}, 64, 576, 512, false},
+                                           {{4, 32, 32768, 64}, 12, 160, 128, false}};
+    static const selected_size on_cpu[] = {{{64, 128, 512, 256}, 64, 576, 512, false},
+                                           {{4, 32, 4096, 64}, 12, 160, 128, false}};
+    for (int i = 0; i < 2 * COUNT_OF(on_gpu); i++) {
+        selected_size s = (options->gpu ? on_gpu : on_cpu)[i / 2];
+        s.with_loss = i % 2;
+        bench_line line = {"selector-loss",
+                           i % 2 ? "spool" : "spool without the loss",
+                           .runs = 5,
+                           &s,
+                           prepare_selected,
+                           step_selected,
+                           1};
+        snprintf(line.shape, sizeof line.shape, "%d heads of %d, %dx%d %d top %d", s.heads, s.key_width,
+                 s.selector.heads, s.selector.width, s.selector.tokens, s.selector.topk);
+        measure(&line, options);
+    }
+}
+
 // ---- Causal attention, forward and backward ----
 
 typedef struct {

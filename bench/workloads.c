@@ -90,9 +90,13 @@ static void prepare_copy(bench_state *state, const bench_options *options) {
 
 static void step_copy(const bench_state *state) { sp_copy_into(state->inputs[1], state->inputs[0]); }
 
-void bench_ceilings(const bench_options *options) {
+ceilings measure_ceilings(const bench_options *options) {
+    double side = matrix_side(options);
     bench_line matmul = {"ceilings", "spool", .runs = 10, .prepare = prepare_matmul, .step = step_matmul};
+    bench_line copy = {"ceilings", "spool", "1 GiB", 10, .prepare = prepare_copy, .step = step_copy};
     snprintf(matmul.shape, sizeof matmul.shape, "%d^3", matrix_side(options));
-    measure(&matmul, options);
-    measure(&(bench_line){"ceilings", "spool", "1 GiB", 10, .prepare = prepare_copy, .step = step_copy}, options);
+    double flops = 2 * side * side * side / measure(&matmul, options);
+    return (ceilings){flops, 0x1p31 / measure(&copy, options)};  // read and written
 }
+
+void bench_ceilings(const bench_options *options) { measure_ceilings(options); }
