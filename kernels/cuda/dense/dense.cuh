@@ -45,7 +45,7 @@ struct Problem {
     void *log_sums, *shifts;
     int parts = 1;            // of the keys, each with a blockIdx.y and results of its own; see split.cu
     const void *dlse;         // null, or like them: the gradient of the natural log-sum-exp, which is taken from delta
-    const spk_range *ranges;  // or null. Only the general kernels take them.
+    const spk_range *ranges;  // or null
     int64_t range_stride;     // from one query to the next: 1, or 0 if all of a batch have the same
 
     __device__ const spk_range *range_of(int64_t batch, int64_t query) const {

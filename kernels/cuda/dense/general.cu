@@ -169,13 +169,7 @@ template <bool Ranged>
 __device__ __forceinline__ uint64_t unseen_keys(const Problem &p, int64_t batch, int64_t first_query,
                                                 int64_t first_key) {
     if (!Ranged || !p.ranges) return 0;
-    auto before = [&](int64_t key) {
-        return key - first_key >= kTile ? kWholeTile : (uint64_t(1) << max(key - first_key, int64_t(0))) - 1;
-    };
-    uint64_t seen = 0;
-    for (int64_t query = first_query + threadIdx.x % 32; query < min(first_query + kTile, p.queries); query += 32)
-        seen |= before(p.range_of(batch, query)->end) & ~before(p.range_of(batch, query)->start);
-    return ~warp_reduce(seen, [](uint64_t a, uint64_t b) { return a | b; });
+    return keys_outside(p.range_of(batch, first_query), p.range_stride, min(p.queries - first_query, int64_t(kTile)), int(first_key));
 }
 
 // ---- The passes ----

@@ -105,8 +105,9 @@ struct Schedule {
 
 // A job of the kernels that own queries. Queries that see no key still take one step, in which all is hidden.
 struct QueryJob {
-    int batch, head, first_query, key_end;
+    int batch, head, first_query, first_key = 0, key_end;
 
+    QueryJob() = default;
     __device__ QueryJob(const Problem &p, const Schedule &schedule, unsigned n, int queries)
         : batch(schedule.batch(n)),
           head(schedule.head(n)),

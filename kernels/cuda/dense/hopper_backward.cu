@@ -7,7 +7,7 @@
 // Blocks add to those sums in no fixed order, so the last bits of dQ can differ between runs. Where that
 // must not be, and for the widest heads, which need its registers, warpgroup 1 is left out and dQ gets a walk of its
 // own.
-#include "kernels/cuda/dense/hopper.cuh"
+#include "kernels/cuda/dense/hopper_ranges.cuh"
 #include "kernels/cuda/dense/query_sums.cuh"
 
 namespace dense {
@@ -15,9 +15,10 @@ namespace {
 
 constexpr int kKeys = 2 * kGroupRows, kStep = RowTerms::kRows;
 
-template <int KeyWidth, int ValueWidth, bool AddsDq>
+template <int KeyWidth, int ValueWidth, bool AddsDq, bool Ranged>
 struct Shared {
-    static constexpr bool kAddsDq = AddsDq;
+    using Schedule = ScheduleFor<Ranged>;
+    static constexpr bool kAddsDq = AddsDq, kRanged = Ranged;
     static constexpr int kKeyWidth = KeyWidth, kValueWidth = ValueWidth, kPanels = KeyWidth / kPanel;
     static constexpr int kGroups = AddsDq ? 4 : 3;
     static constexpr int kKeyBuffers = KeyWidth == 64 ? 2 : 1, kQueryBuffers = KeyWidth == 64 ? 4 : 3;
@@ -32,6 +33,8 @@ struct Shared {
     Ring<kKeyBuffers> key_ring;
     Ring<kQueryBuffers> query_ring;
     Ring<kScoreBuffers> score_ring;
+    JobSlots<kKeyBuffers> slots;
+    QueryTileRanges ranges[Ranged ? kQueryBuffers : 1];
 };
 
 struct Buffers : Maps, QuerySums {};
@@ -56,36 +59,94 @@ struct Walk {
     }
 };
 
+struct RangedWalk {
+    int batch, kv_head, first_key, head, query;
+    spk_range queries;
+
+    __device__ RangedWalk(const Problem &p, const RangedJob &job)
+        : batch(job.batch), kv_head(job.head), first_key(job.first), head(kv_head * int(p.group)), query(job.walk.start), queries(job.walk) {}
+    __device__ bool advance(const Problem &p) {
+        if ((query += kStep) < queries.end) return true;
+        query = queries.start;
+        return ++head < (kv_head + 1) * int(p.group);
+    }
+};
+
+// For the warps that compute. Under ranges both wait for the n-th job's keys.
+template <typename S>
+__device__ __forceinline__ bool has_job(S &shared, const typename S::Schedule &schedule, unsigned n) {
+    if constexpr (S::kRanged) return shared.slots.await(shared.key_ring, n).exists();
+    else return schedule.has(n);
+}
+template <typename S>
+__device__ __forceinline__ auto begin_job(S &shared, const Problem &p, const typename S::Schedule &schedule, unsigned n) {
+    if constexpr (S::kRanged) return RangedWalk(p, shared.slots.await(shared.key_ring, n));
+    else return Walk(p, schedule, n);
+}
+
+// Returns the barrier for `more_bytes` further ones.
+template <typename S, typename W>
+__device__ __forceinline__ uint64_t &load_queries(S &shared, const Problem &p, const Buffers &buffers, const W &job, unsigned turn, int more_bytes) {
+    unsigned now = turn % S::kQueryBuffers;
+    uint64_t &landed = shared.query_ring.begin_load(turn, sizeof shared.q[0] + sizeof shared.dout[0] + sizeof(RowTerms) + more_bytes);
+    shared.q[now].load(buffers.q, landed, job.batch, job.head, job.query);
+    shared.dout[now].load(buffers.dout, landed, job.batch, job.head, job.query);
+    const RowTerms *terms = buffers.terms + query_tile_index(p, job.batch, job.head, job.query);
+    bulk_load(&shared.terms[now], terms, sizeof(RowTerms), landed);
+    return landed;
+}
+
+template <typename S, typename W>
+__device__ __forceinline__ void load_keys(S &shared, const Buffers &buffers, const W &job, unsigned n, uint64_t &landed) {
+    shared.k[n % S::kKeyBuffers].load(buffers.k, landed, job.batch, job.kv_head, job.first_key);
+    shared.v[n % S::kKeyBuffers].load(buffers.v, landed, job.batch, job.kv_head, job.first_key);
+}
+
 template <typename S>
 __device__ __forceinline__ void load_tiles(S &shared, const Problem &p, const Buffers &buffers,
                                            const Schedule &schedule) {
     for (unsigned n = 0, turn = 0; schedule.has(n); n++) {
         Walk job(p, schedule, n);
-        uint64_t &keys_landed = shared.key_ring.begin_load(n, sizeof shared.k[0] + sizeof shared.v[0]);
-        shared.k[n % S::kKeyBuffers].load(buffers.k, keys_landed, job.batch, job.kv_head, job.first_key);
-        shared.v[n % S::kKeyBuffers].load(buffers.v, keys_landed, job.batch, job.kv_head, job.first_key);
+        load_keys(shared, buffers, job, n, shared.key_ring.begin_load(n, sizeof shared.k[0] + sizeof shared.v[0]));
+        do load_queries(shared, p, buffers, job, turn++, 0);
+        while (job.advance(p));
+    }
+}
+
+// The same under ranges, for a warp.
+template <typename S>
+__device__ __forceinline__ void load_tiles(S &shared, const Problem &p, const Buffers &buffers,
+                                           const RangedSchedule &schedule) {
+    KeyLoader loader(shared.slots.landed);
+    for (unsigned n = 0, turn = 0, taken = blockIdx.x;; n++, taken = schedule.take()) {
+        RangedJob next = schedule.job<true>(p, taken, kStep);
+        uint32_t unseen = next.exists() ? KeyLoader::unseen<kKeys / 32>(schedule, next.batch, next.first) : 0;
+        shared.slots.put(shared.key_ring, n, next);
+        if (!next.exists()) return;
+        RangedWalk job(p, next);
+        auto start = [&](uint64_t &landed) { load_keys(shared, buffers, job, n, landed); };
+        loader.load(shared.key_ring, n, unseen, start, shared.k[n % S::kKeyBuffers], shared.v[n % S::kKeyBuffers]);
         do {
-            unsigned now = turn % S::kQueryBuffers;
-            uint64_t &landed =
-                shared.query_ring.begin_load(turn++, sizeof shared.q[0] + sizeof shared.dout[0] + sizeof(RowTerms));
-            shared.q[now].load(buffers.q, landed, job.batch, job.head, job.query);
-            shared.dout[now].load(buffers.dout, landed, job.batch, job.head, job.query);
-            const RowTerms *terms = buffers.terms + query_tile_index(p, job.batch, job.head, job.query);
-            bulk_load(&shared.terms[now], terms, sizeof(RowTerms), landed);
+            if (threadIdx.x == 0) {
+                uint64_t &landed = load_queries(shared, p, buffers, job, turn, sizeof(QueryTileRanges));
+                bulk_load(&shared.ranges[turn % S::kQueryBuffers], &schedule.with_query(job.batch, job.query), sizeof(QueryTileRanges), landed);
+            }
+            __syncwarp();
+            turn++;
         } while (job.advance(p));
     }
 }
 
 template <typename S>
-__device__ __forceinline__ void sum_key_gradients(S &shared, const Problem &p, const Schedule &schedule, int warp) {
+__device__ __forceinline__ void sum_key_gradients(S &shared, const Problem &p, const typename S::Schedule &schedule, int warp) {
     // Narrow heads have the registers for S and dP at once. Wide heads start dP only when P has been rounded.
     // K and V stay in shared memory: ptxas 13.0 overwrites the registers of a wgmma operand that outlives a turn.
     constexpr bool kBothAtOnce = S::kKeyWidth == 64;
     const int lane = threadIdx.x % 32, group_row = warp / kGroupWarps * kGroupRows;
     const int matrix_row = 16 * warp + lane % 16, matrix_column = lane / 16 * 8;  // for stmatrix
     const float factor = float(p.scale * kLog2E);
-    for (unsigned n = 0, turn = 0; schedule.has(n); n++) {
-        Walk job(p, schedule, n);
+    for (unsigned n = 0, turn = 0; has_job(shared, schedule, n); n++) {
+        auto job = begin_job(shared, p, schedule, n);
         auto &k = shared.k[n % S::kKeyBuffers];
         auto &v = shared.v[n % S::kKeyBuffers];
         Sums<S::kKeyWidth> dk = {};
@@ -100,7 +161,8 @@ __device__ __forceinline__ void sum_key_gradients(S &shared, const Problem &p, c
             start_dot_rows(s, k, group_row, shared.q[now]);
             if constexpr (kBothAtOnce) start_dot_rows(ds, v, group_row, shared.dout[now]);
             await_product<kBothAtOnce>(s);
-            hide_unseen<true>(s, p, job.batch, job.head, job.query, job.first_key + 16 * warp);
+            if (S::kRanged) hide_outside(s, p, shared.ranges[now], job.batch, job.head, job.query, job.first_key + 16 * warp);
+            else hide_unseen<true>(s, p, job.batch, job.head, job.query, job.first_key + 16 * warp);
             for_elements(s, [&](int i, int e) {
                 s[i][e] = exp2_approx(fmaf(s[i][e], factor, -terms.log_sum[lane_column(i) + e % 2]));
             });
@@ -149,9 +211,9 @@ __device__ __forceinline__ void add_through(WarpSums &buffer, WarpSums &total, c
 
 template <typename S>
 __device__ __forceinline__ void sum_query_gradients(S &shared, const Problem &p, const Buffers &buffers,
-                                                    const Schedule &schedule, int warp) {
-    for (unsigned n = 0, turn = 0; schedule.has(n); n++) {
-        Walk job(p, schedule, n);
+                                                    const typename S::Schedule &schedule, int warp) {
+    for (unsigned n = 0, turn = 0; has_job(shared, schedule, n); n++) {
+        auto job = begin_job(shared, p, schedule, n);
         const auto &k = shared.k[n % S::kKeyBuffers];
         shared.key_ring.await_data(n);
         do {
@@ -182,20 +244,21 @@ template <typename S>
 __global__ __launch_bounds__(S::kGroups *kGroupThreads,
                              1) void backward_kernel(const __grid_constant__ Problem p,
                                                      const __grid_constant__ Buffers buffers,
-                                                     const __grid_constant__ Schedule schedule) {
+                                                     const __grid_constant__ typename S::Schedule schedule) {
     if (kHopperCode) {
         S &shared = swizzle_aligned_shared<S>();
         if (threadIdx.x == 0) {
             shared.key_ring.init(1, (S::kGroups - 1) * kGroupWarps);
             shared.query_ring.init(1, 2 * kGroupWarps);
             shared.score_ring.init(2 * kGroupWarps, kGroupWarps);
+            if (S::kRanged) shared.slots.init();
             fence_async_readers();
         }
         __syncthreads();
         int warp = warp_index(), first_owner = (S::kGroups - 2) * kGroupWarps;
         if (warp < kGroupWarps) {
             shrink_registers<24>();
-            if (threadIdx.x == 0) load_tiles(shared, p, buffers, schedule);
+            if (S::kRanged ? warp == 0 : threadIdx.x == 0) load_tiles(shared, p, buffers, schedule);
         } else if (warp >= first_owner) {
             grow_registers<S::kAddsDq ? 208 : 240>();
             sum_key_gradients(shared, p, schedule, warp - first_owner);
@@ -208,9 +271,9 @@ __global__ __launch_bounds__(S::kGroups *kGroupThreads,
 
 template <typename S>
 bool launch_backward(Problem &p) {
-    Schedule schedule(p, p.kv_heads, ceil_div(p.keys, kKeys));
+    typename S::Schedule schedule(p, p.kv_heads, ceil_div(p.keys, kKeys));
     Buffers buffers;
-    if (!buffers.prepare(p, S::kAddsDq ? S::kPanels : 0) || !buffers.make(p, kStep, kKeys) || !pack_mask(p, true) ||
+    if (!prepare(schedule, p) || !buffers.prepare(p, S::kAddsDq ? S::kPanels : 0) || !buffers.make(p, kStep, kKeys) || !pack_mask(p, true) ||
         !launch(backward_kernel<S>, schedule.blocks(), S::kGroups * kGroupThreads, sizeof(S), p, buffers, schedule))
         return false;
     return S::kAddsDq ? buffers.write_gradient(p, true) : hopper_query_gradient(p, buffers.terms);
@@ -222,8 +285,12 @@ bool hopper_accepts_backward(const Problem &p) { return hopper_accepts(p) && can
 
 void hopper_backward(Problem p, bool deterministic) {
     with_hopper_widths(p, [&](auto key_width, auto value_width) {
-        if (deterministic) return launch_backward<Shared<key_width, value_width, false>>(p);
-        return launch_backward<Shared<key_width, value_width, key_width <= 128>>(p);
+        constexpr int kKeyWidth = key_width, kValueWidth = value_width;
+        auto launch_if = [&](auto ranged) {
+            if (deterministic) return launch_backward<Shared<kKeyWidth, kValueWidth, false, ranged>>(p);
+            return launch_backward<Shared<kKeyWidth, kValueWidth, kKeyWidth <= 128, ranged>>(p);
+        };
+        return p.ranges ? launch_if(std::true_type()) : launch_if(std::false_type());
     });
 }
 

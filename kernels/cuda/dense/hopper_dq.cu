@@ -1,42 +1,45 @@
 // dQ on Hopper in a walk of its own, for backward passes that cannot add to it as they go.
 //
 // As in the forward pass, one thread feeds tiles to the copy engine, and two warpgroups own 64 queries each.
-#include "kernels/cuda/dense/hopper.cuh"
+#include "kernels/cuda/dense/hopper_ranges.cuh"
 
 namespace dense {
 namespace {
 
 constexpr int kQueries = 2 * kGroupRows;
 
-template <int KeyWidth, int ValueWidth>
+template <int KeyWidth, int ValueWidth, bool Ranged>
 struct Shared {
+    using Schedule = ScheduleFor<Ranged>;
+    static constexpr bool kRanged = Ranged;
     static constexpr int kKeyWidth = KeyWidth, kStep = KeyWidth <= 128 ? 128 : 64;
     static constexpr int kQueryBuffers = KeyWidth <= 64 ? 2 : 1;
     Tile<kQueries, KeyWidth> q[kQueryBuffers];
     Tile<kQueries, ValueWidth> dout[kQueryBuffers];
     KeySteps<kStep, KeyWidth, ValueWidth, KeyWidth == 128 ? 2 : 3> keys;
     Ring<kQueryBuffers> query_ring;
+    JobSlots<kQueryBuffers> slots;
 };
 
 template <typename S>
-__device__ __forceinline__ void load_tiles(S &shared, const Problem &p, const Maps &maps, const Schedule &schedule) {
-    for (unsigned n = 0, turn = 0; schedule.has(n); n++) {
-        QueryJob job(p, schedule, n, kQueries);
+__device__ __forceinline__ void load_tiles(S &shared, const Problem &p, const Maps &maps, const typename S::Schedule &schedule) {
+    load_query_jobs<true, kQueries>(shared.keys, shared.slots, shared.query_ring, p, maps, schedule, [&](unsigned n, int batch, int head, int first) {
         uint64_t &landed = shared.query_ring.begin_load(n, sizeof shared.q[0] + sizeof shared.dout[0]);
-        shared.q[n % S::kQueryBuffers].load(maps.q, landed, job.batch, job.head, job.first_query);
-        shared.dout[n % S::kQueryBuffers].load(maps.dout, landed, job.batch, job.head, job.first_query);
-        shared.keys.load(p, maps, job, turn);
-    }
+        shared.q[n % S::kQueryBuffers].load(maps.q, landed, batch, head, first);
+        shared.dout[n % S::kQueryBuffers].load(maps.dout, landed, batch, head, first);
+    });
 }
 
 template <typename S>
-__device__ __forceinline__ void sum_query_gradients(S &shared, const Problem &p, const Schedule &schedule,
+__device__ __forceinline__ void sum_query_gradients(S &shared, const Problem &p, const typename S::Schedule &schedule,
                                                     const RowTerms *all_terms, int warp) {
     const int group_row = warp / kGroupWarps * kGroupRows;
     const float factor = float(p.scale * kLog2E);
     auto &keys = shared.keys;
-    for (unsigned n = 0, turn = 0; schedule.has(n); n++) {
-        QueryJob job(p, schedule, n, kQueries);
+    QueryJobs<S::kRanged, kQueries> jobs;
+    const QueryJob &job = jobs.job;
+    for (unsigned n = 0, turn = 0; jobs.has(n, schedule, shared.slots, shared.query_ring); n++) {
+        jobs.begin(n, p, schedule, shared.slots, shared.query_ring, warp);
         int first_query = job.first_query + 16 * warp;
         float log_sum[2], delta[2];
 #pragma unroll
@@ -48,7 +51,7 @@ __device__ __forceinline__ void sum_query_gradients(S &shared, const Problem &p,
         }
         Sums<S::kKeyWidth> dq = {};
         shared.query_ring.await_data(n);
-        for (int key = 0; key < job.key_end; key += S::kStep, turn++) {
+        for (int key = job.first_key; key < job.key_end; key += S::kStep, turn++) {
             Sums<S::kStep> s, ds;
             Operand<S::kStep> rounded_ds;
             keys.k_ring.await_data(turn);
@@ -56,7 +59,7 @@ __device__ __forceinline__ void sum_query_gradients(S &shared, const Problem &p,
             start_dot_rows(s, shared.q[n % S::kQueryBuffers], group_row, keys.k(turn));
             start_dot_rows(ds, shared.dout[n % S::kQueryBuffers], group_row, keys.v(turn));
             await_product<1>(s);
-            hide_unseen<false>(s, p, job.batch, job.head, first_query, key);
+            jobs.hide(s, p, warp, key);
             for_elements(s, [&](int i, int e) { s[i][e] = exp2_approx(fmaf(s[i][e], factor, -log_sum[e / 2])); });
             await_product<0>(ds);
             keys.v_ring.release(turn);
@@ -76,37 +79,42 @@ __device__ __forceinline__ void sum_query_gradients(S &shared, const Problem &p,
 template <typename S>
 __global__ __launch_bounds__(3 * kGroupThreads, 1) void query_gradient_kernel(const __grid_constant__ Problem p,
                                                                               const __grid_constant__ Maps maps,
-                                                                              const __grid_constant__ Schedule schedule,
+                                                                              const __grid_constant__ typename S::Schedule schedule,
                                                                               const RowTerms *all_terms) {
     if (kHopperCode) {
         S &shared = swizzle_aligned_shared<S>();
         if (threadIdx.x == 0) {
             shared.query_ring.init(1, 2 * kGroupWarps);
             shared.keys.init(2 * kGroupWarps);
+            if (S::kRanged) shared.slots.init();
             fence_async_readers();
         }
         __syncthreads();
         int warp = warp_index();
         if (warp < kGroupWarps) {
-            shrink_registers<24>();
-            if (threadIdx.x == 0) load_tiles(shared, p, maps, schedule);
+            shrink_registers<S::kRanged ? 40 : 24>();
+            if (S::kRanged ? warp == 0 : threadIdx.x == 0) load_tiles(shared, p, maps, schedule);
         } else {
-            grow_registers<240>();
+            grow_registers<S::kRanged ? 232 : 240>();
             sum_query_gradients(shared, p, schedule, all_terms, warp - kGroupWarps);
         }
     }
+}
+
+template <typename S>
+bool launch_query_gradient(Problem &p, const RowTerms *terms) {
+    Maps maps;
+    typename S::Schedule schedule(p, p.heads, ceil_div(p.queries, kQueries));
+    return prepare(schedule, p) && maps.make(p, kQueries, S::kStep) && pack_mask(p, false) &&
+           launch(query_gradient_kernel<S>, schedule.blocks(), 3 * kGroupThreads, sizeof(S), p, maps, schedule, terms);
 }
 
 }  // namespace
 
 bool hopper_query_gradient(Problem p, const RowTerms *terms) {
     return with_hopper_widths(p, [&](auto key_width, auto value_width) {
-        using S = Shared<key_width, value_width>;
-        Maps maps;
-        Schedule schedule(p, p.heads, ceil_div(p.queries, kQueries));
-        return maps.make(p, kQueries, S::kStep) && pack_mask(p, false) &&
-               launch(query_gradient_kernel<S>, schedule.blocks(), 3 * kGroupThreads, sizeof(S), p, maps, schedule,
-                      terms);
+        return p.ranges ? launch_query_gradient<Shared<key_width, value_width, true>>(p, terms)
+                        : launch_query_gradient<Shared<key_width, value_width, false>>(p, terms);
     });
 }
 

@@ -3,38 +3,41 @@
 // One thread feeds tiles to the copy engine. Each of the other warpgroups owns 64 queries. It starts Q K^T for one step
 // of keys together with P V for the step before, and computes the softmax while they run. The warpgroups take turns to
 // start their products, so that one's exponentials also hide behind the others' products.
-#include "kernels/cuda/dense/hopper.cuh"
+#include "kernels/cuda/dense/hopper_ranges.cuh"
 
 namespace dense {
 namespace {
 
 constexpr int kStep = 128;  // keys
 
-template <int KeyWidth, int ValueWidth, int Groups>
+template <int KeyWidth, int ValueWidth, int Groups, bool Ranged = false>
 struct Shared {
+    using Schedule = ScheduleFor<Ranged>;
+    static constexpr bool kRanged = Ranged;
     static constexpr int kValueWidth = ValueWidth, kGroups = Groups, kQueries = Groups * kGroupRows;
     static constexpr int kQueryBuffers = KeyWidth <= 128 ? 2 : 1;
     Tile<kQueries, KeyWidth> q[kQueryBuffers];
     KeySteps<kStep, KeyWidth, ValueWidth, KeyWidth <= 64 ? 4 : 2> keys;
     Ring<kQueryBuffers> q_ring;
+    JobSlots<kQueryBuffers> slots;
 };
 
 template <typename S>
-__device__ __forceinline__ void load_tiles(S &shared, const Problem &p, const Maps &maps, const Schedule &schedule) {
-    for (unsigned n = 0, turn = 0; schedule.has(n); n++) {
-        QueryJob job(p, schedule, n, S::kQueries);
+__device__ __forceinline__ void load_tiles(S &shared, const Problem &p, const Maps &maps, const typename S::Schedule &schedule) {
+    load_query_jobs<false, S::kQueries>(shared.keys, shared.slots, shared.q_ring, p, maps, schedule, [&](unsigned n, int batch, int head, int first) {
         auto &q = shared.q[n % S::kQueryBuffers];
-        q.load(maps.q, shared.q_ring.begin_load(n, sizeof q), job.batch, job.head, job.first_query);
-        shared.keys.load(p, maps, job, turn);
-    }
+        q.load(maps.q, shared.q_ring.begin_load(n, sizeof q), batch, head, first);
+    });
 }
 
 template <typename S>
-__device__ __forceinline__ void attend(S &shared, const Problem &p, const Schedule &schedule, int warp) {
+__device__ __forceinline__ void attend(S &shared, const Problem &p, const typename S::Schedule &schedule, int warp) {
     const int group = warp / kGroupWarps;
     const float factor = float(p.scale * kLog2E);
     unsigned n = 0, turn = 0;  // jobs and steps so far
-    QueryJob job(p, schedule, n, S::kQueries);
+    QueryJobs<S::kRanged, S::kQueries> jobs;
+    const QueryJob &job = jobs.job;
+    jobs.begin(n, p, schedule, shared.slots, shared.q_ring, warp);
     OnlineSoftmax softmax;
     Sums<S::kValueWidth> out = {};
     Sums<kStep> s;
@@ -50,7 +53,7 @@ __device__ __forceinline__ void attend(S &shared, const Problem &p, const Schedu
     auto scores_to_weights = [&](int key) {
         shared.keys.k_ring.release(turn);
         if (key + kStep >= job.key_end) shared.q_ring.release(n);
-        hide_unseen<false>(s, p, job.batch, job.head, job.first_query + 16 * warp, key);
+        jobs.hide(s, p, warp, key);
         softmax.step(s, factor);
         // Waiting here, in a loop, also keeps the assembler from moving the next wgmma_wait ahead of the softmax.
         pin(s);
@@ -74,21 +77,21 @@ __device__ __forceinline__ void attend(S &shared, const Problem &p, const Schedu
     start_scores();
     let_next_go();
     await_product<0>(s);
-    scores_to_weights(0);
+    scores_to_weights(job.first_key);
     round_to_operand(weights, s);
     while (true) {
-        for (int key = kStep; key < job.key_end; key += kStep) {
+        for (int key = job.first_key + kStep; key < job.key_end; key += kStep) {
             step(key);
             scale_rows(out, softmax.shrink);
         }
-        if (!schedule.has(++n)) break;
-        // The next job's first step completes this job.
         QueryJob done = job;
+        if (!jobs.has(++n, schedule, shared.slots, shared.q_ring)) break;
+        // The next job's first step completes this job.
         [[maybe_unused]] OnlineSoftmax done_softmax = softmax;  // nvcc 12.0 misses its use
-        job = QueryJob(p, schedule, n, S::kQueries);
+        jobs.begin(n, p, schedule, shared.slots, shared.q_ring, warp);
         softmax = OnlineSoftmax();
         shared.q_ring.await_data(n);
-        step(0);
+        step(job.first_key);
         done_softmax.write(out, p, done.batch, done.head, done.first_query + 16 * warp);
         for_elements(out, [&](int i, int e) { out[i][e] = 0; });
         __syncwarp();
@@ -103,19 +106,20 @@ template <typename S>
 __global__ __launch_bounds__((1 + S::kGroups) * kGroupThreads,
                              1) void forward_kernel(const __grid_constant__ Problem p,
                                                     const __grid_constant__ Maps maps,
-                                                    const __grid_constant__ Schedule schedule) {
+                                                    const __grid_constant__ typename S::Schedule schedule) {
     if (kHopperCode) {
         S &shared = swizzle_aligned_shared<S>();
         if (threadIdx.x == 0) {
             shared.q_ring.init(1, S::kGroups * kGroupWarps);
             shared.keys.init(S::kGroups * kGroupWarps);
+            if (S::kRanged) shared.slots.init();
             fence_async_readers();
         }
         __syncthreads();
         int warp = warp_index();
         if (warp < kGroupWarps) {
             shrink_registers<S::kGroups == 2 ? 40 : 32>();
-            if (threadIdx.x == 0) load_tiles(shared, p, maps, schedule);
+            if (S::kRanged ? warp == 0 : threadIdx.x == 0) load_tiles(shared, p, maps, schedule);
         } else {
             grow_registers<S::kGroups == 2 ? 232 : 160>();
             attend(shared, p, schedule, warp - kGroupWarps);
@@ -126,8 +130,8 @@ __global__ __launch_bounds__((1 + S::kGroups) * kGroupThreads,
 template <typename S>
 bool launch_forward(const Problem &p) {
     Maps maps;
-    Schedule schedule(p, p.heads, ceil_div(p.queries, S::kQueries));
-    return maps.make(p, S::kQueries, kStep) &&
+    typename S::Schedule schedule(p, p.heads, ceil_div(p.queries, S::kQueries));
+    return prepare(schedule, p) && maps.make(p, S::kQueries, kStep) &&
            launch(forward_kernel<S>, schedule.blocks(), (1 + S::kGroups) * kGroupThreads, sizeof(S), p, maps, schedule);
 }
 
@@ -148,6 +152,7 @@ void hopper_forward(Problem p) {
     // little of it is past the last query or the diagonal.
     bool tall = p.reach >= p.keys && 8 * round_up(p.queries, 3 * kGroupRows) <= 9 * round_up(p.queries, 2 * kGroupRows);
     with_hopper_widths(p, [&](auto key_width, auto value_width) {
+        if (p.ranges) return launch_forward<Shared<key_width, value_width, 2, true>>(p);
         constexpr int kTallGroups = key_width == 64 ? 3 : 2;
         return tall ? launch_forward<Shared<key_width, value_width, kTallGroups>>(p)
                     : launch_forward<Shared<key_width, value_width, 2>>(p);

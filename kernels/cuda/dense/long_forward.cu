@@ -65,7 +65,7 @@ __global__ __launch_bounds__(kThreads, 2) void forward_kernel(const __grid_const
 
 bool long_accepts(const Problem &p) {
     int64_t widest = spi_max(p.key_width, p.value_width);
-    return mma_accepts(p) && widest > 32 && widest <= 128 && p.queries > 96 && p.keys > 96 &&
+    return mma_accepts(p) && !p.ranges && widest > 32 && widest <= 128 && p.queries > 96 && p.keys > 96 &&
            p.mask_kind != Mask::kAdd && float(p.scale) > 0;
 }
 

@@ -5,14 +5,17 @@
 // this one. Scores never leave the registers. No two warps add to the same result, so results repeat bit for bit.
 #include "kernels/cuda/dense/mma.cuh"
 
+#include "kernels/cuda/dense/range_tiles.cuh"
+
 namespace dense {
 namespace {
 
 constexpr int kMostWarps = 8;
 
 // One instance of the kernels. Narrower heads are padded with zeros.
-template <int KeyWidth, int ValueWidth>
+template <int KeyWidth, int ValueWidth, bool Ranged>
 struct Shape {
+    static constexpr bool kRanged = Ranged;
     static constexpr int kKeyWidth = KeyWidth, kValueWidth = ValueWidth;
     // Rows in a step. Wide heads lack the registers for more, and the narrowest come with short sequences.
     static constexpr int kForwardStep = KeyWidth <= 32 ? 32 : 64, kBackwardStep = KeyWidth == 64 ? 64 : 32;
@@ -33,18 +36,45 @@ struct Shape {
     };
 };
 
-template <typename Step>
-__device__ __forceinline__ void copy_keys(Step &step, const Problem &p, int batch, int kv_head, int first) {
-    constexpr int kRows = sizeof step.k / sizeof step.k[0];
-    copy_rows(blockDim.x, step.k, kRows, p.k, batch, kv_head, first, p.keys, p.key_width);
-    copy_rows(blockDim.x, step.v, kRows, p.v, batch, kv_head, first, p.keys, p.value_width);
-}
+// The keys that a block of queries walks over in whole steps, and those that its warp needs.
+template <bool Ranged, int Step>
+struct KeyWalk {
+    spk_range keys, of_warp, overlap;
+    LaneRanges ranges;
+
+    __device__ KeyWalk(const Problem &p, const Place &at) {
+        int warp_queries = min(int(p.queries) - at.warp_first, 16);
+        if constexpr (Ranged) {
+            keys = hull_of(p.range_of(at.batch, at.first), p.range_stride, queries(p, at));
+            keys.start = min(keys.start, keys.end) / Step * Step;
+            overlap = overlap_of(p.range_of(at.batch, at.first), p.range_stride, queries(p, at));
+            of_warp = {};
+            if (warp_queries > 0) of_warp = hull_of(p.range_of(at.batch, at.warp_first), p.range_stride, warp_queries);
+            ranges = LaneRanges(p, at.batch, at.warp_first);
+        } else {
+            keys = {0, int(p.keys_seen(at.first + at.count))};
+            of_warp = {0, at.warp_first < p.queries ? int(p.keys_seen(at.warp_first + 16)) : 0};
+        }
+    }
+    __device__ static int queries(const Problem &p, const Place &at) { return min(int(p.queries) - at.first, at.count); }
+    __device__ bool warp_skips(int key) const { return key >= of_warp.end || (Ranged && key + Step <= of_warp.start); }
+
+    // Keys that none of the block's queries sees may hold NaN, and are read as zeros.
+    template <typename To>
+    __device__ __forceinline__ void copy(To &step, const Problem &p, const Place &at, int kv_head, int first) const {
+        uint64_t unseen = 0;
+        if (Ranged && !covers(overlap, first, Step))
+            unseen = keys_outside(p.range_of(at.batch, at.first), p.range_stride, queries(p, at), first);
+        copy_rows(blockDim.x, step.k, Step, p.k, at.batch, kv_head, first, p.keys, p.key_width, unseen);
+        copy_rows(blockDim.x, step.v, Step, p.v, at.batch, kv_head, first, p.keys, p.value_width, unseen);
+    }
+};
 
 enum class Pass { kForward, kQueryGradient, kKeyGradient };
 
 // Turns a warp's dot products into S. The backward passes get it less the row's shift.
-template <Pass ThePass, int N>
-__device__ __forceinline__ void to_scores(float (&s)[N][4], const Problem &p, int batch, int head, int first_query,
+template <Pass ThePass, bool Ranged, int N, typename Ranges>
+__device__ __forceinline__ void to_scores(float (&s)[N][4], const Problem &p, const Ranges &ranges, int batch, int head, int first_query,
                                           int first_key) {
     constexpr bool kByKey = ThePass == Pass::kKeyGradient;
     // Places past the end read the last one that exists.
@@ -64,6 +94,7 @@ __device__ __forceinline__ void to_scores(float (&s)[N][4], const Problem &p, in
             if (kByKey && first_query + lane_column(n) + e % 2 >= p.queries) s[n][e] = -INFINITY;
         });
     }
+    if (Ranged) return hide_outside(s, p, ranges, batch, head, first_query, first_key);
     hide_unseen<kByKey>(s, p, batch, head, first_query, first_key);
 }
 
@@ -74,23 +105,23 @@ __global__ __launch_bounds__(32 * kMostWarps,
     Place at(p.heads, p.queries, true, blockDim.x / 32, 16);
     auto *steps = dynamic_shared<typename S::template KeyStep<kStep>>();
     auto *q = reinterpret_cast<typename S::KeyRow *>(steps + 2);
-    KeyPart part(p, at.batch, int(p.keys_seen(at.first + at.count)), kStep);
-    int kv_head = at.head / int(p.group), key_end = part.end;
-    int warp_key_end = at.warp_first < p.queries ? int(p.keys_seen(at.warp_first + 16)) : 0;
-    if (key_end > part.first) {
+    KeyWalk<S::kRanged, kStep> walk(p, at);
+    KeyPart part(p, at.batch, walk.keys.end - walk.keys.start, kStep);
+    int kv_head = at.head / int(p.group), first_key = walk.keys.start + part.first, key_end = walk.keys.start + part.end;
+    if (key_end > first_key) {
         copy_rows(blockDim.x, q, at.count, p.q, at.batch, at.head, at.first, p.queries, p.key_width);
-        copy_keys(steps[0], p, at.batch, kv_head, part.first);
+        walk.copy(steps[0], p, at, kv_head, first_key);
     }
 
     Sums<S::kValueWidth> out[1] = {};
     OnlineSoftmax softmax;
-    for (int key = part.first, now = 0; key < key_end; key += kStep, now ^= 1) {
+    for (int key = first_key, now = 0; key < key_end; key += kStep, now ^= 1) {
         await_copies();
-        if (key + kStep < key_end) copy_keys(steps[now ^ 1], p, at.batch, kv_head, key + kStep);
-        if (key >= warp_key_end) continue;
+        if (key + kStep < key_end) walk.copy(steps[now ^ 1], p, at, kv_head, key + kStep);
+        if (walk.warp_skips(key)) continue;
         Sums<kStep> s[1];
         dot_rows(s, q + at.offset, steps[now].k);
-        to_scores<Pass::kForward>(s[0], p, at.batch, at.head, at.warp_first, key);
+        to_scores<Pass::kForward, S::kRanged>(s[0], p, walk.ranges, at.batch, at.head, at.warp_first, key);
         softmax.step(s[0], 1);
         scale_rows(out[0], softmax.shrink);
         add_weighted_rows(out, s, steps[now].v);
@@ -117,12 +148,12 @@ __global__ __launch_bounds__(32 * kMostWarps,
     auto *steps = dynamic_shared<typename S::template KeyStep<kStep>>();
     auto *q = reinterpret_cast<typename S::KeyRow *>(steps + 2);
     auto *dout = reinterpret_cast<typename S::ValueRow *>(q + at.count);
-    int kv_head = at.head / int(p.group), key_end = int(p.keys_seen(at.first + at.count));
-    int warp_key_end = at.warp_first < p.queries ? int(p.keys_seen(at.warp_first + 16)) : 0;
+    KeyWalk<S::kRanged, kStep> walk(p, at);
+    int kv_head = at.head / int(p.group), key_end = walk.keys.end;
     if (key_end > 0) {
         copy_rows(blockDim.x, q, at.count, p.q, at.batch, at.head, at.first, p.queries, p.key_width);
         copy_rows(blockDim.x, dout, at.count, p.dout, at.batch, at.head, at.first, p.queries, p.value_width);
-        copy_keys(steps[0], p, at.batch, kv_head, 0);
+        walk.copy(steps[0], p, at, kv_head, walk.keys.start);
     }
     float2 terms[2];
 #pragma unroll
@@ -134,13 +165,13 @@ __global__ __launch_bounds__(32 * kMostWarps,
     }
 
     Sums<S::kKeyWidth> dq[1] = {};
-    for (int key = 0, now = 0; key < key_end; key += kStep, now ^= 1) {
+    for (int key = walk.keys.start, now = 0; key < key_end; key += kStep, now ^= 1) {
         await_copies();
-        if (key + kStep < key_end) copy_keys(steps[now ^ 1], p, at.batch, kv_head, key + kStep);
-        if (key >= warp_key_end) continue;
+        if (key + kStep < key_end) walk.copy(steps[now ^ 1], p, at, kv_head, key + kStep);
+        if (walk.warp_skips(key)) continue;
         Sums<kStep> s[1], ds[1];
         dot_rows(s, q + at.offset, steps[now].k);
-        to_scores<Pass::kQueryGradient>(s[0], p, at.batch, at.head, at.warp_first, key);
+        to_scores<Pass::kQueryGradient, S::kRanged>(s[0], p, walk.ranges, at.batch, at.head, at.warp_first, key);
         dot_rows(ds, dout + at.offset, steps[now].v);
         for_elements(s[0], [&](int n, int e) {
             ds[0][n][e] = exp2_approx(s[0][n][e] - terms[e / 2].x) * (ds[0][n][e] - terms[e / 2].y);
@@ -165,7 +196,7 @@ __device__ __forceinline__ void copy_queries(Step &step, const Problem &p, const
 template <typename S>
 __global__ __launch_bounds__(32 * kMostWarps,
                              S::kBackwardBlocks) void key_gradient_kernel(const __grid_constant__ Problem p,
-                                                                          const RowTerms *all_terms) {
+                                                                          const RowTerms *all_terms, RangeTiles tiles) {
     constexpr int kStep = S::kBackwardStep;
     Place at(p.kv_heads, p.keys, false, blockDim.x / 32, 16);
     auto *steps = dynamic_shared<typename S::QueryStep>();
@@ -174,6 +205,11 @@ __global__ __launch_bounds__(32 * kMostWarps,
     int first_head = at.head * int(p.group), head_end = first_head + int(p.group);
     int first_query = int(p.first_query_seeing(at.first)) / kStep * kStep;
     int warp_first_query = at.warp_first < p.keys ? int(p.first_query_seeing(at.warp_first)) : INT32_MAX;
+    int64_t query_end = p.queries;
+    if constexpr (S::kRanged) {
+        spk_range queries = steps_over(tiles.queries_seeing(at.batch, at.first, min(at.first + at.count, int(p.keys)) - 1), kStep);
+        first_query = queries.start, query_end = queries.end;
+    }
     copy_rows(blockDim.x, k, at.count, p.k, at.batch, at.head, at.first, p.keys, p.key_width);
     copy_rows(blockDim.x, v, at.count, p.v, at.batch, at.head, at.first, p.keys, p.value_width);
     copy_queries(steps[0], p, all_terms, at.batch, first_head, first_query);
@@ -181,20 +217,23 @@ __global__ __launch_bounds__(32 * kMostWarps,
     Sums<S::kKeyWidth> dk[1] = {};
     Sums<S::kValueWidth> dv[1] = {};
     for (int head = first_head, now = 0; head < head_end; head++) {
-        for (int query = first_query; query < p.queries; query += kStep, now ^= 1) {
+        for (int query = first_query; query < query_end; query += kStep, now ^= 1) {
             await_copies();
-            bool last = query + kStep >= p.queries;
+            bool last = query + kStep >= query_end;
             if (head + last < head_end)
                 copy_queries(steps[now ^ 1], p, all_terms, at.batch, head + last, last ? first_query : query + kStep);
             if (query + kStep <= warp_first_query) continue;
+            const QueryTileRanges &ranges = tiles.with_query(at.batch, query);
+            if (S::kRanged && (ranges.hull.end <= at.warp_first || ranges.hull.start >= at.warp_first + 16)) continue;
             const RowTerms &terms = steps[now].terms;
             Sums<kStep> s[1], ds[1];
             dot_rows(s, k + at.offset, steps[now].q);
-            to_scores<Pass::kKeyGradient>(s[0], p, at.batch, head, query, at.warp_first);
+            to_scores<Pass::kKeyGradient, S::kRanged>(s[0], p, ranges, at.batch, head, query, at.warp_first);
             dot_rows(ds, v + at.offset, steps[now].dout);
             for_elements(s[0], [&](int n, int e) {
                 s[0][n][e] = exp2_approx(s[0][n][e] - terms.log_sum[lane_column(n) + e % 2]);
                 ds[0][n][e] = s[0][n][e] * (ds[0][n][e] - terms.delta[lane_column(n) + e % 2]);
+                if (S::kRanged && s[0][n][e] == 0) ds[0][n][e] = 0;  // a value that no query sees may hold NaN
             });
             add_weighted_rows(dv, s, steps[now].dout);
             add_weighted_rows(dk, ds, steps[now].q);
@@ -217,21 +256,25 @@ bool launch_by_rows(Kernel kernel, int64_t heads, int64_t rows, size_t step_byte
                   2 * step_bytes + 16 * warps * row_bytes, p, args...);
 }
 
+template <bool Ranged, typename F>
+void with_widths(const Problem &p, F call) {
+    int64_t widest = spi_max(p.key_width, p.value_width);
+    if (widest <= 32) return call(Shape<32, 32, Ranged>());
+    if (widest <= 64) return call(Shape<64, 64, Ranged>());
+    if (widest <= 96) return call(Shape<96, 96, Ranged>());
+    if (widest <= 128) return call(Shape<128, 128, Ranged>());
+    if (widest <= 160) return call(Shape<160, 128, Ranged>());
+    return call(Shape<192, 128, Ranged>());
+}
+
 template <typename F>
 void with_shape(const Problem &p, F call) {
-    int64_t widest = spi_max(p.key_width, p.value_width);
-    if (widest <= 32) return call(Shape<32, 32>());
-    if (widest <= 64) return call(Shape<64, 64>());
-    if (widest <= 96) return call(Shape<96, 96>());
-    if (widest <= 128) return call(Shape<128, 128>());
-    if (widest <= 160) return call(Shape<160, 128>());
-    return call(Shape<192, 128>());
+    p.ranges ? with_widths<true>(p, call) : with_widths<false>(p, call);
 }
 
 }  // namespace
 
 bool mma_accepts(const Problem &p) {
-    if (p.ranges) return false;
     int64_t longest = spi_max(p.queries, p.keys);
     bool counts_fit_int = longest < (1 << 29) && p.batches * p.heads <= INT32_MAX / 2 / ceil_div(longest, 16);
     int64_t stride = spi_max(spi_max(p.q.row_stride, p.k.row_stride), spi_max(p.v.row_stride, p.dout.row_stride));
@@ -251,15 +294,15 @@ void mma_forward(Problem p) {
 
 void mma_backward(Problem p) {
     auto *terms = scratch<RowTerms>(query_tile_index(p, p.batches, 0, 0));
-    if (!terms || !pack_mask(p, false)) return;
+    RangeTiles tiles = {};
+    if (!terms || (p.ranges && !tiles.make(p)) || !pack_mask(p, false)) return;
     with_shape(p, [&](auto shape) {
         using S = decltype(shape);
         size_t row_bytes = sizeof(typename S::KeyRow) + sizeof(typename S::ValueRow);
         if (launch_by_rows(query_gradient_kernel<S>, p.heads, p.queries, S::kBackwardStep * row_bytes, row_bytes, p,
                            terms) &&
             pack_mask(p, true))
-            launch_by_rows(key_gradient_kernel<S>, p.kv_heads, p.keys, sizeof(typename S::QueryStep), row_bytes, p,
-                           terms);
+            launch_by_rows(key_gradient_kernel<S>, p.kv_heads, p.keys, sizeof(typename S::QueryStep), row_bytes, p, terms, tiles);
     });
 }
 

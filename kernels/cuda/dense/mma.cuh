@@ -11,16 +11,17 @@ struct alignas(16) Row {
     bf16 at[Width + 8];
 };
 
-// The block's first `threads` threads start to copy `count` rows of a head, with zeros past `row_end` and `width`.
+// The block's first `threads` threads start to copy `count` rows of a head, with zeros past `row_end` and `width`,
+// and in those of the first 64 that have a bit in `unseen`.
 template <int Width>
 __device__ __forceinline__ void copy_rows(int threads, Row<Width> *to, int count, const Strided &from, int batch,
-                                          int head, int first, int64_t row_end, int width) {
+                                          int head, int first, int64_t row_end, int width, uint64_t unseen = 0) {
     constexpr int kLanes = Width < 64 ? 4 : 8;  // on a row
     const int own_row = threadIdx.x / kLanes, own_column = threadIdx.x % kLanes * 8, rows_at_once = threads / kLanes;
     const bf16 *source = from.at<bf16>(batch, head, first) + (own_row * unsigned(from.row_stride) + own_column);
     for (int skip = 0; skip < count; skip += rows_at_once, source += rows_at_once * from.row_stride) {
         bool wanted = skip + rows_at_once <= count || own_row + skip < count;
-        bool present = skip < int(row_end) - first - own_row;
+        bool present = skip < int(row_end) - first - own_row && !(unseen >> (own_row + skip) % 64 & 1);
 #pragma unroll
         for (int c = 0; c < Width; c += 8 * kLanes)
             cp_async_16_if(wanted && own_column + c < Width, to[own_row + skip].at + own_column + c, source + c,
