@@ -124,6 +124,7 @@ __global__ void __launch_bounds__(32 * kMostWarps, MostKeyWidth < kWidest ? 3 : 
     cp_async_wait<2>();
     __syncwarp();
     softmax.find_deltas(upstream.from(own), q.from(own), p.value_width);
+    if (p.dlse) softmax.add_lse_gradient(p.dlse_of(heads.batch, heads.first, heads.query), p.queries);
     __syncwarp();
     heads.start(q.from(own), p.q, p.key_width);
     cp_async_commit();

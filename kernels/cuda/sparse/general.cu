@@ -234,7 +234,7 @@ __global__ void __launch_bounds__(kThreads)
             const T *out = p.out.row(task.batch, head, task.query), *upstream = d.out.row(task.batch, head, task.query);
             for (int c = lane_id(); c < p.value_width; c += 32) row_sums[h] += A(out[c]) * A(upstream[c]);
             row_sums[h] = warp_sum(row_sums[h]);
-            if (p.dlse) row_sums[h] -= p.dlse[(task.batch * p.heads() + head) * p.queries + task.query];
+            if (p.dlse) row_sums[h] -= *p.dlse_of(task.batch, head, task.query);
         }
         clear_totals(totals, task, p.key_width);
         for (int64_t slot = 0; slot < p.slots && load_keys(w, p, task, slot); slot += kKeys) {

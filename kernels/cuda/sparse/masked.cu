@@ -109,6 +109,7 @@ __global__ void __launch_bounds__(32 * Tiles, Tiles < 8 ? 2 : 1) backward_kernel
             cp_async_wait<0>();
             __syncthreads();
             softmax.find_deltas(upstream.from(own), all_weights.from(own), p.value_width);
+            if (p.dlse) softmax.add_lse_gradient(p.dlse_of(batch, head, first), 1);
             __syncwarp();
 
             Fragment dq[kWidthTiles];

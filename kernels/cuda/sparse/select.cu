@@ -159,11 +159,9 @@ void select_as(const spk_selection &selection) {
 
 void select_keys(const spk_selection *selection) {
     if (spi_view_numel(selection->index) == 0) return;
-    if (!selection->sw && !selection->ranges) {
-        if (short_selection_accepts(*selection)) return select_in_short_context(*selection);
-        if (long_selection_accepts(*selection)) return select_in_long_context(*selection);
-        if (factor_selection_accepts(*selection)) return select_from_factors(*selection);
-    }
+    if (short_selection_accepts(*selection)) return select_in_short_context(*selection);
+    if (long_selection_accepts(*selection)) return select_in_long_context(*selection);
+    if (factor_selection_accepts(*selection)) return select_from_factors(*selection);
     with_float_type((selection->scores ? selection->scores : selection->sq)->dtype,
                     [&](auto x) { select_as<decltype(x)>(*selection); });
 }

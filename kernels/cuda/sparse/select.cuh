@@ -117,6 +117,12 @@ struct Selection {
     }
     __device__ int *result(int64_t batch, int64_t query) const { return index + (batch * queries + query) * topk; }
 
+    // What is left of a range between its forced keys.
+    __device__ spk_range unforced(spk_range range) const {
+        int start = range.start + min(sinks, range.end - range.start);
+        return {start, max(start, range.end - recent)};
+    }
+
     Slab largest_slab(int64_t most_rows) const {
         constexpr int64_t kMostInGrid = 65535;
         int64_t rows = spi_max(most_rows, 1), slab_queries = spi_min(rows, queries);

@@ -5,6 +5,8 @@
 // 2. candidates_kernel lists the keys that reach the bound, as masks of 32 keys.
 // 3. cut_kernel scores those keys again, and takes the exact top k. It scores all the keys of a short context, and
 //    of a row whose masks overflowed.
+//
+// Forced keys join only in the last step: the rest of the top k is among the top k of the other keys.
 #include <float.h>
 
 #include "kernels/cuda/sparse/select_scan.cuh"
@@ -30,18 +32,19 @@ struct Problem : Factors {
 };
 
 // A block takes one segment. Mixing keeps good keys that recur with some period from sharing a few groups.
-template <int Chunks>
+template <int Chunks, bool Ranged>
 __global__ void __launch_bounds__(32 * kScanWarps, Chunks == 1 ? 16 / kScanWarps : 1)
     maxima_kernel(const __grid_constant__ Problem p) {
     constexpr int kLaneGroups = kGroups / 4;
-    Scan<Chunks> scan(p);
+    Scan<Chunks, Ranged> scan(p);
     float best[2][kLaneGroups];
 #pragma unroll
     for (int i = 0; i < 2 * kLaneGroups; i++) best[i % 2][i / 2] = -INFINITY;
     scan.walk(p.plain, p.mixed, blockIdx.z, p.segments, [&](int tile, auto whole) {
         int seen[2] = {scan.seen(tile, 0), scan.seen(tile, 1)};
+        unsigned bits[2] = {scan.seen_bits(tile, 0), scan.seen_bits(tile, 1)};
         scan.each_score([&](int r, int n, float score) {
-            if (whole.value || n < seen[r]) best[r][n / 2] = max(best[r][n / 2], score);
+            if (whole.value || (Ranged ? bits[r] >> n & 1 : n < seen[r])) best[r][n / 2] = max(best[r][n / 2], score);
         });
     });
 #pragma unroll
@@ -63,10 +66,10 @@ __global__ void bounds_kernel(Problem p) {
     if (lane_id() == 0) p.bounds[row] = rank == 0 ? -FLT_MAX : score_of(rank);
 }
 
-template <int Chunks>
+template <int Chunks, bool Ranged>
 __global__ void __launch_bounds__(32 * kScanWarps, Chunks < 4 ? 16 / kScanWarps : 1)
     candidates_kernel(const __grid_constant__ Problem p) {
-    Scan<Chunks> scan(p);
+    Scan<Chunks, Ranged> scan(p);
     float bound[2], just_above[2];
     unsigned first_mask[2];
     int masks[2] = {}, lane_keys[2] = {};
@@ -87,7 +90,7 @@ __global__ void __launch_bounds__(32 * kScanWarps, Chunks < 4 ? 16 / kScanWarps 
 #pragma unroll
         for (int r = 0; r < 2; r++) {
             unsigned bits = __byte_perm(__float_as_uint(halves[r][0]), __float_as_uint(halves[r][1]), 0x5410);
-            if (!whole.value) bits &= unsigned((uint64_t(1) << min(max(scan.seen(tile, r), 0), 32)) - 1);
+            if (!whole.value) bits &= scan.seen_bits(tile, r);
             unsigned writers = __ballot_sync(kFullWarp, bits != 0) & quad;
             int at = masks[r] + __popc(writers & lanes_below());
             if (bits && at < p.most_masks) p.masks[first_mask[r] + at] = {scan.first_key(tile), bits};
@@ -177,6 +180,15 @@ __device__ __forceinline__ int append_masks(KeyList<unsigned> &list, int room, c
     return __popc(__ballot_sync(kFullWarp, fits));
 }
 
+// Appends as many keys from `next` up to `end` as leave the list within `room`. Returns how many that was.
+__device__ __forceinline__ int append_keys(KeyList<unsigned> &list, int room, int next, int end) {
+    int before = list.count;
+    list.count = min(room, before + end - next);
+#pragma unroll 1
+    for (int i = before + lane_id(); i < list.count; i += 32) list.keys[i] = next + i - before;
+    return list.count - before;
+}
+
 // Compute capability 7.5 never runs this, but ptxas minds bounds that exceed its 1024 threads an SM.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
 constexpr int kNarrowCutBlocks = 8;
@@ -185,7 +197,7 @@ constexpr int kNarrowCutBlocks = 9;
 #endif
 
 // A warp takes a row. It fills its list, scores it and cuts it back, until no key is left: nearly always just once.
-template <int Chunks>
+template <int Chunks, bool Ranged>
 __global__ void __launch_bounds__(32 * kMostListWarps, Chunks == 1 ? kNarrowCutBlocks : 4)
     cut_kernel(const __grid_constant__ Problem p) {
     unsigned warp = __shfl_sync(kFullWarp, warp_id(), 0);  // shows the compiler that the lanes agree
@@ -195,24 +207,34 @@ __global__ void __launch_bounds__(32 * kMostListWarps, Chunks == 1 ? kNarrowCutB
     Scorer<Chunks> scorer(p, p.slab.first_batch + blockIdx.y, p.slab.first_query + query);
     KeyList<unsigned> list(p.s, dynamic_shared<char>() + warp * unsigned(p.s.list_bytes<unsigned>()));
     bool all_keys = masks > p.most_masks;
-    for (int next = 0, end = all_keys ? p.s.visible(p.slab.first_query + query) : masks;; list.keep_best(p.s.topk)) {
+    spk_range range = {0, !Ranged && all_keys ? p.s.visible(p.slab.first_query + query) : 0};
+    if (Ranged) range = p.s.ranges[(p.slab.first_batch + blockIdx.y) * p.s.queries + p.slab.first_query + query];
+    // Keys come in rising order: the sinks, then those of the masks or all the unforced ones, and then the recent ones.
+    spk_range unforced = Ranged ? p.s.unforced(range) : range;
+    int next = all_keys ? unforced.start : 0, end = all_keys ? unforced.end : masks, next_recent = unforced.end;
+    for (bool first = true;; first = false, list.keep_best(p.s.topk)) {
         int scored = list.count;
+        if (Ranged && first) append_keys(list, room, range.start, unforced.start);
         if (all_keys) {
-            list.count = min(room, scored + end - next);
-#pragma unroll 1
-            for (int i = scored + lane_id(); i < list.count; i += 32) list.keys[i] = next + i - scored;
-            next += list.count - scored;
+            next += append_keys(list, room, next, end);
         } else {
             for (int taken = 32; taken == 32 && next < end; next += taken)
                 taken = append_masks(list, room, p.masks + uint64_t(row) * p.most_masks + next, end - next);
         }
+        if (Ranged && next >= end) next_recent += append_keys(list, room, next_recent, range.end);
         scorer.rank(list, scored);
-        if (next >= end) break;
+        if (Ranged && p.s.sinks + p.s.recent > 0) {
+            __syncwarp();
+#pragma unroll 1
+            for (int i = scored + lane_id(); i < list.count; i += 32)
+                list.ranks[i] = p.s.with_forced(list.ranks[i], list.keys[i] - range.start, range.end - range.start);
+        }
+        if (next >= end && next_recent >= range.end) break;
     }
     list.write_best(p.s.topk, p.s.result(p.slab.first_batch + blockIdx.y, p.slab.first_query + query));
 }
 
-template <int Chunks>
+template <int Chunks, bool Ranged>
 void select_in_chunks(Problem p) {
     constexpr int64_t kScratchBytes = 64 << 20;
     auto cut_rows = [&](Slab slab) {
@@ -241,20 +263,26 @@ void select_in_chunks(Problem p) {
     p.s.each_slab(largest, [&](Slab slab) {
         p.slab = slab;
         unsigned blocks = unsigned(ceil_div(slab.queries, kScanQueries)), batches = unsigned(slab.batches);
-        size_t shared = Scan<Chunks>::kSharedBytes;
+        size_t shared = Scan<Chunks, Ranged>::kSharedBytes;
         return (slab.first_query > 0 ||
                 launch(pack_kernel, dim3(tiles, batches, Chunks), kPanelParts, 0, Factors(p), p.plain, p.mixed)) &&
-               launch(maxima_kernel<Chunks>, dim3(blocks, batches, p.segments), 32 * kScanWarps, shared, p) &&
+               launch(maxima_kernel<Chunks, Ranged>, dim3(blocks, batches, p.segments), 32 * kScanWarps, shared, p) &&
                launch(bounds_kernel, unsigned(ceil_div(slab.rows(), 8)), 256, 0, p) &&
-               launch(candidates_kernel<Chunks>, dim3(blocks, batches), 32 * kScanWarps, shared, p) && cut_rows(slab);
+               launch(candidates_kernel<Chunks, Ranged>, dim3(blocks, batches), 32 * kScanWarps, shared, p) && cut_rows(slab);
     });
+}
+
+template <bool Ranged>
+void select_by_width(const Problem &p) {
+    if (p.width <= 32) return select_in_chunks<1, Ranged>(p);
+    p.width <= 64 ? select_in_chunks<2, Ranged>(p) : select_in_chunks<kWidest / 32, Ranged>(p);
 }
 
 }  // namespace
 
 bool factor_selection_accepts(const spk_selection &s) {
     constexpr int64_t kMostKeys = 1 << 30;
-    return has_bf16_tensor_cores() && !s.scores && s.sq->dtype == SP_BF16 && s.sq->size[2] <= kWidest &&
+    return has_bf16_tensor_cores() && !s.scores && !s.sw && s.sq->dtype == SP_BF16 && s.sq->size[2] <= kWidest &&
            has_aligned_rows(*s.sq, 8) && has_aligned_rows(*s.sk, 8) && s.sk->size[1] <= kMostKeys &&
            s.sk->stride[1] <= INT32_MAX && Selection(s).list_bytes<unsigned>() <= shared_limit();
 }
@@ -262,5 +290,5 @@ bool factor_selection_accepts(const spk_selection &s) {
 void select_from_factors(const spk_selection &selection) {
     Problem p = {
         {Selection(selection), Rows<bf16>(selection.sq), Rows<bf16>(selection.sk), int(selection.sq->size[2]), {}}};
-    p.width <= 32 ? select_in_chunks<1>(p) : p.width <= 64 ? select_in_chunks<2>(p) : select_in_chunks<kWidest / 32>(p);
+    p.s.ranges ? select_by_width<true>(p) : select_by_width<false>(p);
 }

@@ -1,6 +1,7 @@
 // A block's walk over the scores of its queries, a tile of keys at a time, on the tensor cores.
 #pragma once
 #include "kernels/cuda/device/hopper.cuh"
+#include "kernels/cuda/device/ranges.cuh"
 #include "kernels/cuda/sparse/select.cuh"
 
 constexpr int kScanWarps = 8, kScanQueries = 16 * kScanWarps, kTileKeys = 128;
@@ -37,8 +38,8 @@ static __global__ void pack_kernel(Factors p, Panel *plain, Panel *mixed) {
 }
 
 // blockIdx.x and blockIdx.y pick the queries and the batch in the slab. Factors are up to 32 Chunks wide. Of each tile
-// a lane sees 32 neighbouring keys, for two queries r = 0 .. 1.
-template <int Chunks>
+// a lane sees 32 neighbouring keys, for two queries r = 0 .. 1. Under ranges, a query's forced keys are left out.
+template <int Chunks, bool Ranged>
 class Scan {
     static constexpr int kStages = Chunks == 1 ? 4 : Chunks == 2 ? 3 : 2;
     struct alignas(1024) Stages {
@@ -61,9 +62,20 @@ class Scan {
                 queries[i / 2][i % 2 * 2 + r] =
                     present ? reinterpret_cast<const uint32_t *>(row)[4 * i + lane_id() % 4] : 0;
             }
-            visible[r] = p.s.visible(p.slab.first_query + query(r));
+            if (!Ranged) ranges[r] = {0, p.s.visible(p.slab.first_query + query(r))};
         }
         int last_query = min(first_query + kScanQueries, int(p.slab.queries)) - 1;
+        if constexpr (Ranged) {
+            const spk_range *all = p.s.ranges + (p.slab.first_batch + blockIdx.y) * p.s.queries + p.slab.first_query;
+#pragma unroll
+            for (int r = 0; r < 2; r++) ranges[r] = p.s.unforced(all[min(query(r), last_query)]);
+            int count = last_query + 1 - first_query;
+            spk_range hull = hull_of(all + first_query, 1, count), overlap = overlap_of(all + first_query, 1, count);
+            overlap = p.s.unforced({min(overlap.start, overlap.end), overlap.end});
+            first_tile = hull.start / kTileKeys, tiles = (hull.end + kTileKeys - 1) / kTileKeys;
+            first_whole = min((overlap.start + kTileKeys - 1) / kTileKeys, tiles), whole_tiles = overlap.end / kTileKeys;
+            return;
+        }
         tiles = int(ceil_div(p.s.visible(p.slab.first_query + last_query), kTileKeys));
         whole_tiles = p.s.visible(p.slab.first_query + first_query) / kTileKeys;
     }
@@ -71,17 +83,21 @@ class Scan {
     __device__ bool has_row(int r) const { return query(r) < p.slab.queries; }
     __device__ unsigned row(int r) const { return blockIdx.y * unsigned(p.slab.queries) + query(r); }
     __device__ static int first_key(int tile) { return tile * kTileKeys + lane_id() % 4 * 32; }
-    // How many of the lane's 32 keys query r sees; it may be below 0 or above 32.
-    __device__ int seen(int tile, int r) const { return visible[r] - first_key(tile); }
+    // Without ranges: how many of the lane's 32 keys query r sees; it may be below 0 or above 32.
+    __device__ int seen(int tile, int r) const { return ranges[r].end - first_key(tile); }
+    // A bit for each of them that it sees.
+    __device__ unsigned seen_bits(int tile, int r) const {
+        return Ranged ? bits_in(ranges[r], first_key(tile)) : unsigned((uint64_t(1) << min(max(seen(tile, r), 0), 32)) - 1);
+    }
 
-    // Calls visit(tile, whole) for every `step`-th tile, where the type of `whole` says whether all queries see all of
-    // it. Such tiles come from `if_whole`, and the others from `plain`.
+    // Calls visit(tile, whole) for every `step`-th tile from the block's `tile`-th on, where the type of `whole` says whether all queries see all of it. Such tiles come from `if_whole`, and the others from `plain`.
     template <typename Visit>
     __device__ __forceinline__ void walk(const Panel *plain, const Panel *if_whole, int tile, int step, Visit visit) {
+        tile += first_tile;
         int64_t first_panel = blockIdx.y * ceil_div(p.s.keys, kTileKeys) * Chunks;
         auto start = [&](int ahead) {
             int next = tile + ahead * step, to = (turn + ahead) % kStages;
-            const Panel *from = (next < whole_tiles ? if_whole : plain) + first_panel + next * Chunks;
+            const Panel *from = ((!Ranged || next >= first_whole) && next < whole_tiles ? if_whole : plain) + first_panel + next * Chunks;
             if (runs_on_hopper()) {
                 mbarrier_arrive_expecting(stages().loaded[to], Chunks * sizeof(Panel));
                 bulk_load(stages().panels[to], from, Chunks * sizeof(Panel), stages().loaded[to]);
@@ -110,6 +126,7 @@ class Scan {
                 visit(tile, whole);
             }
         };
+        if (Ranged) walk_to(first_whole, std::false_type());
         walk_to(whole_tiles, std::true_type());
         walk_to(tiles, std::false_type());
     }
@@ -163,7 +180,9 @@ class Scan {
     __device__ int query(int r) const { return first_query + 16 * warp_id() + 8 * r + lane_id() / 4; }
 
     const Factors &p;
-    int first_query, visible[2], tiles, whole_tiles;
+    int first_query;
+    spk_range ranges[2];
+    int first_tile = 0, first_whole = 0, whole_tiles, tiles;  // the last two are ends
     unsigned turn = 0;
     uint32_t queries[2 * Chunks][4];
 };

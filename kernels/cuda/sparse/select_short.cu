@@ -1,5 +1,6 @@
 // Selection from bf16 factors in a short context. A warp scores 16 queries against all keys, and the four lanes that
 // hold a query's scores find its cut between them.
+#include "kernels/cuda/device/ranges.cuh"
 #include "kernels/cuda/sparse/masked.cuh"
 #include "kernels/cuda/sparse/select.cuh"
 
@@ -48,7 +49,7 @@ __device__ __forceinline__ int count_before(unsigned bits) {
     return before;
 }
 
-template <int Tiles>
+template <int Tiles, bool Ranged>
 __global__ void __launch_bounds__(32 * kWarps) select_kernel(Selection s, Rows<bf16> sq, Rows<bf16> sk, int width) {
     int64_t batch = blockIdx.x, first = (int64_t(blockIdx.y) * blockDim.x + threadIdx.x) / 32 * 16;
     int count = int(min(s.queries - first, int64_t(16)));
@@ -66,22 +67,43 @@ __global__ void __launch_bounds__(32 * kWarps) select_kernel(Selection s, Rows<b
     Fragment scores[Tiles];
     dot_rows(scores, queries, keys, width);
     RowScores<Tiles> rows[2];
-    int visible[2];
-    for (int r = 0; r < 2; r++) visible[r] = Fragment::row(r) < count ? s.visible(first + Fragment::row(r)) : 0;
-    each_of(scores, [&](float score, int tile, int r, int c) {
-        rows[r].of[4 * tile + c] = 16 * tile + Fragment::column(c) < visible[r] ? score : -INFINITY;
-    });
+    spk_range ranges[2] = {};
+    for (int r = 0; r < 2; r++) {
+        int64_t query = first + Fragment::row(r);
+        if (Fragment::row(r) < count) ranges[r] = Ranged ? s.range(batch, query) : spk_range{0, s.visible(query)};
+    }
+    auto keep_within = [&](spk_range first_row, spk_range second_row) {
+        each_of(scores, [&](float score, int tile, int r, int c) {
+            int key = 16 * tile + Fragment::column(c);
+            spk_range range = r ? second_row : first_row;
+            rows[r].of[4 * tile + c] = (!Ranged || key >= range.start) && key < range.end ? score : -INFINITY;
+        });
+    };
+    keep_within(ranges[0], ranges[1]);
 
-    // The cut is the highest rank that topk keys reach. It is found bit by bit, until just that many do. The ranks
+    // Forced keys are taken first, and the others compete for the places that are left.
+    unsigned forced[2] = {};
+    int places[2] = {s.topk, s.topk};
+    if (Ranged && s.sinks + s.recent > 0) {
+#pragma unroll
+        for (int r = 0; r < 2; r++) {
+            forced[r] = rows[r].keys_that([](float score) { return score > -INFINITY; }) &
+                        ~bits_in(s.unforced(ranges[r]), lane_id() % 4 * 32);
+            places[r] -= warp_sum(__popc(forced[r]), 4);
+        }
+        keep_within(s.unforced(ranges[0]), s.unforced(ranges[1]));
+    }
+
+    // The cut is the highest rank that as many keys reach. It is found bit by bit, until just that many do. The ranks
     // below that of -FLT_MAX which it tries are NaNs, so it stays 0 if fewer keys can be taken.
     unsigned cut[2] = {};
-    bool settled[2] = {visible[0] <= s.topk, visible[1] <= s.topk};
+    bool settled[2] = {ranges[0].end - ranges[0].start <= s.topk, ranges[1].end - ranges[1].start <= s.topk};
     for (unsigned bit = 1u << 31; bit && __ballot_sync(kFullWarp, !settled[0] || !settled[1]); bit >>= 1) {
 #pragma unroll
         for (int r = 0; r < 2; r++) {
             float reach = rows[r].reaching(score_of(cut[r] | bit));
-            if (reach >= float(s.topk)) cut[r] |= bit;
-            settled[r] |= reach == float(s.topk);
+            if (reach >= float(places[r])) cut[r] |= bit;
+            settled[r] |= reach == float(places[r]);
         }
     }
 
@@ -90,9 +112,9 @@ __global__ void __launch_bounds__(32 * kWarps) select_kernel(Selection s, Rows<b
         float least = cut[r] ? score_of(cut[r]) : -INFINITY;
         unsigned taken = rows[r].keys_that([&](float score) { return score > least; });
         unsigned ties = rows[r].keys_that([&](float score) { return cut[r] && score == least; });
-        int room = s.topk - warp_sum(__popc(taken), 4) - count_before(ties);
+        int room = places[r] - warp_sum(__popc(taken), 4) - count_before(ties);
         while (ties && __popc(ties) > room) ties ^= 1u << (31 - __clz(ties));
-        taken |= ties;
+        taken |= ties | forced[r];
         int8_t *to = lists + Fragment::row(r) * s.topk + count_before(taken);
         for (; taken; taken &= taken - 1) *to++ = int8_t(lane_id() % 4 * 32 + __ffs(taken) - 1);
     }
@@ -113,7 +135,7 @@ void select_in_short_context(const spk_selection &selection) {
     int64_t query_tiles = ceil_div(s.queries, 16), blocks = ceil_div(query_tiles, kWarps);
     int width = int(selection.sq->size[2]);
     with_key_tiles(s.keys, [&](auto tiles) {
-        launch(select_kernel<tiles()>, dim3(unsigned(s.batches), unsigned(blocks)),
+        launch(s.ranges ? select_kernel<tiles(), true> : select_kernel<tiles(), false>, dim3(unsigned(s.batches), unsigned(blocks)),
                32 * unsigned(ceil_div(query_tiles, blocks)),
                Tile::bytes(16 * (tiles() + kWarps), width) + kWarps * kListBytes, s, Rows<bf16>(selection.sq),
                Rows<bf16>(selection.sk), width);

@@ -11,7 +11,6 @@ enum class Way { kGeneral, kGathered, kWide, kMasked, kBlocks };
 Way way_for(const spk_sparse_problem *problem) {
     if (problem->heads.q->dtype != SP_BF16 || !has_bf16_tensor_cores()) return Way::kGeneral;
     if (blocks_accept(*problem)) return Way::kBlocks;
-    if (problem->dlse.buffer) return Way::kGeneral;  // which can follow any forward pass
     spk_sparse_problem inputs = *problem;
     inputs.heads.out = nullptr;
     Sparse<bf16> p(inputs, nullptr);

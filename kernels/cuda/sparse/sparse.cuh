@@ -63,6 +63,9 @@ struct Sparse : Heads<T> {
           has_ranges(problem.ranges) {}
 
     __host__ __device__ int heads() const { return kv_heads * group; }
+    __device__ const Acc<T> *dlse_of(int64_t batch, int head, int64_t query) const {
+        return dlse + (batch * heads() + head) * queries + query;
+    }
     __device__ Acc<T> scale_log2() const { return scale * Acc<T>(M_LOG2E); }
     __device__ const int *keys_of(int64_t batch, int64_t query) const {
         return index + (batch * queries + query) * slots;

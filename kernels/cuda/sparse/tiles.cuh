@@ -187,6 +187,13 @@ struct SoftmaxRows {
         for (float &x : delta) x = row_sum(x);
     }
 
+    // The gradient of a log-sum-exp reaches each score in proportion to its weight, as -delta does.
+    __device__ void add_lse_gradient(const float *dlse, int64_t stride) {
+#pragma unroll
+        for (int r = 0; r < 2; r++)
+            if (present[r]) delta[r] -= dlse[Fragment::row(r) * stride];
+    }
+
     // Turns q . k into the weights P, and dO . v into the gradients of q . k. Both are zero unless listed(r, c).
     template <typename Listed>
     __device__ __forceinline__ void differentiate(Fragment &weights, Fragment &gradients, float scale,

@@ -58,6 +58,7 @@ __device__ __forceinline__ void find_deltas(Shared &shared, const Problem &p, co
             for (int i = 0; i < 4; i++)
                 delta += low_bf16(a.at[i]) * low_bf16(b.at[i]) + high_bf16(a.at[i]) * high_bf16(b.at[i]);
         }
+        if (p.dlse && threadIdx.x % 4 == 0) delta -= *p.dlse_of(task.batch, task.first_head + head, task.query);
     }
     delta = warp_sum(delta, 4);
     if (threadIdx.x % 4 == 0) shared.deltas[head] = delta;
