@@ -19,6 +19,7 @@ typedef struct {
     // These are fused. Where a device lacks one, the op runs as its plain ops.
     const struct spk_norm_kernels *norm;
     const struct spk_softmax_kernels *softmax;
+    const struct spk_ranges_kernels *ranges;
     const struct spk_dense_kernels *dense;
     const struct spk_select_kernels *select;
     const struct spk_sparse_kernels *sparse;

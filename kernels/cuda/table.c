@@ -11,6 +11,7 @@ static const spk_table table = {
     .optimizer = &spk_optimizer_cuda,
     .norm = &spk_norm_cuda,
     .softmax = &spk_softmax_cuda,
+    .ranges = &spk_ranges_cuda,
     .dense = &spk_dense_cuda,
     .select = &spk_select_cuda,
     .sparse = &spk_sparse_cuda,

@@ -16,6 +16,7 @@ extern const struct spk_rotary_kernels spk_rotary_cuda;
 extern const struct spk_optimizer_kernels spk_optimizer_cuda;
 extern const struct spk_norm_kernels spk_norm_cuda;
 extern const struct spk_softmax_kernels spk_softmax_cuda;
+extern const struct spk_ranges_kernels spk_ranges_cuda;
 extern const struct spk_dense_kernels spk_dense_cuda;
 extern const struct spk_select_kernels spk_select_cuda;
 extern const struct spk_sparse_kernels spk_sparse_cuda;

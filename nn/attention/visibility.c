@@ -1,5 +1,7 @@
 #include "nn/attention/visibility.h"
 
+#include "kernels/ranges.h"
+
 static bool check_bound(const spi_visibility *seen, const sp_tensor *bound, const char *name) {
     if (!bound) return true;
     if (!spi_present(bound, name)) return false;
@@ -26,28 +28,65 @@ static sp_tensor *as_column(const spi_visibility *seen, sp_tensor *bound) {
     return sp_unsqueeze(sp_add(sp_full(SP_SHAPE(seen->batch, seen->queries), 0, SP_I64), bound), 2);
 }
 
+static sp_tensor *plain_ranges(const spi_visibility *seen, sp_tensor *key_start, sp_tensor *key_end,
+                               int64_t key_block) {
+    sp_tensor *start = key_start ? as_column(seen, key_start) : sp_integer(0), *end = spi_range_end(seen);
+    if (key_end) end = sp_minimum(as_column(seen, key_end), end);
+    if (key_block == 1) return as_ranges(seen, start, end);
+    sp_tensor *size = sp_integer(key_block), *last_block = sp_floor_div(sp_sub(end, sp_integer(1)), size);
+    end = sp_where(sp_gt(end, start), sp_add(last_block, sp_integer(1)), sp_integer(0));
+    return as_ranges(seen, sp_floor_div(start, size), end);
+}
+
+// For the kernel, a bound is a view [B, Nq], or else a number for all queries.
+static const spi_view *read_bound(sp_op *op, const spi_visibility *seen, sp_tensor *bound, spi_view *view,
+                                  int32_t *number) {
+    if (!bound) return NULL;
+    if (bound->is_number) {
+        *number = (int32_t)spi_min(spi_max(*(const int64_t *)spk_data(&bound->view), 0), seen->keys);
+        return NULL;
+    }
+    sp_op_add_input(op, bound);
+    *view = bound->view;
+    spi_view_expand(view, SP_SHAPE(seen->batch, seen->queries));
+    return view;
+}
+
+// From bounds that are NULL, or broadcast to [B, Nq]. With blocks they must already be those of ranges.
+static sp_tensor *make_ranges(const spi_visibility *seen, sp_tensor *key_start, sp_tensor *key_end, int64_t key_block) {
+    const spk_ranges_kernels *kernels = spk_kernels_for(sp_current_device(), SP_I64).ranges;
+    sp_scope scope = sp_scope_open();
+    if (!kernels) return sp_scope_return(scope, plain_ranges(seen, key_start, key_end, key_block));
+    sp_op *op = sp_op_begin("key_ranges", NULL, (sp_tensors){0});
+    if (!op) return sp_scope_return(scope, NULL);
+    spi_view views[2];
+    spk_key_bounds bounds = {
+        .all = {0, (int32_t)seen->keys}, .reach = seen->causal ? seen->keys - seen->queries : seen->keys, key_block};
+    bounds.start = read_bound(op, seen, key_start, &views[0], &bounds.all.start);
+    bounds.end = read_bound(op, seen, key_end, &views[1], &bounds.all.end);
+    spi_note_arguments(bounds.all.start, bounds.all.end, (double)bounds.reach, (double)key_block, !bounds.start);
+    sp_tensor *ranges = sp_empty(SP_SHAPE(seen->batch, seen->queries, 2), SP_I32);
+    bounds.ranges = spi_view_of(ranges);
+    if (!sp_error()) kernels->make(&bounds);
+    return sp_scope_return(scope, sp_op_end(op, ranges));
+}
+
 bool spi_apply_key_ranges(spi_visibility *seen, sp_tensor *key_start, sp_tensor *key_end) {
     if (!key_start && !key_end) return !sp_error();
     if (!check_bound(seen, key_start, "key_start") || !check_bound(seen, key_end, "key_end")) return false;
-    sp_scope scope = sp_scope_open();
-    sp_tensor *start = key_start ? as_column(seen, key_start) : spi_range_start(seen), *end = spi_range_end(seen);
-    if (key_end) end = sp_minimum(as_column(seen, key_end), end);
-    return (seen->ranges = sp_scope_return(scope, as_ranges(seen, start, end)));
+    return (seen->ranges = make_ranges(seen, key_start, key_end, 1));
 }
 
 sp_tensor *spi_ranges_of(const spi_visibility *seen) {
-    return seen->ranges ? seen->ranges : as_ranges(seen, spi_range_start(seen), spi_range_end(seen));
+    return seen->ranges ? seen->ranges : make_ranges(seen, NULL, NULL, 1);
 }
 
 spi_visibility spi_visible_blocks(const spi_visibility *seen, int64_t key_block) {
     if (key_block == 1) return *seen;
     sp_scope scope = sp_scope_open();
-    spi_visibility keys = *seen;
-    keys.ranges = spi_ranges_of(seen);
-    sp_tensor *start = spi_range_start(&keys), *end = spi_range_end(&keys), *size = sp_integer(key_block);
-    sp_tensor *last_block = sp_floor_div(sp_sub(end, sp_integer(1)), size);
-    end = sp_where(sp_gt(end, start), sp_add(last_block, sp_integer(1)), sp_integer(0));
-    sp_tensor *ranges = sp_scope_return(scope, as_ranges(seen, sp_floor_div(start, size), end));
+    sp_tensor *start = seen->ranges ? sp_select(seen->ranges, 2, 0) : NULL;
+    sp_tensor *end = seen->ranges ? sp_select(seen->ranges, 2, 1) : NULL;
+    sp_tensor *ranges = sp_scope_return(scope, make_ranges(seen, start, end, key_block));
     return (spi_visibility){seen->batch, seen->queries, spi_ceil_div(seen->keys, key_block), false, ranges};
 }
 

@@ -1,4 +1,4 @@
-// Which keys each query sees, under causal and key ranges. The functions are plain ops on the current device.
+// Which keys each query sees, under causal and key ranges. The functions are ops on the current device.
 #ifndef SPOOL_NN_ATTENTION_VISIBILITY_H
 #define SPOOL_NN_ATTENTION_VISIBILITY_H
 

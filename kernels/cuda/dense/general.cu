@@ -169,7 +169,8 @@ template <bool Ranged>
 __device__ __forceinline__ uint64_t unseen_keys(const Problem &p, int64_t batch, int64_t first_query,
                                                 int64_t first_key) {
     if (!Ranged || !p.ranges) return 0;
-    return keys_outside(p.range_of(batch, first_query), p.range_stride, min(p.queries - first_query, int64_t(kTile)), int(first_key));
+    return keys_outside(p.range_of(batch, first_query), p.range_stride, min(p.queries - first_query, int64_t(kTile)),
+                        int(first_key));
 }
 
 // ---- The passes ----

@@ -15,6 +15,14 @@ namespace {
 
 constexpr int kKeys = 2 * kGroupRows, kStep = RowTerms::kRows;
 
+// The ranges of a step's queries, counted from the block's first key. Shared memory has no room for whole ones.
+struct alignas(8) NearRanges {
+    struct alignas(4) {
+        int16_t start, end;
+    } of[kStep];
+    spk_range overlap;
+};
+
 template <int KeyWidth, int ValueWidth, bool AddsDq, bool Ranged>
 struct Shared {
     using Schedule = ScheduleFor<Ranged>;
@@ -34,7 +42,7 @@ struct Shared {
     Ring<kQueryBuffers> query_ring;
     Ring<kScoreBuffers> score_ring;
     JobSlots<kKeyBuffers> slots;
-    QueryTileRanges ranges[Ranged ? kQueryBuffers : 1];
+    NearRanges ranges[Ranged ? kQueryBuffers : 1];
 };
 
 struct Buffers : Maps, QuerySums {};
@@ -64,7 +72,12 @@ struct RangedWalk {
     spk_range queries;
 
     __device__ RangedWalk(const Problem &p, const RangedJob &job)
-        : batch(job.batch), kv_head(job.head), first_key(job.first), head(kv_head * int(p.group)), query(job.walk.start), queries(job.walk) {}
+        : batch(job.batch),
+          kv_head(job.head),
+          first_key(job.first),
+          head(kv_head * int(p.group)),
+          query(job.walk.start),
+          queries(job.walk) {}
     __device__ bool advance(const Problem &p) {
         if ((query += kStep) < queries.end) return true;
         query = queries.start;
@@ -75,29 +88,35 @@ struct RangedWalk {
 // For the warps that compute. Under ranges both wait for the n-th job's keys.
 template <typename S>
 __device__ __forceinline__ bool has_job(S &shared, const typename S::Schedule &schedule, unsigned n) {
-    if constexpr (S::kRanged) return shared.slots.await(shared.key_ring, n).exists();
-    else return schedule.has(n);
+    if constexpr (S::kRanged)
+        return shared.slots.await(shared.key_ring, n).exists();
+    else
+        return schedule.has(n);
 }
 template <typename S>
-__device__ __forceinline__ auto begin_job(S &shared, const Problem &p, const typename S::Schedule &schedule, unsigned n) {
-    if constexpr (S::kRanged) return RangedWalk(p, shared.slots.await(shared.key_ring, n));
-    else return Walk(p, schedule, n);
+__device__ __forceinline__ auto begin_job(S &shared, const Problem &p, const typename S::Schedule &schedule,
+                                          unsigned n) {
+    if constexpr (S::kRanged)
+        return RangedWalk(p, shared.slots.await(shared.key_ring, n));
+    else
+        return Walk(p, schedule, n);
 }
 
-// Returns the barrier for `more_bytes` further ones.
 template <typename S, typename W>
-__device__ __forceinline__ uint64_t &load_queries(S &shared, const Problem &p, const Buffers &buffers, const W &job, unsigned turn, int more_bytes) {
+__device__ __forceinline__ void load_queries(S &shared, const Problem &p, const Buffers &buffers, const W &job,
+                                             unsigned turn) {
     unsigned now = turn % S::kQueryBuffers;
-    uint64_t &landed = shared.query_ring.begin_load(turn, sizeof shared.q[0] + sizeof shared.dout[0] + sizeof(RowTerms) + more_bytes);
+    uint64_t &landed =
+        shared.query_ring.begin_load(turn, sizeof shared.q[0] + sizeof shared.dout[0] + sizeof(RowTerms));
     shared.q[now].load(buffers.q, landed, job.batch, job.head, job.query);
     shared.dout[now].load(buffers.dout, landed, job.batch, job.head, job.query);
     const RowTerms *terms = buffers.terms + query_tile_index(p, job.batch, job.head, job.query);
     bulk_load(&shared.terms[now], terms, sizeof(RowTerms), landed);
-    return landed;
 }
 
 template <typename S, typename W>
-__device__ __forceinline__ void load_keys(S &shared, const Buffers &buffers, const W &job, unsigned n, uint64_t &landed) {
+__device__ __forceinline__ void load_keys(S &shared, const Buffers &buffers, const W &job, unsigned n,
+                                          uint64_t &landed) {
     shared.k[n % S::kKeyBuffers].load(buffers.k, landed, job.batch, job.kv_head, job.first_key);
     shared.v[n % S::kKeyBuffers].load(buffers.v, landed, job.batch, job.kv_head, job.first_key);
 }
@@ -108,7 +127,7 @@ __device__ __forceinline__ void load_tiles(S &shared, const Problem &p, const Bu
     for (unsigned n = 0, turn = 0; schedule.has(n); n++) {
         Walk job(p, schedule, n);
         load_keys(shared, buffers, job, n, shared.key_ring.begin_load(n, sizeof shared.k[0] + sizeof shared.v[0]));
-        do load_queries(shared, p, buffers, job, turn++, 0);
+        do load_queries(shared, p, buffers, job, turn++);
         while (job.advance(p));
     }
 }
@@ -127,10 +146,17 @@ __device__ __forceinline__ void load_tiles(S &shared, const Problem &p, const Bu
         auto start = [&](uint64_t &landed) { load_keys(shared, buffers, job, n, landed); };
         loader.load(shared.key_ring, n, unseen, start, shared.k[n % S::kKeyBuffers], shared.v[n % S::kKeyBuffers]);
         do {
-            if (threadIdx.x == 0) {
-                uint64_t &landed = load_queries(shared, p, buffers, job, turn, sizeof(QueryTileRanges));
-                bulk_load(&shared.ranges[turn % S::kQueryBuffers], &schedule.with_query(job.batch, job.query), sizeof(QueryTileRanges), landed);
-            }
+            const QueryTileRanges &tile = schedule.with_query(job.batch, job.query);
+            Vector<int> two = vector_at<4>(&tile.of[2 * threadIdx.x].start);
+            spk_range overlap = tile.overlap;
+            auto near = [&](int key) { return int16_t(min(max(key - job.first_key, 0), kKeys)); };
+            shared.query_ring.await_room(turn);
+            NearRanges &to = shared.ranges[turn % S::kQueryBuffers];
+#pragma unroll
+            for (int i = 0; i < 2; i++) to.of[2 * threadIdx.x + i] = {near(two.at[2 * i]), near(two.at[2 * i + 1])};
+            if (threadIdx.x == 0) to.overlap = {near(overlap.start), near(overlap.end)};
+            __syncwarp();
+            if (threadIdx.x == 0) load_queries(shared, p, buffers, job, turn);
             __syncwarp();
             turn++;
         } while (job.advance(p));
@@ -138,7 +164,8 @@ __device__ __forceinline__ void load_tiles(S &shared, const Problem &p, const Bu
 }
 
 template <typename S>
-__device__ __forceinline__ void sum_key_gradients(S &shared, const Problem &p, const typename S::Schedule &schedule, int warp) {
+__device__ __forceinline__ void sum_key_gradients(S &shared, const Problem &p, const typename S::Schedule &schedule,
+                                                  int warp) {
     // Narrow heads have the registers for S and dP at once. Wide heads start dP only when P has been rounded.
     // K and V stay in shared memory: ptxas 13.0 overwrites the registers of a wgmma operand that outlives a turn.
     constexpr bool kBothAtOnce = S::kKeyWidth == 64;
@@ -161,8 +188,11 @@ __device__ __forceinline__ void sum_key_gradients(S &shared, const Problem &p, c
             start_dot_rows(s, k, group_row, shared.q[now]);
             if constexpr (kBothAtOnce) start_dot_rows(ds, v, group_row, shared.dout[now]);
             await_product<kBothAtOnce>(s);
-            if (S::kRanged) hide_outside(s, p, shared.ranges[now], job.batch, job.head, job.query, job.first_key + 16 * warp);
-            else hide_unseen<true>(s, p, job.batch, job.head, job.query, job.first_key + 16 * warp);
+            if (S::kRanged)
+                hide_outside(s, p, shared.ranges[now], job.batch, job.head, job.query, job.first_key + 16 * warp,
+                             job.first_key);
+            else
+                hide_unseen<true>(s, p, job.batch, job.head, job.query, job.first_key + 16 * warp);
             for_elements(s, [&](int i, int e) {
                 s[i][e] = exp2_approx(fmaf(s[i][e], factor, -terms.log_sum[lane_column(i) + e % 2]));
             });
@@ -241,10 +271,10 @@ __device__ __forceinline__ void sum_query_gradients(S &shared, const Problem &p,
 }
 
 template <typename S>
-__global__ __launch_bounds__(S::kGroups *kGroupThreads,
-                             1) void backward_kernel(const __grid_constant__ Problem p,
-                                                     const __grid_constant__ Buffers buffers,
-                                                     const __grid_constant__ typename S::Schedule schedule) {
+__global__ __launch_bounds__(S::kGroups *kGroupThreads, 1) void backward_kernel(const __grid_constant__ Problem p,
+                                                                                const __grid_constant__ Buffers buffers,
+                                                                                const __grid_constant__
+                                                                                typename S::Schedule schedule) {
     if (kHopperCode) {
         S &shared = swizzle_aligned_shared<S>();
         if (threadIdx.x == 0) {
@@ -273,7 +303,8 @@ template <typename S>
 bool launch_backward(Problem &p) {
     typename S::Schedule schedule(p, p.kv_heads, ceil_div(p.keys, kKeys));
     Buffers buffers;
-    if (!prepare(schedule, p) || !buffers.prepare(p, S::kAddsDq ? S::kPanels : 0) || !buffers.make(p, kStep, kKeys) || !pack_mask(p, true) ||
+    if (!prepare(schedule, p) || !buffers.prepare(p, S::kAddsDq ? S::kPanels : 0) || !buffers.make(p, kStep, kKeys) ||
+        !pack_mask(p, true) ||
         !launch(backward_kernel<S>, schedule.blocks(), S::kGroups * kGroupThreads, sizeof(S), p, buffers, schedule))
         return false;
     return S::kAddsDq ? buffers.write_gradient(p, true) : hopper_query_gradient(p, buffers.terms);

@@ -22,12 +22,15 @@ struct Shared {
 };
 
 template <typename S>
-__device__ __forceinline__ void load_tiles(S &shared, const Problem &p, const Maps &maps, const typename S::Schedule &schedule) {
-    load_query_jobs<true, kQueries>(shared.keys, shared.slots, shared.query_ring, p, maps, schedule, [&](unsigned n, int batch, int head, int first) {
-        uint64_t &landed = shared.query_ring.begin_load(n, sizeof shared.q[0] + sizeof shared.dout[0]);
-        shared.q[n % S::kQueryBuffers].load(maps.q, landed, batch, head, first);
-        shared.dout[n % S::kQueryBuffers].load(maps.dout, landed, batch, head, first);
-    });
+__device__ __forceinline__ void load_tiles(S &shared, const Problem &p, const Maps &maps,
+                                           const typename S::Schedule &schedule) {
+    load_query_jobs<true, kQueries>(shared.keys, shared.slots, shared.query_ring, p, maps, schedule,
+                                    [&](unsigned n, int batch, int head, int first) {
+                                        uint64_t &landed =
+                                            shared.query_ring.begin_load(n, sizeof shared.q[0] + sizeof shared.dout[0]);
+                                        shared.q[n % S::kQueryBuffers].load(maps.q, landed, batch, head, first);
+                                        shared.dout[n % S::kQueryBuffers].load(maps.dout, landed, batch, head, first);
+                                    });
 }
 
 template <typename S>
@@ -79,7 +82,8 @@ __device__ __forceinline__ void sum_query_gradients(S &shared, const Problem &p,
 template <typename S>
 __global__ __launch_bounds__(3 * kGroupThreads, 1) void query_gradient_kernel(const __grid_constant__ Problem p,
                                                                               const __grid_constant__ Maps maps,
-                                                                              const __grid_constant__ typename S::Schedule schedule,
+                                                                              const __grid_constant__
+                                                                              typename S::Schedule schedule,
                                                                               const RowTerms *all_terms) {
     if (kHopperCode) {
         S &shared = swizzle_aligned_shared<S>();

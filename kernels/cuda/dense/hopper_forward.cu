@@ -23,11 +23,13 @@ struct Shared {
 };
 
 template <typename S>
-__device__ __forceinline__ void load_tiles(S &shared, const Problem &p, const Maps &maps, const typename S::Schedule &schedule) {
-    load_query_jobs<false, S::kQueries>(shared.keys, shared.slots, shared.q_ring, p, maps, schedule, [&](unsigned n, int batch, int head, int first) {
-        auto &q = shared.q[n % S::kQueryBuffers];
-        q.load(maps.q, shared.q_ring.begin_load(n, sizeof q), batch, head, first);
-    });
+__device__ __forceinline__ void load_tiles(S &shared, const Problem &p, const Maps &maps,
+                                           const typename S::Schedule &schedule) {
+    load_query_jobs<false, S::kQueries>(shared.keys, shared.slots, shared.q_ring, p, maps, schedule,
+                                        [&](unsigned n, int batch, int head, int first) {
+                                            auto &q = shared.q[n % S::kQueryBuffers];
+                                            q.load(maps.q, shared.q_ring.begin_load(n, sizeof q), batch, head, first);
+                                        });
 }
 
 template <typename S>
@@ -103,10 +105,10 @@ __device__ __forceinline__ void attend(S &shared, const Problem &p, const typena
 }
 
 template <typename S>
-__global__ __launch_bounds__((1 + S::kGroups) * kGroupThreads,
-                             1) void forward_kernel(const __grid_constant__ Problem p,
-                                                    const __grid_constant__ Maps maps,
-                                                    const __grid_constant__ typename S::Schedule schedule) {
+__global__ __launch_bounds__((1 + S::kGroups) * kGroupThreads, 1) void forward_kernel(const __grid_constant__ Problem p,
+                                                                                      const __grid_constant__ Maps maps,
+                                                                                      const __grid_constant__
+                                                                                      typename S::Schedule schedule) {
     if (kHopperCode) {
         S &shared = swizzle_aligned_shared<S>();
         if (threadIdx.x == 0) {

@@ -38,8 +38,8 @@ struct RangedSchedule : RangeTiles {
         unsigned index = __shfl_sync(kFullWarp, taken, 0);
         if (index >= jobs) return {-1};
         int batch = index / tiles / heads, first = (OwnsKeys ? index % tiles : tiles - 1 - index % tiles) * kRows;
-        spk_range hull = OwnsKeys ? with_key(batch, first).queries
-                                  : keys_seen(batch, first, min(first + kRows, int(p.queries)) - 1);
+        spk_range hull =
+            OwnsKeys ? with_key(batch, first).queries : keys_seen(batch, first, min(first + kRows, int(p.queries)) - 1);
         return RangedJob{batch, int(index / tiles % heads), first, steps_over(hull, step)}.agreed();
     }
 };
@@ -111,7 +111,8 @@ class KeyLoader {
 
 // The loading thread of the kernels that own queries. It calls load_queries(n, batch, head, first query) for job n.
 template <bool ClearsKeys, int Queries, typename Keys, int Size, typename LoadQueries>
-__device__ __forceinline__ void load_query_jobs(Keys &keys, JobSlots<Size> &, Ring<Size> &, const Problem &p, const Maps &maps, const Schedule &schedule, LoadQueries load_queries) {
+__device__ __forceinline__ void load_query_jobs(Keys &keys, JobSlots<Size> &, Ring<Size> &, const Problem &p,
+                                                const Maps &maps, const Schedule &schedule, LoadQueries load_queries) {
     for (unsigned n = 0, turn = 0; schedule.has(n); n++) {
         QueryJob job(p, schedule, n, Queries);
         load_queries(n, job.batch, job.head, job.first_query);
@@ -120,11 +121,12 @@ __device__ __forceinline__ void load_query_jobs(Keys &keys, JobSlots<Size> &, Ri
 }
 
 // The same under ranges, for a warp. Keys that only go into scores need no clearing, since those are then hidden.
-template <bool ClearsKeys, int Queries, int Size, int Step, int KeyWidth, int ValueWidth, int Buffers, typename LoadQueries>
+template <bool ClearsKeys, int Queries, int Size, int Step, int KeyWidth, int ValueWidth, int Buffers,
+          typename LoadQueries>
 __device__ __forceinline__ void load_query_jobs(KeySteps<Step, KeyWidth, ValueWidth, Buffers> &keys,
-                                                 JobSlots<Size> &slots, Ring<Size> &query_ring, const Problem &p,
-                                                 const Maps &maps, const RangedSchedule &schedule,
-                                                 LoadQueries load_queries) {
+                                                JobSlots<Size> &slots, Ring<Size> &query_ring, const Problem &p,
+                                                const Maps &maps, const RangedSchedule &schedule,
+                                                LoadQueries load_queries) {
     static_assert(Queries == RangedSchedule::kRows);
     KeyLoader loader(slots.landed);
     for (unsigned n = 0, turn = 0, taken = blockIdx.x;; n++) {
@@ -155,9 +157,12 @@ struct QueryJobs {
 
     // Whether there is an n-th job. Under ranges this and `begin` wait for its queries.
     template <typename Schedule, int Size>
-    __device__ static bool has(unsigned n, const Schedule &schedule, const JobSlots<Size> &slots, Ring<Size> &query_ring) {
-        if constexpr (Ranged) return slots.await(query_ring, n).exists();
-        else return schedule.has(n);
+    __device__ static bool has(unsigned n, const Schedule &schedule, const JobSlots<Size> &slots,
+                               Ring<Size> &query_ring) {
+        if constexpr (Ranged)
+            return slots.await(query_ring, n).exists();
+        else
+            return schedule.has(n);
     }
 
     template <typename Schedule, int Size>

@@ -56,7 +56,9 @@ struct KeyWalk {
             of_warp = {0, at.warp_first < p.queries ? int(p.keys_seen(at.warp_first + 16)) : 0};
         }
     }
-    __device__ static int queries(const Problem &p, const Place &at) { return min(int(p.queries) - at.first, at.count); }
+    __device__ static int queries(const Problem &p, const Place &at) {
+        return min(int(p.queries) - at.first, at.count);
+    }
     __device__ bool warp_skips(int key) const { return key >= of_warp.end || (Ranged && key + Step <= of_warp.start); }
 
     // Keys that none of the block's queries sees may hold NaN, and are read as zeros.
@@ -74,8 +76,8 @@ enum class Pass { kForward, kQueryGradient, kKeyGradient };
 
 // Turns a warp's dot products into S. The backward passes get it less the row's shift.
 template <Pass ThePass, bool Ranged, int N, typename Ranges>
-__device__ __forceinline__ void to_scores(float (&s)[N][4], const Problem &p, const Ranges &ranges, int batch, int head, int first_query,
-                                          int first_key) {
+__device__ __forceinline__ void to_scores(float (&s)[N][4], const Problem &p, const Ranges &ranges, int batch, int head,
+                                          int first_query, int first_key) {
     constexpr bool kByKey = ThePass == Pass::kKeyGradient;
     // Places past the end read the last one that exists.
     auto query = [&](int n, int e) {
@@ -107,7 +109,8 @@ __global__ __launch_bounds__(32 * kMostWarps,
     auto *q = reinterpret_cast<typename S::KeyRow *>(steps + 2);
     KeyWalk<S::kRanged, kStep> walk(p, at);
     KeyPart part(p, at.batch, walk.keys.end - walk.keys.start, kStep);
-    int kv_head = at.head / int(p.group), first_key = walk.keys.start + part.first, key_end = walk.keys.start + part.end;
+    int kv_head = at.head / int(p.group), first_key = walk.keys.start + part.first,
+        key_end = walk.keys.start + part.end;
     if (key_end > first_key) {
         copy_rows(blockDim.x, q, at.count, p.q, at.batch, at.head, at.first, p.queries, p.key_width);
         walk.copy(steps[0], p, at, kv_head, first_key);
@@ -207,7 +210,8 @@ __global__ __launch_bounds__(32 * kMostWarps,
     int warp_first_query = at.warp_first < p.keys ? int(p.first_query_seeing(at.warp_first)) : INT32_MAX;
     int64_t query_end = p.queries;
     if constexpr (S::kRanged) {
-        spk_range queries = steps_over(tiles.queries_seeing(at.batch, at.first, min(at.first + at.count, int(p.keys)) - 1), kStep);
+        spk_range queries =
+            steps_over(tiles.queries_seeing(at.batch, at.first, min(at.first + at.count, int(p.keys)) - 1), kStep);
         first_query = queries.start, query_end = queries.end;
     }
     copy_rows(blockDim.x, k, at.count, p.k, at.batch, at.head, at.first, p.keys, p.key_width);
@@ -302,7 +306,8 @@ void mma_backward(Problem p) {
         if (launch_by_rows(query_gradient_kernel<S>, p.heads, p.queries, S::kBackwardStep * row_bytes, row_bytes, p,
                            terms) &&
             pack_mask(p, true))
-            launch_by_rows(key_gradient_kernel<S>, p.kv_heads, p.keys, sizeof(typename S::QueryStep), row_bytes, p, terms, tiles);
+            launch_by_rows(key_gradient_kernel<S>, p.kv_heads, p.keys, sizeof(typename S::QueryStep), row_bytes, p,
+                           terms, tiles);
     });
 }
 

@@ -44,8 +44,8 @@ __global__ void key_tiles_kernel(const __grid_constant__ Problem p, RangeTiles t
             for (int w = 0; w < kRows / 32; w++) seen[w] |= bits_in(*p.range_of(batch, query), first + 32 * w);
 #pragma unroll
         for (int w = 0; w < kRows / 32; w++)
-            result.unseen[w] = bits_in({0, count}, 32 * w) &
-                               ~block_reduce(seen[w], [](uint32_t a, uint32_t b) { return a | b; });
+            result.unseen[w] =
+                bits_in({0, count}, 32 * w) & ~block_reduce(seen[w], [](uint32_t a, uint32_t b) { return a | b; });
     }
     if (threadIdx.x == 0) tiles.by_key[blockIdx.x] = result;
 }

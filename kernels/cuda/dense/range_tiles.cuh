@@ -5,7 +5,6 @@
 
 namespace dense {
 
-// Kernels that walk over the queries copy this as one piece.
 struct alignas(16) QueryTileRanges {
     static constexpr int kRows = RowTerms::kRows;
     spk_range of[kRows];  // empty past the last query
@@ -76,17 +75,17 @@ __device__ __forceinline__ void hide_outside(float (&s)[N][4], const Problem &p,
         });
 }
 
-// Here the rows are keys, and the columns are queries of `tile`.
-template <int N>
-__device__ __forceinline__ void hide_outside(float (&s)[N][4], const Problem &p, const QueryTileRanges &tile, int batch,
-                                             int head, int first_query, int first_key) {
+// Here the rows are keys, and the columns are queries of `tile`, whose ranges count from the key `origin`.
+template <int N, typename Tile>
+__device__ __forceinline__ void hide_outside(float (&s)[N][4], const Problem &p, const Tile &tile, int batch, int head,
+                                             int first_query, int first_key, int origin = 0) {
     if (p.mask_kind == Mask::kKeep)
         hide_masked(s, p.mask_bits, batch, head, first_key, int(p.keys), first_query, int(p.queries));
-    if (!__ballot_sync(kFullWarp, !covers(tile.overlap, first_key, 16))) return;
-    const spk_range *of = tile.of + (8 * N < QueryTileRanges::kRows ? first_query % QueryTileRanges::kRows : 0);
+    if (!__ballot_sync(kFullWarp, !covers(tile.overlap, first_key - origin, 16))) return;
+    const auto *of = tile.of + (8 * N < QueryTileRanges::kRows ? first_query % QueryTileRanges::kRows : 0);
     for_elements(s, [&](int n, int e) {
-        spk_range range = of[lane_column(n) + e % 2];
-        int key = first_key + lane_row(e / 2);
+        auto range = of[lane_column(n) + e % 2];
+        int key = first_key - origin + lane_row(e / 2);
         if ((key < range.start) | (key >= range.end)) s[n][e] = -INFINITY;
     });
 }

@@ -15,9 +15,15 @@ __device__ __forceinline__ uint32_t bits_in(spk_range range, int first_key) {
 
 // ---- Over `count` ranges, `stride` apart. Whole warps call these, and all lanes get the same. ----
 
+// Lanes past the end visit the last range again, so that their loads need no branches.
 template <typename Visit>
 __device__ __forceinline__ void share_ranges(const spk_range *ranges, int64_t stride, int64_t count, Visit visit) {
-    for (int i = threadIdx.x % 32; i < (stride ? count : 1); i += 32) visit(ranges[i * stride]);
+#pragma unroll 1
+    for (int first = 0; first < int(count); first += 128) {
+#pragma unroll
+        for (int i = 0; i < 128; i += 32)
+            visit(ranges[min(first + i + int(threadIdx.x % 32), int(count) - 1) * int(stride)]);
+    }
 }
 
 __device__ __forceinline__ int warp_min_key(int key) { return int(~warp_max_unsigned(~unsigned(key))); }

@@ -240,7 +240,7 @@ void select_in_chunks(Problem p) {
     auto cut_rows = [&](Slab slab) {
         p.slab = slab;
         int warps = p.s.list_warps<unsigned>();
-        return launch(cut_kernel<Chunks>, dim3(unsigned(ceil_div(slab.queries, warps)), unsigned(slab.batches)),
+        return launch(cut_kernel<Chunks, Ranged>, dim3(unsigned(ceil_div(slab.queries, warps)), unsigned(slab.batches)),
                       32 * warps, warps * p.s.list_bytes<unsigned>(), p);
     };
     if (p.s.keys <= 2 * kTileKeys) return p.s.each_slab(p.s.largest_slab(INT32_MAX), cut_rows);
@@ -268,7 +268,8 @@ void select_in_chunks(Problem p) {
                 launch(pack_kernel, dim3(tiles, batches, Chunks), kPanelParts, 0, Factors(p), p.plain, p.mixed)) &&
                launch(maxima_kernel<Chunks, Ranged>, dim3(blocks, batches, p.segments), 32 * kScanWarps, shared, p) &&
                launch(bounds_kernel, unsigned(ceil_div(slab.rows(), 8)), 256, 0, p) &&
-               launch(candidates_kernel<Chunks, Ranged>, dim3(blocks, batches), 32 * kScanWarps, shared, p) && cut_rows(slab);
+               launch(candidates_kernel<Chunks, Ranged>, dim3(blocks, batches), 32 * kScanWarps, shared, p) &&
+               cut_rows(slab);
     });
 }
 

@@ -73,7 +73,8 @@ class Scan {
             spk_range hull = hull_of(all + first_query, 1, count), overlap = overlap_of(all + first_query, 1, count);
             overlap = p.s.unforced({min(overlap.start, overlap.end), overlap.end});
             first_tile = hull.start / kTileKeys, tiles = (hull.end + kTileKeys - 1) / kTileKeys;
-            first_whole = min((overlap.start + kTileKeys - 1) / kTileKeys, tiles), whole_tiles = overlap.end / kTileKeys;
+            first_whole = min((overlap.start + kTileKeys - 1) / kTileKeys, tiles),
+            whole_tiles = overlap.end / kTileKeys;
             return;
         }
         tiles = int(ceil_div(p.s.visible(p.slab.first_query + last_query), kTileKeys));
@@ -87,17 +88,20 @@ class Scan {
     __device__ int seen(int tile, int r) const { return ranges[r].end - first_key(tile); }
     // A bit for each of them that it sees.
     __device__ unsigned seen_bits(int tile, int r) const {
-        return Ranged ? bits_in(ranges[r], first_key(tile)) : unsigned((uint64_t(1) << min(max(seen(tile, r), 0), 32)) - 1);
+        return Ranged ? bits_in(ranges[r], first_key(tile))
+                      : unsigned((uint64_t(1) << min(max(seen(tile, r), 0), 32)) - 1);
     }
 
-    // Calls visit(tile, whole) for every `step`-th tile from the block's `tile`-th on, where the type of `whole` says whether all queries see all of it. Such tiles come from `if_whole`, and the others from `plain`.
+    // Calls visit(tile, whole) for every `step`-th tile from the block's `tile`-th on, where the type of `whole` says
+    // whether all queries see all of it. Such tiles come from `if_whole`, and the others from `plain`.
     template <typename Visit>
     __device__ __forceinline__ void walk(const Panel *plain, const Panel *if_whole, int tile, int step, Visit visit) {
         tile += first_tile;
         int64_t first_panel = blockIdx.y * ceil_div(p.s.keys, kTileKeys) * Chunks;
         auto start = [&](int ahead) {
             int next = tile + ahead * step, to = (turn + ahead) % kStages;
-            const Panel *from = ((!Ranged || next >= first_whole) && next < whole_tiles ? if_whole : plain) + first_panel + next * Chunks;
+            const Panel *from = ((!Ranged || next >= first_whole) && next < whole_tiles ? if_whole : plain) +
+                                first_panel + next * Chunks;
             if (runs_on_hopper()) {
                 mbarrier_arrive_expecting(stages().loaded[to], Chunks * sizeof(Panel));
                 bulk_load(stages().panels[to], from, Chunks * sizeof(Panel), stages().loaded[to]);

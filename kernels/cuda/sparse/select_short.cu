@@ -135,8 +135,8 @@ void select_in_short_context(const spk_selection &selection) {
     int64_t query_tiles = ceil_div(s.queries, 16), blocks = ceil_div(query_tiles, kWarps);
     int width = int(selection.sq->size[2]);
     with_key_tiles(s.keys, [&](auto tiles) {
-        launch(s.ranges ? select_kernel<tiles(), true> : select_kernel<tiles(), false>, dim3(unsigned(s.batches), unsigned(blocks)),
-               32 * unsigned(ceil_div(query_tiles, blocks)),
+        launch(s.ranges ? select_kernel<tiles(), true> : select_kernel<tiles(), false>,
+               dim3(unsigned(s.batches), unsigned(blocks)), 32 * unsigned(ceil_div(query_tiles, blocks)),
                Tile::bytes(16 * (tiles() + kWarps), width) + kWarps * kListBytes, s, Rows<bf16>(selection.sq),
                Rows<bf16>(selection.sk), width);
     });

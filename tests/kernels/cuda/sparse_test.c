@@ -66,24 +66,57 @@ static sp_tensor *key_factors(const struct selection_case *c, score_pattern patt
 typedef struct {
     double score;
     int key;
+    bool forced;
 } scored_key;
+
+static double dot(const double *a, const double *b, int count) {
+    double sum = 0;
+    for (int i = 0; i < count; i++) sum += a[i] * b[i];
+    return sum;
+}
 
 static int by_key(const void *a, const void *b) { return ((const scored_key *)a)->key - ((const scored_key *)b)->key; }
 
 static int best_first(const void *a, const void *b) {
-    double x = ((const scored_key *)a)->score, y = ((const scored_key *)b)->score;
-    return x == y ? by_key(a, b) : x > y ? -1 : 1;
+    const scored_key *x = a, *y = b;
+    if (x->forced != y->forced) return x->forced ? -1 : 1;
+    return x->score == y->score ? by_key(a, b) : x->score > y->score ? -1 : 1;
 }
 
-static void check_selection(const struct selection_case *c, score_pattern pattern) {
+// Without ranges, and then: documents, a window, padding on both sides, and ranges that are unrelated or empty.
+typedef enum { NO_RANGES, DOCUMENTS, WINDOW, PADDED, SCATTERED, RANGE_KINDS } range_kind;
+
+static void draw_ranges(const struct selection_case *c, range_kind kind, sp_dsa_options *options) {
+    sp_shape rows = SP_SHAPE(c->batch, c->queries);
+    sp_tensor *own = sp_expand(sp_arange(c->keys - c->queries, c->keys, 1), rows), *start = sp_full(rows, 0, SP_I64);
+    sp_tensor *length = sp_integer(c->keys);
+    if (kind == DOCUMENTS)
+        length = sp_integer(c->keys - c->queries / 2), start = sp_mul(sp_floor_div(own, length), length);
+    if (kind == WINDOW) start = sp_sub(own, sp_integer(3 * c->keys / 4));
+    if (kind == PADDED)
+        start = sp_add(start, sp_randint(SP_SHAPE(c->batch, 1), 1, c->keys / 4)), length = sp_integer(2 * c->keys / 3);
+    if (kind == SCATTERED) start = sp_randint(rows, -9, c->keys), length = sp_randint(rows, -c->keys / 4, c->keys);
+    options->key_start = start, options->key_end = sp_add(start, length);
+}
+
+static void check_selection(const struct selection_case *c, score_pattern pattern, range_kind kind, int heads) {
     bool random_queries = pattern == FEW_LEVELS || pattern == NOT_FINITE;
     sp_shape shape = SP_SHAPE(c->batch, c->queries, c->width);
     sp_dsa_options options = sp_dsa_options_defaults(c->topk);
+    if (heads) shape = SP_SHAPE(c->batch, c->queries, heads, c->width);
     options.sq = sp_cast(random_queries ? sp_randint(shape, -4, 5) : sp_ones(shape), c->dtype);
+    if (heads) options.sw = sp_cast(sp_randint(SP_SHAPE(c->batch, c->queries, heads), -1, 3), c->dtype);
     options.sk = key_factors(c, pattern);
     options.causal = c->causal;
     const double *sq = values_of(options.sq), *sk = values_of(options.sk);
-    if (c->dtype == SP_F32 && pattern % 2 == 0) {
+    const double *sw = heads ? values_of(options.sw) : NULL;
+    draw_ranges(c, kind, &options);
+    const double *starts = values_of(options.key_start), *ends = values_of(options.key_end);
+    if (kind == NO_RANGES) options.key_start = options.key_end = NULL;
+    int forced = kind == NO_RANGES ? 0 : (int[]){0, c->topk / 2, c->topk}[(pattern + kind) % 3];
+    options.sinks = kind == WINDOW ? 0 : kind == PADDED ? forced : forced / 3;
+    options.recent = forced - options.sinks;
+    if (c->dtype == SP_F32 && pattern % 2 == 0 && !heads) {
         options.scores = sp_matmul(options.sq, sp_transpose(options.sk, 1, 2));
         options.sq = options.sk = NULL;
     }
@@ -92,25 +125,51 @@ static void check_selection(const struct selection_case *c, score_pattern patter
     scored_key *keys = malloc(c->keys * sizeof *keys);
     for (int row = 0; row < c->batch * c->queries; row++) {
         int visible = c->causal ? row % c->queries + 1 + c->keys - c->queries : c->keys, count = 0;
-        for (int key = 0; key < visible; key++) {
-            double score = 0;
-            for (int i = 0; i < c->width; i++)
-                score += sq[row * c->width + i] * sk[(row / c->queries * c->keys + key) * c->width + i];
-            if (score > -INFINITY) keys[count++] = (scored_key){score, key};
+        int start = (int)fmax(starts[row], 0), end = (int)fmin(ends[row], visible);
+        for (int key = start; key < end; key++) {
+            const double *factors = sk + (row / c->queries * c->keys + key) * c->width;
+            double score = heads ? 0 : dot(sq + row * c->width, factors, c->width);
+            for (int head = row * heads; head < (row + 1) * heads; head++) {
+                double product = dot(sq + head * c->width, factors, c->width);
+                score += sw[head] * (product < 0 ? 0 : product);
+            }
+            bool is_forced = key < start + options.sinks || key >= end - options.recent;
+            if (score > -INFINITY) keys[count++] = (scored_key){score, key, is_forced};
         }
         qsort(keys, count, sizeof *keys, best_first);
         if (count > c->topk) count = c->topk;
         qsort(keys, count, sizeof *keys, by_key);
         int slot = 0;
         while (slot < c->topk && got[row * c->topk + slot] == (slot < count ? keys[slot].key : -1)) slot++;
-        ck_assert_msg(slot == c->topk, "pattern %d, row %d: slot %d is wrong", pattern, row, slot);
+        ck_assert_msg(slot == c->topk, "pattern %d, ranges %d, row %d: slot %d is wrong", pattern, kind, row, slot);
     }
     free(keys);
 }
 
 START_TEST(selection_equals_a_sort) {
     sp_use_executor(SP_FUSED);
-    for (score_pattern pattern = 0; pattern < PATTERNS; pattern++) check_selection(&SELECTIONS[_i], pattern);
+    for (score_pattern pattern = 0; pattern < PATTERNS; pattern++)
+        check_selection(&SELECTIONS[_i], pattern, NO_RANGES, 0);
+}
+END_TEST
+
+START_TEST(selection_in_ranges_equals_a_sort) {
+    sp_use_executor(SP_FUSED);
+    for (range_kind kind = DOCUMENTS; kind < RANGE_KINDS; kind++) {
+        for (int turn = 0; turn < 3; turn++)
+            check_selection(&SELECTIONS[_i], (_i + kind + 2 * turn) % PATTERNS, kind, 0);
+    }
+}
+END_TEST
+
+// Few queries in a long context: fewer heads than the rows of a product, and several products with a partial last.
+static const struct selection_case DECODING[] = {
+    {SP_BF16, 2, 1, 2500, 40, 100, false}, {SP_BF16, 1, 2, 2049, 128, 33, true}, {SP_F32, 1, 2, 2100, 4, 9, true}};
+
+START_TEST(decoding_with_selector_heads_equals_a_sort) {
+    sp_use_executor(SP_FUSED);
+    for (range_kind kind = 0; kind < RANGE_KINDS; kind++)
+        check_selection(&DECODING[_i], (_i + kind) % PATTERNS, kind, kind % 2 ? 3 : 27);
 }
 END_TEST
 
@@ -328,6 +387,8 @@ END_TEST
 
 void add_tests(void) {
     add_device_test(selection_equals_a_sort, COUNT(SELECTIONS));
+    add_device_test(selection_in_ranges_equals_a_sort, COUNT(SELECTIONS));
+    add_device_test(decoding_with_selector_heads_equals_a_sort, COUNT(DECODING));
     add_device_test(attention_equals_the_reference, COUNT(ATTENTIONS));
     add_device_test(deterministic_results_are_right_and_repeat, COUNT(ATTENTIONS));
     add_device_test(latent_attention_equals_the_reference, 2 * COUNT(LATENTS));
