@@ -1,5 +1,6 @@
 // Dense attention, forward. A task takes a run of one head's queries through all their keys, a tile at a time, and
-// keeps each row's largest logit and its sum of weights so far. dense_backward.c has the other pass.
+// keeps each row's largest logit and its sum of weights so far. dense_decode.c takes the problems with very few
+// queries, and dense_backward.c has the other pass.
 #include "kernels/cpu/dense_tiles.h"
 
 // A task packs each tile once for all its rows, and scores a few of them at a time, which stay in the first cache.
@@ -9,11 +10,6 @@ typedef struct {
     int64_t tile_keys;
     real *keys, *values, *logits;
 } workspace;
-
-static void scale_row(real *x, int64_t count, real factor) {
-#pragma omp simd
-    for (int64_t i = 0; i < count; i++) x[i] *= factor;
-}
 
 // Turns a block of dot products into weights, relative to each row's new largest logit, and brings what the rows have
 // summed so far to that scale. Each step is a loop of its own, so that the rows overlap in the processor.
@@ -59,24 +55,15 @@ static void attend(const dense_sizes *s, const workspace *w, dense_block task) {
         }
     }
 
-    real *lse = spi_address(s->problem->lse);
-    for (int64_t r = 0; lse && r < task.rows; r++) lse[first_row(s, &task) + r] = largest[r] + LIBM(log)(sums[r]);
-    real *shifts = shifts_of(s) + first_row(s, &task), *factors = factors_of(s) + first_row(s, &task);
-    for (int64_t r = 0; r < task.rows; r++) {
-        real *out = row_of(heads->out, task.b, task.h, task.query + r);
-        if (sums[r] == 0) {  // no key
-            shifts[r] = factors[r] = 0;
-            memset(out, 0, s->dv * sizeof(real));
-        } else {
-            shifts[r] = largest[r];
-            factors[r] = 1 / sums[r];
-            scale_row(out, s->dv, factors[r]);
-        }
-    }
+    for (int64_t r = 0; r < task.rows; r++) finish_row(s, &task, r, largest[r], sums[r]);
 }
 
 static void forward(const spk_dense_problem *problem) {
     const dense_sizes s = sizes_of(problem);
+    if (!s.packs && s.queries <= s.group) {
+        dense_decode(&s);
+        return;
+    }
     const int64_t pairs = s.batch * s.heads, tile_keys = piece_size(s.keys, most_keys(&s), 1, TILE_COLUMNS);
     const int64_t rows = piece_size(s.queries, TASK_ROWS, spi_ceil_div(2 * (int64_t)s.threads - 1, pairs), TILE_ROWS);
     const int64_t runs = spi_ceil_div(s.queries, rows);

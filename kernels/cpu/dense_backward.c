@@ -30,10 +30,7 @@ static void prepare_queries(const pass *p, dense_block block) {
     for (int64_t r = 0; r < block.rows; r++) {
         const real *out = row_of(p->s.problem->heads.out, block.b, block.h, block.query + r);
         const real *dout = row_of(p->gradients->out, block.b, block.h, block.query + r);
-        vector sums = {0};
-        for (int64_t i = 0; i < p->s.dv; i += LANES)
-            sums += vector_load_first(out + i, p->s.dv - i) * vector_load_first(dout + i, p->s.dv - i);
-        p->deltas[first + r] = vector_sum(sums) - (dlse ? dlse[first + r] : 0);
+        p->deltas[first + r] = dot_rows(out, dout, p->s.dv) - (dlse ? dlse[first + r] : 0);
     }
     zero_rows(p->gradients->q, block.b, block.h, block.query, block.rows);
 }
@@ -136,14 +133,6 @@ static void run_part(const pass *p, const workspace *w, int64_t task, int64_t pa
 
 static bool is_broadcast(const spi_view *x, int axis) { return x && x->size[axis] > 1 && x->stride[axis] == 0; }
 
-// The fewest parts a task that keep the threads evenly busy, short of parts too thin to fill a register tile.
-static int64_t count_parts(const dense_sizes *s, int64_t tasks) {
-    const int64_t most = spi_ceil_div(spi_min(s->queries, s->keys), TILE_COLUMNS);
-    int64_t parts = 1;
-    while (parts < most && tasks * parts % s->threads != 0 && tasks * parts < 4 * (int64_t)s->threads) parts++;
-    return parts;
-}
-
 static bool find_hulls(pass *p) {
     const int64_t blocks = spi_ceil_div(p->s.queries, p->block_rows);
     p->hulls = spk_scratch(SP_CPU, (size_t)(p->s.batch * blocks) * sizeof *p->hulls);
@@ -168,7 +157,8 @@ void dense_backward(const spk_dense_problem *problem, const spk_heads *gradients
     // Tasks that add to the same elements of the mask's gradient take turns.
     const int64_t tasks = s->batch * s->heads / s->group;
     const int64_t together = is_broadcast(dmask, 0) || is_broadcast(dmask, 1) ? 1 : tasks;
-    p.parts = count_parts(s, together);
+    p.parts = count_parts(s->threads, together,
+                          spi_ceil_div(spi_min(s->queries, s->keys), TILE_COLUMNS));  // each fills a tile
     p.tile_keys = piece_size(s->keys, spi_min(most_keys(s), TILE_KEYS), p.parts, TILE_COLUMNS);
     // Under causal, short sequences skip more keys in thinner blocks.
     const int64_t most_rows = problem->causal && s->keys <= 2 * (int64_t)TILE_KEYS ? BLOCK_ROWS / 2 : BLOCK_ROWS;

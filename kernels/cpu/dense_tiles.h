@@ -3,7 +3,7 @@
 #ifndef SPOOL_KERNELS_CPU_DENSE_TILES_H
 #define SPOOL_KERNELS_CPU_DENSE_TILES_H
 
-#include "kernels/cpu/tile.h"
+#include "kernels/cpu/online.h"
 #include "kernels/dense.h"
 
 #define dense_backward CPU_NAME(spk_dense_backward)
@@ -25,6 +25,9 @@ typedef struct {
 typedef struct {
     int64_t b, h, query, rows, key, columns, skipped;
 } dense_block;
+
+#define dense_decode CPU_NAME(spk_dense_decode)
+void dense_decode(const dense_sizes *s);
 
 static inline dense_sizes sizes_of(const spk_dense_problem *problem) {
     const int64_t *q = problem->heads.q->size, *v = problem->heads.v->size;
@@ -57,6 +60,22 @@ static inline real *shifts_of(const dense_sizes *s) { return spi_address(s->prob
 static inline real *factors_of(const dense_sizes *s) { return shifts_of(s) + s->batch * s->heads * s->queries; }
 static inline int64_t first_row(const dense_sizes *s, const dense_block *block) {
     return (block->b * s->heads + block->h) * s->queries + block->query;
+}
+
+// Divides a row of the output by its sum of weights, and saves what is known of those.
+static inline void finish_row(const dense_sizes *s, const dense_block *block, int64_t row, real largest, real sum) {
+    const int64_t place = first_row(s, block) + row;
+    real *lse = spi_address(s->problem->lse),
+         *out = row_of(s->problem->heads.out, block->b, block->h, block->query + row);
+    if (lse) lse[place] = largest + LIBM(log)(sum);
+    if (sum == 0) {  // no key
+        shifts_of(s)[place] = factors_of(s)[place] = 0;
+        memset(out, 0, s->dv * sizeof(real));
+    } else {
+        shifts_of(s)[place] = largest;
+        factors_of(s)[place] = 1 / sum;
+        scale_row(out, s->dv, 1 / sum);
+    }
 }
 
 static inline spk_range range_of(const dense_sizes *s, const dense_block *block, int64_t row) {
@@ -115,14 +134,6 @@ static inline tile transposed_side_after(tile side, int64_t keys) {
     return side;
 }
 
-static inline void zero_rows(const spi_view *x, int64_t b, int64_t h, int64_t first, int64_t count) {
-    if (x->stride[2] == x->size[3]) {
-        memset(row_of(x, b, h, first), 0, count * x->size[3] * sizeof(real));
-    } else {
-        for (int64_t n = first; n < first + count; n++) memset(row_of(x, b, h, n), 0, x->size[3] * sizeof(real));
-    }
-}
-
 // The block's rows of k or v, as the right side of a product.
 static inline tile right_side(const dense_sizes *s, const dense_block *block, const spi_view *x, real *panels) {
     const real *rows = row_of(x, block->b, block->h / s->group, block->key);
@@ -136,8 +147,7 @@ static inline tile transposed_side(const dense_sizes *s, const dense_block *bloc
     const real *rows = row_of(x, block->b, block->h / s->group, block->key);
     const int64_t width = x->size[3], panel = width * TILE_COLUMNS;
     if (!s->packs) return (tile){.k = width, .b = rows, .b_row = x->stride[2]};
-    if (block->columns % TILE_COLUMNS) memset(panels + block->columns / TILE_COLUMNS * panel, 0, panel * sizeof(real));
-    tile_pack(panels, rows, 1, x->stride[2], width, block->columns);
+    pack_transposed(panels, rows, x->stride[2], width, block->columns);
     return (tile){.k = width, .b = panels, .b_row = TILE_COLUMNS, .b_panel = panel};
 }
 

@@ -1,7 +1,8 @@
 // Attention over listed keys, a query at a time. The heads that share a key/value head are the rows of each tile, and
-// the rows of k and v are read where they lie.
+// the rows of k and v are read where they lie. Blocks that many queries list go to blocks.c instead.
 #include "kernels/sparse.h"
 
+#include "kernels/cpu/blocks.h"
 #include "kernels/cpu/listed.h"
 
 enum {
@@ -62,6 +63,7 @@ static job job_of(const spk_sparse_problem *problem) {
 
 // Keeping the weights spares one product of seven, and is worth about as much memory as q and the output take.
 static size_t saved_bytes(const spk_sparse_problem *problem) {
+    if (suits_blocks(problem)) return blocks_saved_bytes(problem);
     const job j = job_of(problem);
     if (j.listed > 2 * (j.key_width + j.value_width)) return 0;
     return (size_t)(j.batches * j.kv_heads * j.queries * j.area) * sizeof(real);
@@ -232,6 +234,10 @@ static void forward_block(const job *j, int64_t head, int64_t first, int64_t end
 
 static void forward(const spk_sparse_problem *problem, spi_memory mean_weights_memory) {
     real *mean_weights = spi_address(mean_weights_memory);
+    if (suits_blocks(problem)) {
+        blocks_forward(problem, mean_weights);
+        return;
+    }
     job j = job_of(problem);
     if (saved_bytes(problem) > 0) j.saved = spi_address(problem->saved);
     check_runs(&j, problem->heads.out);
@@ -385,6 +391,10 @@ static void merge_copies(const backward_job *b) {
 }
 
 static void backward(const spk_sparse_problem *problem, const spk_heads *gradients) {
+    if (suits_blocks(problem)) {
+        blocks_backward(problem, gradients);
+        return;
+    }
     backward_job b = {job_of(problem), .gradients = gradients};
     const job *j = &b.job;
     if (saved_bytes(problem) > 0) b.job.saved = spi_address(problem->saved);
@@ -414,7 +424,7 @@ static void backward(const spk_sparse_problem *problem, const spk_heads *gradien
 }
 
 static spk_path path(const spk_sparse_problem *problem) {
-    (void)problem;
+    if (suits_blocks(problem)) return (spk_path){true, "register tiles over the queries that list each block"};
     return (spk_path){true, "register tiles over the listed keys"};
 }
 
