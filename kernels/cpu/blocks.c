@@ -47,8 +47,9 @@ bool suits_blocks(const spk_sparse_problem *problem) {
     const spk_heads *heads = &problem->heads;
     const int64_t listed = heads->q->size[2] * problem->index->size[2], group = heads->q->size[1] / heads->k->size[1];
     const int64_t blocks = spi_ceil_div(heads->k->size[2], problem->key_block);
-    // A block must fill a few vectors, and have enough rows on average to repay its packing.
-    return heads->v && problem->key_block >= 32 && listed >= blocks && listed * group >= 16 * blocks;
+    // A block must fill a few vectors, and have enough rows on average to repay its packing. Many shared heads
+    // fill the tiles of one query as they are.
+    return heads->v && problem->key_block >= 32 && listed >= blocks && listed * group >= 16 * blocks && group <= 16;
 }
 
 size_t blocks_saved_bytes(const spk_sparse_problem *problem) {
