@@ -51,7 +51,15 @@ static real find_bound(const real *scores, int64_t count, int64_t k, int64_t sla
     }
 }
 
-static real just_above(real x) { return LIBM(nextafter)(x, INFINITY); }
+// nextafter(x, INFINITY), without the cost of a call.
+ALWAYS_INLINE real just_above(real x) {
+    union {
+        real value;
+        lane_mask bits;
+    } next = {x == 0 ? 0 : x};
+    if (x < INFINITY) next.bits += next.bits < 0 ? -1 : 1;
+    return next.value;
+}
 
 // Lists the places of the scores that reach `bound`, and returns their number. Once k are listed it may leave out those
 // that only tie with it, as they lose to all of these. Writes up to WORD places past the list.

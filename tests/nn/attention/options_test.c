@@ -74,9 +74,10 @@ static void draw_heads(problem *p, call *c, int64_t most_queries, int64_t most_k
     c->heads = c->kv_heads * DRAW_FROM(1, 2, 3, 4, 17);
     c->queries = draw_below(6) ? draw_length(most_queries) : DRAW_FROM(1, 1, 3);
     c->keys = draw_below(3) ? draw_length(most_keys) : c->queries;
-    c->key_width = DRAW_FROM(1, 7, 16, 24, 64, 72);
+    c->key_width = DRAW_FROM(1, 7, 16, 24, 64, 72, 264);
     c->value_width = DRAW_FROM(c->key_width, c->key_width, 1 + draw_below(c->key_width));
-    while (c->batch * c->heads * c->queries * c->keys * (c->key_width + 32) > 6000000) c->queries /= 2;
+    while (c->batch * c->heads * c->queries * c->keys * (c->key_width + 32) > 6000000 && c->queries > 1)
+        c->queries /= 2;
     c->options.causal = draw_below(2);
     c->options.return_lse = draw_below(2);
     if (draw_below(4) == 0) c->options.scale = DRAW_FROM(-1, 0, 2) / 16.0;
@@ -91,8 +92,8 @@ static void draw_heads(problem *p, call *c, int64_t most_queries, int64_t most_k
                    (int)c->value_width, ranges);
 }
 
-static void draw_dense(problem *p, call *c, int ranges) {
-    draw_heads(p, c, 200, 300, ranges);
+static void draw_dense(problem *p, call *c, int64_t most_queries, int ranges) {
+    draw_heads(p, c, most_queries, 300, ranges);
     c->dense = true;
     c->cpu_tile = (int)DRAW_FROM(1, 33, 256, 256);
     sp_shape shape = SP_SHAPE(1, DRAW_FROM(1, c->heads), DRAW_FROM(1, c->queries),
@@ -102,8 +103,8 @@ static void draw_dense(problem *p, call *c, int ranges) {
     if (mask < 2) p->inputs[MASK] = mask ? keep : sp_where(keep, draw_normal(shape), sp_number(-INFINITY));
 }
 
-static void draw_sparse(problem *p, call *c, int ranges) {
-    draw_heads(p, c, 100, draw_below(3) ? 140 : 600, ranges);
+static void draw_sparse(problem *p, call *c, int64_t most_queries, int ranges) {
+    draw_heads(p, c, most_queries, draw_below(3) ? 140 : 600, ranges);
     sp_dsa_options *o = &c->options;
     if (draw_below(3) == 0) o->key_block = DRAW_FROM(2, 5, 16, 64, 1000);
     int64_t blocks = (c->keys + o->key_block - 1) / o->key_block, kind = draw_below(6);
@@ -297,7 +298,7 @@ START_TEST(drawn_options_match_plain_loops) {
     sp_seed(4000 + (uint64_t)_i);
     problem p;
     call c;
-    (_i % 3 ? draw_sparse : draw_dense)(&p, &c, _i / 3 % RANGE_KINDS);
+    (_i % 3 ? draw_sparse : draw_dense)(&p, &c, _i % 3 ? 100 : 200, _i / 3 % RANGE_KINDS);
     check_against_loops(&p);
     check_against_reference(&p);
 }
@@ -328,7 +329,7 @@ START_TEST(nan_outside_every_range_reaches_nothing) {
     sp_seed(5000 + (uint64_t)_i);
     problem clean;
     call c;
-    (_i % 2 ? draw_sparse : draw_dense)(&clean, &c, _i / 2 % 2 ? ISLANDS : PADDED);
+    (_i % 2 ? draw_sparse : draw_dense)(&clean, &c, 150, _i / 2 % 2 ? ISLANDS : PADDED);
     arrays a = arrays_of(&clean);
     double *poison = calloc((size_t)(c.batch * c.keys), sizeof *poison);
     for (int64_t i = 0; i < c.batch * c.keys; i++) {
@@ -428,6 +429,16 @@ START_TEST(the_log_sum_exp_alone_has_the_gradient_of_finite_differences) {
 }
 END_TEST
 
+START_TEST(one_query_a_head_matches_plain_loops) {
+    sp_seed(7000 + (uint64_t)_i);
+    problem p;
+    call c;
+    draw_dense(&p, &c, 1, _i % RANGE_KINDS);
+    check_against_loops(&p);
+    check_against_reference(&p);
+}
+END_TEST
+
 START_TEST(a_decoding_step_copies_no_cache) {
     enum { KEYS = 8192, WIDTH = 64 };
     sp_tensor *cache = sp_cast(sp_randn(SP_SHAPE(2, 1, 2, KEYS + 50, WIDTH)), SP_BF16);
@@ -441,6 +452,42 @@ START_TEST(a_decoding_step_copies_no_cache) {
     sp_use_executor(SP_REFERENCE);
     assert_close(out, sp_indexed_attention(sp_cast(q, SP_F64), sp_cast(k, SP_F64), sp_cast(v, SP_F64), indices),
                  tolerance_of(SP_BF16));
+}
+END_TEST
+
+START_TEST(memory_is_linear_with_every_option) {
+    enum { TOKENS = 4096, DOCUMENT = 256 };  // one f32 Nq x Nk array would take 64 MiB
+    sp_tensor *x = leaf_copy(sp_randn(SP_SHAPE(1, TOKENS, 8))), *place = sp_arange(0, TOKENS, 1);
+    sp_dsa_options options = sp_dsa_options_defaults(_i ? 4 : TOKENS);
+    options.key_start = sp_sub(place, sp_remainder(place, sp_integer(DOCUMENT)));
+    options.causal = options.return_lse = true;
+    options.return_loss = options.return_weights = _i > 0;
+    options.sinks = 1;
+    options.key_block = _i == 2 ? 2 : 1;
+    options.sq = sp_reshape(x, SP_SHAPE(1, TOKENS, 2, 4)), options.sw = sp_slice(x, 2, 0, 2);
+    options.sk = sp_slice_step(sp_slice(x, 2, 0, 4), 1, 0, SP_END, options.key_block);
+    sp_reset_peak_bytes(SP_CPU);
+    sp_dsa_result result = sp_dsa_attention_with(x, x, x, options);
+    sp_tensor *loss = sp_add(sp_sum(result.out, SP_ALL_AXES), sp_sum(result.lse, SP_ALL_AXES));
+    ck_assert(sp_backward(_i ? sp_add(loss, result.selector_loss) : loss));
+    ck_assert_uint_lt(sp_peak_bytes(SP_CPU), 12 << 20);
+}
+END_TEST
+
+START_TEST(sizes_of_zero_are_ordinary) {
+    int64_t batch = _i == 0 ? 0 : 2, queries = _i == 1 ? 0 : 3, keys = _i == 2 ? 0 : 9;
+    sp_tensor *q = leaf_copy(sp_randn(SP_SHAPE(batch, 2, queries, 4))), *k = sp_randn(SP_SHAPE(batch, 1, keys, 4));
+    sp_dsa_options options = sp_dsa_options_defaults(2);
+    options.causal = options.return_loss = options.return_lse = options.return_weights = true;
+    options.key_block = 3, options.sinks = 1, options.key_start = sp_integer(1);
+    options.sq = sp_randn(SP_SHAPE(batch, queries, 2, 5)), options.sw = sp_randn(SP_SHAPE(batch, queries, 2));
+    options.sk = sp_randn(SP_SHAPE(batch, keys / 3, 5));
+    sp_dsa_result result = sp_dsa_attention_with(q, k, k, options);
+    assert_close(result.out, sp_zeros(SP_SHAPE(batch, queries, 8)), 0);
+    assert_close(result.lse, sp_full(SP_SHAPE(batch, 2, queries), -INFINITY, SP_F32), 0);
+    assert_close(result.weights, sp_zeros(SP_SHAPE(batch, queries, keys ? 2 : 0)), 0);
+    ck_assert(sp_item(result.selector_loss) == 0 && sp_backward(sp_sum(result.lse, SP_ALL_AXES)));
+    assert_close(sp_grad(q), sp_zeros(sp_shape_of(q)), 0);
 }
 END_TEST
 
@@ -481,6 +528,9 @@ void add_tests(void) {
     add_device_test(long_selections_match_plain_loops, 18);
     add_device_test(two_attentions_merge_by_their_log_sum_exps, 1);
     add_device_test(the_log_sum_exp_alone_has_the_gradient_of_finite_differences, 2);
+    add_device_test(one_query_a_head_matches_plain_loops, 36);
     add_device_test(a_decoding_step_copies_no_cache, 1);
+    add_cpu_test(memory_is_linear_with_every_option, 3);
+    add_device_test(sizes_of_zero_are_ordinary, 3);
     add_cpu_test(bad_options_are_refused_by_name, 1);
 }
