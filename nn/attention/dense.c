@@ -82,7 +82,7 @@ static sp_tensor *fused_dense(const spi_heads *heads, const spi_visibility *seen
     sp_op_save(op, log_sums);
     sp_op_save(op, seen->ranges);
     if (options.lse) *options.lse = lse;
-    return spi_end_attention(op, sp_cast(tensors[SPI_OUT], heads->dtype), options.lse);
+    return spi_end_attention(op, sp_cast(tensors[SPI_OUT], heads->dtype), options.lse, NULL);
 }
 
 spk_path spi_dense_path(const spi_heads *heads, const spi_visibility *seen, sp_attention_options options) {

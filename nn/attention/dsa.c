@@ -55,9 +55,8 @@ static sp_dsa_result run_fused(const spi_heads *heads, const spi_selector *selec
     } else {
         lists = spi_select_keys(selector, true);
         result.indices = lists.index;
-        if (heads->v && (options->return_loss || options->return_weights))
-            result.weights = sp_empty(sp_shape_of(lists.index), spi_sum_dtype(heads->dtype));
-        if (heads->v) result.out = spi_fused_sparse(heads, lists, result.weights, lse);
+        sp_tensor **weights = options->return_loss || options->return_weights ? &result.weights : NULL;
+        if (heads->v) result.out = spi_fused_sparse(heads, lists, lse, weights);
     }
     if (options->return_loss) result.selector_loss = spi_fused_selector_loss(heads, selector, lists, result.weights);
     return result;

@@ -83,11 +83,13 @@ sp_tensor *spi_empty_lse(const spi_heads *heads, bool wanted) {
     return wanted ? sp_empty(SP_SHAPE(heads->batch, heads->heads, heads->queries), spi_sum_dtype(heads->dtype)) : NULL;
 }
 
-sp_tensor *spi_end_attention(sp_op *op, sp_tensor *out, sp_tensor **lse) {
-    if (!lse) return sp_op_end(op, out);
+sp_tensor *spi_end_attention(sp_op *op, sp_tensor *out, sp_tensor **lse, sp_tensor **weights) {
+    sp_tensor **last = weights ? weights : lse;
+    if (!last) return sp_op_end(op, out);
     out = sp_op_add_output(op, out);
-    *lse = sp_op_end(op, *lse);
-    return *lse ? out : NULL;
+    if (lse && weights) *lse = sp_op_add_output(op, *lse);
+    *last = sp_op_end(op, *last);
+    return *last ? out : NULL;
 }
 
 bool spi_begin_head_gradients(const sp_op *op, sp_tensor *saved[SPI_HEAD_TENSORS],

@@ -78,7 +78,7 @@ sp_tensor *spi_reference_select(const spi_selector *selector, sp_tensor *scores)
     sp_tensor *best = sp_slice(order, -1, 0, selector->listed);
     best = sp_where(sp_gather(live, -1, best), best, none);
     best = sp_gather(best, -1, sp_argsort(best, -1, false));
-    return spi_contiguous_as(sp_where(sp_eq(best, none), sp_integer(-1), best), SP_I32);
+    return sp_contiguous(sp_cast(sp_where(sp_eq(best, none), sp_integer(-1), best), SP_I32));
 }
 
 // ---- Sparse attention is dense attention under a mask ----

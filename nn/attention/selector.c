@@ -109,7 +109,7 @@ static sp_tensor *given_keys(sp_tensor *indices, const spi_visibility *seen) {
     sp_tensor *index = spi_as_index(indices), *pad = sp_integer(-1), *is_pad = sp_eq(index, pad);
     index = sp_index_select(sp_arange(0, spi_max(seen->keys, 1), 1), 0, sp_where(is_pad, sp_integer(0), index));
     if (seen->causal || seen->ranges) index = sp_where(spi_sees(seen, index), index, pad);
-    return spi_contiguous_as(sp_where(is_pad, pad, index), SP_I32);
+    return sp_contiguous(sp_cast(sp_where(is_pad, pad, index), SP_I32));
 }
 
 static sp_tensor *selected_keys(const spi_selector *selector, bool fused) {

@@ -50,7 +50,7 @@ static bool reads_few_bf16_rows(const spi_heads *heads, spi_key_lists lists) {
            heads->queries * sp_size(lists.index, 2) < heads->keys / lists.key_block;
 }
 
-sp_tensor *spi_fused_sparse(const spi_heads *heads, spi_key_lists lists, sp_tensor *mean_weights, sp_tensor **lse) {
+sp_tensor *spi_fused_sparse(const spi_heads *heads, spi_key_lists lists, sp_tensor **lse, sp_tensor **weights) {
     sp_op *op = sp_op_begin("sparse_attention", sparse_backward, SP_TENSORS(heads->q, heads->k, heads->v, lists.index));
     if (!op) return NULL;
     sp_op_add_input(op, lists.ranges);
@@ -62,6 +62,7 @@ sp_tensor *spi_fused_sparse(const spi_heads *heads, spi_key_lists lists, sp_tens
     tensors[SPI_OUT] =
         sp_transpose(sp_empty(SP_SHAPE(heads->batch, heads->queries, heads->heads, heads->value_width), dtype), 1, 2);
     sp_tensor *log_sum_exp = spi_empty_lse(heads, lse);
+    sp_tensor *mean_weights = weights ? sp_empty(sp_shape_of(lists.index), spi_sum_dtype(dtype)) : NULL;
     if (sp_error()) return sp_op_end(op, NULL);
 
     spk_sparse_problem problem = problem_of(spi_head_views(tensors), heads->scale, lists);
@@ -77,7 +78,10 @@ sp_tensor *spi_fused_sparse(const spi_heads *heads, spi_key_lists lists, sp_tens
     sp_op_save(op, saved_by_kernel);
     sp_op_save(op, lists.ranges);
     if (lse) *lse = log_sum_exp;
-    return spi_end_attention(op, sp_cast(tensors[SPI_OUT], heads->dtype), lse);
+    if (weights) *weights = mean_weights;
+    sp_tensor *out = spi_end_attention(op, sp_cast(tensors[SPI_OUT], heads->dtype), lse, weights);
+    if (weights) *weights = sp_detach(*weights);
+    return out;
 }
 
 sp_tensor *spi_mean_weights(sp_tensor *q, sp_tensor *k, double scale, spi_key_lists lists) {

@@ -6,9 +6,9 @@
 #include "nn/attention/selector.h"
 
 spk_path spi_sparse_path(const spi_heads *heads, const spi_selector *selector);
-// -> [B, H, Nq, Dv]. Unless NULL, `mean_weights` [B, Nq, K] takes the weights averaged over the heads, and the
-// log-sum-exp goes to `lse`.
-sp_tensor *spi_fused_sparse(const spi_heads *heads, spi_key_lists lists, sp_tensor *mean_weights, sp_tensor **lse);
+// -> [B, H, Nq, Dv]. Unless these are NULL, the log-sum-exp goes to `lse`, and the weights [B, Nq, K], averaged over
+// the heads and detached, to `weights`.
+sp_tensor *spi_fused_sparse(const spi_heads *heads, spi_key_lists lists, sp_tensor **lse, sp_tensor **weights);
 // Inside an op: those mean weights alone, from a q and k that are ready for kernels.
 sp_tensor *spi_mean_weights(sp_tensor *q, sp_tensor *k, double scale, spi_key_lists lists);
 

@@ -21,7 +21,7 @@ static sp_tensor *as_ranges(const spi_visibility *seen, sp_tensor *start, sp_ten
     sp_tensor *zeros = sp_full(SP_SHAPE(seen->batch, seen->queries, 1), 0, SP_I64);
     end = sp_maximum(zeros, end);
     start = sp_minimum(sp_maximum(zeros, start), end);
-    return spi_contiguous_as(sp_concat(SP_TENSORS(start, end), 2), SP_I32);
+    return sp_contiguous(sp_cast(sp_concat(SP_TENSORS(start, end), 2), SP_I32));
 }
 
 static sp_tensor *as_column(const spi_visibility *seen, sp_tensor *bound) {
@@ -118,6 +118,6 @@ sp_tensor *spi_visible_keys(const spi_visibility *seen) {
     sp_tensor *keys = sp_arange(0, seen->keys, 1);
     if (seen->ranges) keys = sp_add(spi_range_start(seen), keys);
     if (seen->ranges || seen->causal) keys = sp_where(sp_lt(keys, spi_range_end(seen)), keys, sp_integer(-1));
-    keys = sp_expand(keys, SP_SHAPE(seen->batch, seen->queries, seen->keys));
-    return sp_scope_return(scope, spi_copy_as(keys, SP_I32));
+    keys = sp_expand(sp_cast(keys, SP_I32), SP_SHAPE(seen->batch, seen->queries, seen->keys));
+    return sp_scope_return(scope, sp_contiguous(keys));
 }

@@ -491,6 +491,38 @@ START_TEST(sizes_of_zero_are_ordinary) {
 }
 END_TEST
 
+typedef struct {
+    int option, runs;
+    bool changes;  // whether the second run gives that option another value
+} changing_call;
+
+static void attend_with_option(sp_tensor *const *inputs, sp_tensor **outputs, void *context) {
+    changing_call *c = context;
+    int64_t value = 1 + (c->changes && c->runs++);
+    sp_tensor *x = inputs[0], *other = sp_detach(x);
+    sp_dsa_options options = sp_dsa_options_defaults(c->option == 1 ? 8 : 3);
+    options.sq = options.sk = other;
+    options.return_weights = c->option == 5;
+    if (c->option <= 1) options.key_start = sp_integer(value);
+    if (c->option == 2) options.recent = value;
+    if (c->option == 3) options.sinks = value;
+    if (c->option == 4) options.indices = sp_full(SP_SHAPE(1, 8, 2), (double)value, SP_I64);
+    if (c->option == 5) options.scale = (double)value;
+    sp_dsa_result result = sp_dsa_attention_with(c->option == 5 ? other : x, other, other, options);
+    outputs[0] = c->option == 5 ? sp_mul(result.weights, x) : result.out;
+}
+
+START_TEST(a_recomputation_with_other_options_is_an_error) {
+    for (int changes = 0; changes < 2; changes++) {
+        sp_tensor *x = leaf_copy(sp_randn(SP_SHAPE(1, 8, 3))), *out = NULL;
+        changing_call c = {_i, .changes = changes};
+        ck_assert(sp_recompute(attend_with_option, SP_TENSORS(x), 1, &out, &c));
+        ck_assert(sp_backward(sp_sum(out, SP_ALL_AXES)) == !changes);
+        if (changes) assert_error("read other tensors or numbers");
+    }
+}
+END_TEST
+
 START_TEST(bad_options_are_refused_by_name) {
     sp_tensor *x = sp_randn(SP_SHAPE(2, 6, 4)), *lse = x;
     sp_attention_options dense = sp_attention_options_defaults();
@@ -532,5 +564,6 @@ void add_tests(void) {
     add_device_test(a_decoding_step_copies_no_cache, 1);
     add_cpu_test(memory_is_linear_with_every_option, 3);
     add_device_test(sizes_of_zero_are_ordinary, 3);
+    add_cpu_test(a_recomputation_with_other_options_is_an_error, 6);
     add_cpu_test(bad_options_are_refused_by_name, 1);
 }
