@@ -2,7 +2,8 @@
 //
 // Its time goes to the atomics for dK and dV, which are only fast while the sums stay in the L2 cache. If they
 // fit there beside the keys and values, backward_kernel adds to them. If not, it saves P and dS, from which
-// slice_kernel adds a few columns at a time.
+// slice_kernel adds a few columns at a time. Neighbouring queries with short ranges share few enough keys, and are
+// never sliced.
 #include "kernels/cuda/sparse/gathered.cuh"
 #include "kernels/cuda/sparse/sums.cuh"
 
@@ -43,7 +44,13 @@ struct Plan {
     int64_t steps;
     Factors *gradients, *weights;  // [blocks, steps, warps]; NULL without slices
     PopularKeys popular;
+    int64_t short_range;  // the most keys whose sums fit; 0 without ranges
 
+    __device__ bool is_short(const Sparse<bf16> &p, const BlockTask &task) const {
+        if (!short_range) return false;
+        spk_range range = p.ranges[task.batch * p.queries + task.query];
+        return range.end - range.start <= short_range;
+    }
     __device__ int64_t first_factors(const BlockTask &task) const { return blockIdx.x * steps * task.warps; }
 };
 
@@ -117,6 +124,7 @@ __global__ void __launch_bounds__(32 * kMostWarps, MostKeyWidth < kWidest ? 3 : 
     heads.start(q.from(own), p.out, p.value_width);
     heads.start(upstream.from(own), d.out, p.value_width);
     cp_async_commit();
+    const bool sliced = plan.weights && !plan.is_short(p, task);
     SoftmaxRows softmax(heads.count, heads.log_sums(p), 1);
     KeyWalk keys(p, task);
     keys.gather(k, p.k, task, p.key_width);
@@ -139,7 +147,7 @@ __global__ void __launch_bounds__(32 * kMostWarps, MostKeyWidth < kWidest ? 3 : 
         softmax.differentiate(weights, gradients, p.scale, [&](int, int c) { return keys.has_column(c); });
         auto share = [&](const Fragment &factors, Factors *with_block, Factors *with_slices) {
             uint4 part = with_block[task.warp].of_lane[lane_id()] = Factors::from(factors.rounded());
-            if (with_slices) __stcs(&with_slices[saved].of_lane[lane_id()], part);
+            if (sliced) __stcs(&with_slices[saved].of_lane[lane_id()], part);
         };
         share(gradients, all_gradients, plan.gradients);
         share(weights, all_weights, plan.weights);
@@ -150,7 +158,7 @@ __global__ void __launch_bounds__(32 * kMostWarps, MostKeyWidth < kWidest ? 3 : 
         keys.advance();
         keys.gather(k, p.k, task, p.key_width);
         keys.gather(v, p.v, task, p.value_width);
-        if (P == Pass::kFloat && plan.weights) continue;
+        if (P == Pass::kFloat && sliced) continue;
         add_to_keys<P>(dk, task, lane_keys, sums.key_pitch, 0, p.key_width, q, all_gradients);
         add_to_keys<P>(dv, task, lane_keys, sums.value_pitch, 0, p.value_width, upstream, all_weights);
     }
@@ -166,6 +174,7 @@ __global__ void __launch_bounds__(32 * kMostWarps)
     slice_kernel(Sparse<bf16> p, Plan plan, KeySums<float> sums, int64_t sum_rows, int pitch, const Factors *factors,
                  Rows<bf16> rows, int end) {
     BlockTask task = BlockTask::numbered(p, plan.first_task + blockIdx.x, false);
+    if (plan.is_short(p, task)) return;
     int first = blockIdx.y * plan.slice_columns, width = min(plan.slice_columns, end - first);
     Factors *staged = dynamic_shared<Factors>();  // for two steps
     Tile tile = {reinterpret_cast<bf16 *>(staged + 2 * task.warps), Tile::pitch_for(width)};
@@ -227,8 +236,10 @@ int64_t make_plan(Plan &plan, const Sparse<bf16> &p, const KeyGradients<bf16> &s
     int64_t column_bytes = p.keys * (integers ? sizeof(int64_t) : sizeof(float));
     plan = {int(spi_min(spi_max(cache * 3 / 4 / column_bytes / 32 * 32, 32), kWidest)), 0, ceil_div(p.slots, 16)};
     // Each half of the cache keeps its own copy of what is read.
-    int64_t gathered = 2 * p.keys * (p.key_width + p.value_width) * sizeof(bf16);
-    if (!integers && gathered + all_columns * column_bytes <= cache) return tasks;
+    int64_t keys_that_fit =
+        cache / int64_t(2 * sizeof(bf16) * (p.key_width + p.value_width) + sizeof(float) * all_columns);
+    if (!integers && p.keys <= keys_that_fit) return tasks;
+    if (!integers && p.ranges) plan.short_range = keys_that_fit;
 
     int64_t per_task = plan.steps * warps,
             most_bytes = (sums.k.count + sums.v.count) * sizeof(float) * (integers ? 4 : 2);

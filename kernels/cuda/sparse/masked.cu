@@ -142,7 +142,7 @@ __global__ void __launch_bounds__(32 * Tiles, Tiles < 8 ? 2 : 1) backward_kernel
 }  // namespace
 
 bool masked_accepts(const Sparse<bf16> &p) {
-    if (p.has_ranges) return false;  // it multiplies every key, and those outside may be NaN
+    if (p.ranges) return false;  // it multiplies every key, and those outside may be NaN
     return is_short_context(p.queries, p.keys, p.slots, p.ordered) && p.key_width <= kMostMaskedWidth &&
            p.value_width <= kMostMaskedWidth && p.batches * p.kv_heads <= INT32_MAX &&
            backward_bytes(p) <= shared_limit();

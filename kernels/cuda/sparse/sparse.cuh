@@ -41,9 +41,9 @@ struct Sparse : Heads<T> {
     Acc<T> scale;
     const int *index;
     bool ordered;
-    Acc<T> *log_sums;    // [B, Nq, H]: log2 of each softmax's denominator, and +inf without keys
-    const Acc<T> *dlse;  // [B, H, Nq], or null
-    bool has_ranges;
+    Acc<T> *log_sums;         // [B, Nq, H]: log2 of each softmax's denominator, and +inf without keys
+    const Acc<T> *dlse;       // [B, H, Nq], or null
+    const spk_range *ranges;  // or null
 
     Sparse(const spk_sparse_problem &problem, void *log_sums)
         : Heads<T>(problem.heads),
@@ -60,7 +60,7 @@ struct Sparse : Heads<T> {
           ordered(problem.ordered),
           log_sums(static_cast<Acc<T> *>(log_sums)),
           dlse(static_cast<const Acc<T> *>(spi_address(problem.dlse))),
-          has_ranges(problem.ranges) {}
+          ranges(spk_ranges(problem.ranges)) {}
 
     __host__ __device__ int heads() const { return kv_heads * group; }
     __device__ const Acc<T> *dlse_of(int64_t batch, int head, int64_t query) const {

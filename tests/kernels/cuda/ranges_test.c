@@ -38,6 +38,8 @@ static const edge EDGES[] = {
     {2, 12, 1, 7, 200, 160, 128, .causal = true, .topk = 64},
     {1, 80, 2, 5, 60, 24, 8, .topk = 9},
     {2, 70, 1, 3, 90, 264, 72, .topk = 20},
+    // The emulator's L2 cache holds the sums of 496 such keys. Only queries with longer ranges add in slices.
+    {1, 20, 1, 9, 984, 168, 72, .topk = 20},
 };
 
 static void draw_ranges(const edge *e, range_kind kind, sp_tensor **inputs) {
