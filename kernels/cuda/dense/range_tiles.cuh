@@ -36,7 +36,7 @@ struct RangeTiles {
     __device__ KeyTileRanges &with_key(int batch, unsigned key) const {
         return by_key[batch * key_tiles + key / KeyTileRanges::kRows];
     }
-    // For up to 128 rows from `first` on, which must be a multiple of 64 for queries.
+    // Both are for the rows from `first` to `last`, which lie in at most two tiles.
     __device__ spk_range keys_seen(int batch, int first, int last) const {
         return spk_join_ranges(with_query(batch, first).hull, with_query(batch, last).hull);
     }
