@@ -3,7 +3,7 @@
 // heads share the keys. The arithmetic is that of dense.c and dense_backward.c.
 #include "kernels/cpu/blocks.h"
 
-#include "kernels/cpu/online.h"
+#include "kernels/cpu/rows.h"
 
 enum { TILE_KEYS = 128, ROWS = 8 * TILE_ROWS, LOGIT_ROW = TILE_KEYS + LINE_REALS };
 

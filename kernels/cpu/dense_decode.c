@@ -3,11 +3,10 @@
 // the keys of each are cut into parts, whose sums are merged at the end.
 #include "kernels/cpu/dense_tiles.h"
 
-enum { TILE_KEYS = 64, LOGIT_ROW = TILE_KEYS + LINE_REALS };
-
 // What one part of the keys has given a row: a line that starts with these two, and then the weighted values.
 enum { LARGEST, SUM, VALUES = LINE_REALS };
 
+static int64_t tile_keys(const dense_sizes *s) { return spi_round_up(most_keys(s), LINE_REALS); }
 static int64_t row_size(const dense_sizes *s) { return VALUES + spi_round_up(s->dv, LINE_REALS); }
 static int64_t part_size(const dense_sizes *s) { return s->queries * s->group * row_size(s); }
 
@@ -19,12 +18,12 @@ static spk_range keys_seen(const dense_sizes *s, int64_t b, int64_t query) {
 // Adds the block's keys to the rows of its query's heads, of which block.h is the first.
 static void add_tile(const dense_sizes *s, dense_block block, real *logits, real *rows) {
     const spi_view *q = s->problem->heads.q, *k = s->problem->heads.k, *v = s->problem->heads.v;
-    const int64_t kv_head = block.h / s->group;
+    const int64_t kv_head = block.h / s->group, stride = logit_stride(tile_keys(s));
     tile_dots(&(tile){s->group, block.columns, s->dk, .a = row_of(q, block.b, block.h, block.query),
                       .a_row = q->stride[1], .b = row_of(k, block.b, kv_head, block.key), .b_row = k->stride[2],
-                      .c = logits, .c_row = LOGIT_ROW, .distant = true});
+                      .c = logits, .c_row = stride, .distant = true});
     for (int64_t r = 0; r < s->group; r++, block.h++) {
-        real *x = logits + r * LOGIT_ROW, *row = rows + r * row_size(s);
+        real *x = logits + r * stride, *row = rows + r * row_size(s);
         const real top = vector_largest(vector_max(finish_logits(s, &block, 0, x), vector_of(row[LARGEST])));
         const real shift = top == -INFINITY ? 0 : top;
         if (top != row[LARGEST]) {
@@ -35,7 +34,7 @@ static void add_tile(const dense_sizes *s, dense_block block, real *logits, real
         }
         row[SUM] += exponentiate(x, x, block.columns, shift);
     }
-    tile_product(&(tile){s->group, s->dv, block.columns, .a = logits, .a_row = LOGIT_ROW, .a_step = 1,
+    tile_product(&(tile){s->group, s->dv, block.columns, .a = logits, .a_row = stride, .a_step = 1,
                          .b = row_of(v, block.b, kv_head, block.key), .b_row = v->stride[2], .c = rows + VALUES,
                          .c_row = row_size(s), .accumulate = true});
 }
@@ -47,11 +46,11 @@ static void attend_part(const dense_sizes *s, int64_t b, int64_t h, int64_t part
     for (int64_t r = 0; r < s->queries * s->group; r++) rows[r * row_size(s) + LARGEST] = -INFINITY;
     spk_range hull = {INT32_MAX, 0};
     for (int64_t query = 0; query < s->queries; query++) hull = spk_join_ranges(hull, keys_seen(s, b, query));
-    const int64_t tiles = spi_ceil_div(spi_max(0, hull.end - hull.start), TILE_KEYS);
+    const int64_t step = tile_keys(s), tiles = spi_ceil_div(spi_max(0, hull.end - hull.start), step);
     for (int64_t i = tiles * part / parts; i < tiles * (part + 1) / parts; i++) {
-        for (int64_t query = 0, key = hull.start + i * TILE_KEYS; query < s->queries; query++) {
+        for (int64_t query = 0, key = hull.start + i * step; query < s->queries; query++) {
             const spk_range seen = keys_seen(s, b, query);
-            const int64_t start = spi_max(key, seen.start), end = spi_min(key + TILE_KEYS, seen.end);
+            const int64_t start = spi_max(key, seen.start), end = spi_min(key + step, seen.end);
             if (start >= end) continue;
             add_tile(s, (dense_block){b, h, query, 1, start, .columns = end - start}, logits,
                      rows + query * s->group * row_size(s));
@@ -75,8 +74,8 @@ static void merge_parts(const dense_sizes *s, const dense_block *block, const re
 }
 
 void dense_decode(const dense_sizes *s) {
-    const int64_t groups = s->batch * s->heads / s->group, logits = s->group * LOGIT_ROW;
-    const int64_t parts = count_parts(s->threads, groups, spi_ceil_div(s->keys, 4 * (int64_t)TILE_KEYS));
+    const int64_t groups = s->batch * s->heads / s->group, logits = s->group * logit_stride(tile_keys(s));
+    const int64_t parts = count_parts(s->threads, groups, spi_ceil_div(s->keys, tile_keys(s)));
     real *scratch = spk_scratch(SP_CPU, (size_t)(s->threads * logits + groups * parts * part_size(s)) * sizeof(real));
     if (!scratch) return;
     real *sums = scratch + s->threads * logits;

@@ -3,7 +3,7 @@
 #ifndef SPOOL_KERNELS_CPU_DENSE_TILES_H
 #define SPOOL_KERNELS_CPU_DENSE_TILES_H
 
-#include "kernels/cpu/online.h"
+#include "kernels/cpu/rows.h"
 #include "kernels/dense.h"
 
 #define dense_backward CPU_NAME(spk_dense_backward)

@@ -3,11 +3,13 @@
 #include "kernels/select.h"
 
 #include "kernels/cpu/listed.h"
+#include "kernels/cpu/rows.h"
 
 enum {
     WORD = 64,           // scores are tested this many at a time, so arrays of them are padded with -inf
     CHUNK = 2048,        // keys whose factors stay in the second cache ...
     MOST_QUERIES = 384,  // ... while this many queries pass
+    PART = 512,          // keys that a thread takes at a time, where threads share a query
 };
 
 // ---- Arrays of scores ----
@@ -217,6 +219,11 @@ typedef struct {
 
 static int64_t place_in(key_chunk chunk, int64_t key) { return spi_max(0, spi_min(chunk.count, key - chunk.first)); }
 
+static void pack_chunk(const spk_selection *s, const workspace *w, key_chunk chunk) {
+    pack_transposed(w->panels, token_of(s->sk, chunk.batch, chunk.first), s->sk->stride[1], s->sk->size[2],
+                    chunk.count);
+}
+
 // c [rows, count] = rows of sq . the chunk's keys from the place `start`, which begins a panel
 static void dot_chunk(const spk_selection *s, const workspace *w, const real *sq, int64_t sq_row, int64_t rows,
                       int64_t start, int64_t count, real *c, int64_t c_row) {
@@ -293,12 +300,7 @@ static void select_block(const spk_selection *s, const workspace *w, int64_t bat
     const spk_range hull = hull_of(s, batch, first, queries);
     for (int64_t key = hull.start; key < hull.end; key += w->chunk) {
         const key_chunk chunk = {batch, key, spi_min(w->chunk, hull.end - key)};
-        if (!s->scores) {
-            const int64_t width = s->sk->size[2], whole = chunk.count / TILE_COLUMNS * TILE_COLUMNS;
-            // Heads are scored in whole vectors.
-            if (s->sw && whole < chunk.count) memset(w->panels + whole * width, 0, width * TILE_COLUMNS * sizeof(real));
-            tile_pack(w->panels, token_of(s->sk, batch, key), 1, s->sk->stride[1], width, chunk.count);
-        }
+        if (!s->scores) pack_chunk(s, w, chunk);
         for (int64_t i = 0; i < queries; i += TILE_ROWS) {
             const int64_t rows = spi_min(TILE_ROWS, queries - i);
             score_chunk(s, w, chunk, first + i, rows);
@@ -312,9 +314,8 @@ static void select_block(const spk_selection *s, const workspace *w, int64_t bat
     }
 }
 
-static void select_keys(const spk_selection *s) {
+static void select_by_queries(const spk_selection *s) {
     const int64_t batches = s->index->size[0], queries = s->index->size[1], topk = s->index->size[2];
-    if (batches == 0 || queries == 0) return;
     const int64_t threads =
         (double)(batches * queries) * (double)key_count(s) < PARALLEL_ELEMENTS ? 1 : omp_get_max_threads();
     const int64_t block =
@@ -348,6 +349,44 @@ static void select_keys(const spk_selection *s) {
             const int64_t first = (blocks - 1 - task % blocks) * block;
             select_block(s, &w, task / blocks, first, spi_min(block, queries - first));
         }
+    }
+}
+
+// For too few queries to occupy the threads, as in a decoding step. These share out the keys and store the scores.
+static void select_by_keys(const spk_selection *s) {
+    const int64_t batches = s->index->size[0], queries = s->index->size[1], keys = key_count(s);
+    const int64_t row = spi_round_up(keys, WORD), panels = PART * s->sk->size[2], parts = spi_ceil_div(keys, PART);
+    real *memory =
+        spk_scratch(SP_CPU, (size_t)(batches * queries * row + omp_get_max_threads() * panels) * sizeof(real));
+    if (!memory) return;
+
+#pragma omp parallel for schedule(dynamic)
+    for (int64_t task = 0; task < batches * parts; task++) {
+        const int64_t batch = task / parts, first = task % parts * PART;
+        const key_chunk chunk = {batch, first, spi_min(PART, keys - first)};
+        const spk_range hull = hull_of(s, batch, 0, queries);
+        if (place_in(chunk, hull.start) >= place_in(chunk, hull.end)) continue;
+        const workspace w = {.row = row,
+                             .panels = memory + batches * queries * row + omp_get_thread_num() * panels,
+                             .chunk_scores = memory + batch * queries * row + first};
+        pack_chunk(s, &w, chunk);
+        score_chunk(s, &w, chunk, 0, queries);
+    }
+    const spi_view scores = {spi_memory_at(memory),  REAL_DTYPE, SP_CPU, 3, {batches, queries, keys},
+                             {queries * row, row, 1}};
+    spk_selection from_scores = *s;
+    from_scores.scores = &scores;
+    from_scores.sq = from_scores.sk = from_scores.sw = NULL;
+    select_by_queries(&from_scores);
+}
+
+static void select_keys(const spk_selection *s) {
+    const int64_t batches = s->index->size[0], queries = s->index->size[1];
+    if (batches == 0 || queries == 0) return;
+    if (!s->scores && key_count(s) > CHUNK && batches * spi_ceil_div(queries, TILE_ROWS) < omp_get_max_threads()) {
+        select_by_keys(s);
+    } else {
+        select_by_queries(s);
     }
 }
 

@@ -16,6 +16,7 @@ enum {
 typedef struct {
     const spk_sparse_problem *problem;
     int64_t batches, kv_heads, group, queries, keys, key_width, value_width;
+    int64_t cuts;           // each key/value head counts as this many, with a share of its group each
     int64_t slots, listed;  // the length of a row of the index, and the most keys that it stands for
     int64_t row, area;      // a query's weights are [group, row], with whole vectors in each row
     int64_t longest_run;
@@ -40,11 +41,12 @@ static void check_runs(job *j, const spi_view *x) {
     if (x && x->stride[2] != j->group * row_stride(j, x)) j->longest_run = 1;
 }
 
-static job job_of(const spk_sparse_problem *problem) {
+static job job_of(const spk_sparse_problem *problem, int64_t cuts) {
     const spk_heads *heads = &problem->heads;
     job j = {problem,
              .batches = heads->q->size[0],
-             .kv_heads = heads->k->size[1],
+             .kv_heads = heads->k->size[1] * cuts,
+             .cuts = cuts,
              .queries = heads->q->size[2],
              .keys = heads->k->size[2],
              .slots = problem->index->size[2],
@@ -64,7 +66,7 @@ static job job_of(const spk_sparse_problem *problem) {
 // Keeping the weights spares one product of seven, and is worth about as much memory as q and the output take.
 static size_t saved_bytes(const spk_sparse_problem *problem) {
     if (suits_blocks(problem)) return blocks_saved_bytes(problem);
-    const job j = job_of(problem);
+    const job j = job_of(problem, 1);
     if (j.listed > 2 * (j.key_width + j.value_width)) return 0;
     return (size_t)(j.batches * j.kv_heads * j.queries * j.area) * sizeof(real);
 }
@@ -94,8 +96,8 @@ static real *query_rows(const job *j, const spi_view *x, const query *at) {
 }
 
 // The first row that it may read in k, v or their gradients.
-static real *key_rows(const spi_view *x, const query *at) {
-    return (real *)spk_data(x) + at->batch * x->stride[0] + at->kv_head * x->stride[1];
+static real *key_rows(const job *j, const spi_view *x, const query *at) {
+    return (real *)spk_data(x) + at->batch * x->stride[0] + at->kv_head / j->cuts * x->stride[1];
 }
 
 // The place of one of the query's rows in [B, H, Nq].
@@ -124,14 +126,14 @@ static void look_ahead(const job *j, query *at, const spi_view *const *views, ti
 // dots [rows, count] = the query's rows of x . its listed rows of y
 static void dot_listed(const job *j, const query *at, const spi_view *x, const spi_view *y, real *dots) {
     tile_dots(&(tile){at->rows, at->list.count, x->size[3], .a = query_rows(j, x, at), .a_row = row_stride(j, x),
-                      .b = key_rows(y, at), .b_row = y->stride[2], .b_index = at->list.keys, .c = dots, .c_row = j->row,
-                      .distant = j->distant, .ahead = at->ahead});
+                      .b = key_rows(j, y, at), .b_row = y->stride[2], .b_index = at->list.keys, .c = dots,
+                      .c_row = j->row, .distant = j->distant, .ahead = at->ahead});
 }
 
 // The query's rows of x = weights [rows, count] times its listed rows of y
 static void mix_listed(const job *j, const query *at, const real *weights, const spi_view *y, const spi_view *x) {
     tile_product(&(tile){at->rows, x->size[3], at->list.count, .a = weights, .a_row = j->row, .a_step = 1,
-                         .b = key_rows(y, at), .b_row = y->stride[2], .b_index = at->list.keys,
+                         .b = key_rows(j, y, at), .b_row = y->stride[2], .b_index = at->list.keys,
                          .c = query_rows(j, x, at), .c_row = row_stride(j, x), .ahead = at->ahead});
 }
 
@@ -173,8 +175,8 @@ static void add_to_mean(const job *j, const query *at, const real *weights, real
 
 // Some of the query's listed rows of a bf16 k or v, as reals side by side. Few are taken at once, so that they stay in
 // the first cache.
-static void widen_listed(const query *at, const spi_view *x, int64_t first, int64_t count, real *rows) {
-    const uint16_t *head = (const uint16_t *)spk_data(x) + offset_of(x, at->batch, at->kv_head, 0);
+static void widen_listed(const job *j, const query *at, const spi_view *x, int64_t first, int64_t count, real *rows) {
+    const uint16_t *head = (const uint16_t *)spk_data(x) + offset_of(x, at->batch, at->kv_head / j->cuts, 0);
     const int64_t width = x->size[3];
     for (int64_t i = first; i < first + count; i++, rows += width) {
         const uint16_t *from = head + at->list.keys[i] * x->stride[2];
@@ -195,7 +197,7 @@ static void dot_widened(const job *j, const query *at, real *dots, real *rows) {
     const spi_view *q = j->problem->heads.q;
     for (int64_t first = 0; first < at->list.count; first += WIDENED) {
         const int64_t count = spi_min(WIDENED, at->list.count - first);
-        widen_listed(at, j->problem->heads.k, first, count, rows);
+        widen_listed(j, at, j->problem->heads.k, first, count, rows);
         tile_dots(&(tile){at->rows, count, j->key_width, .a = query_rows(j, q, at), .a_row = row_stride(j, q),
                           .b = rows, .b_row = j->key_width, .c = dots + first, .c_row = j->row});
     }
@@ -205,7 +207,7 @@ static void mix_widened(const job *j, const query *at, const real *weights, real
     const spi_view *out = j->problem->heads.out;
     for (int64_t first = 0; first == 0 || first < at->list.count; first += WIDENED) {
         const int64_t count = spi_min(WIDENED, at->list.count - first);
-        widen_listed(at, j->problem->heads.v, first, count, rows);
+        widen_listed(j, at, j->problem->heads.v, first, count, rows);
         tile_product(&(tile){at->rows, j->value_width, count, .a = weights + first, .a_row = j->row, .a_step = 1,
                              .b = rows, .b_row = j->value_width, .c = query_rows(j, out, at),
                              .c_row = row_stride(j, out), .accumulate = first > 0});
@@ -232,14 +234,22 @@ static void forward_block(const job *j, int64_t head, int64_t first, int64_t end
     }
 }
 
+// Where the queries are too few for the threads, as in a decoding step of latent attention, these share out the heads.
+static int64_t count_cuts(const job *j) {
+    int64_t cuts = spi_min(threads_for(j) / (j->batches * j->kv_heads * j->queries), j->group / 4);
+    while (cuts > 1 && j->group % cuts) cuts--;
+    return spi_max(cuts, 1);
+}
+
 static void forward(const spk_sparse_problem *problem, spi_memory mean_weights_memory) {
     real *mean_weights = spi_address(mean_weights_memory);
     if (suits_blocks(problem)) {
         blocks_forward(problem, mean_weights);
         return;
     }
-    job j = job_of(problem);
+    job j = job_of(problem, 1);
     if (saved_bytes(problem) > 0) j.saved = spi_address(problem->saved);
+    if (!j.saved && !mean_weights) j = job_of(problem, count_cuts(&j));
     check_runs(&j, problem->heads.out);
     const int64_t widened = problem->heads.k->dtype == SP_BF16 ? WIDENED * spi_max(j.key_width, j.value_width) : 0;
     const int64_t threads = threads_for(&j),
@@ -323,7 +333,7 @@ static void key_gradients(const backward_job *b, int64_t part, int64_t place, co
         const int64_t offset = values ? j->key_width : 0, column = spi_max(first - offset, 0);
         const int64_t columns = spi_min(end - offset, x->size[3]) - column, row = to_copy ? width : sums->stride[2];
         if (columns <= 0) continue;
-        real *to = (to_copy ? b->copies + (part - 1) * j->keys * width + offset : key_rows(sums, &p->at)) + column;
+        real *to = (to_copy ? b->copies + (part - 1) * j->keys * width + offset : key_rows(j, sums, &p->at)) + column;
         if (place == start || p->at.number == 0) {
             for (int64_t key = 0; key < j->keys; key++) memset(to + key * row, 0, (size_t)columns * sizeof(real));
         }
@@ -382,9 +392,9 @@ static void merge_copies(const backward_job *b) {
 #pragma omp for schedule(static) nowait
         for (int64_t key = 0; key < j->keys; key++) {
             const real *rows = b->copies + key * width;
-            add_copies(b->partition, group, key_rows(dk, &at) + key * dk->stride[2], rows, j->keys * width,
+            add_copies(b->partition, group, key_rows(j, dk, &at) + key * dk->stride[2], rows, j->keys * width,
                        j->key_width);
-            add_copies(b->partition, group, key_rows(dv, &at) + key * dv->stride[2], rows + j->key_width,
+            add_copies(b->partition, group, key_rows(j, dv, &at) + key * dv->stride[2], rows + j->key_width,
                        j->keys * width, j->value_width);
         }
     }
@@ -395,7 +405,7 @@ static void backward(const spk_sparse_problem *problem, const spk_heads *gradien
         blocks_backward(problem, gradients);
         return;
     }
-    backward_job b = {job_of(problem), .gradients = gradients};
+    backward_job b = {job_of(problem, 1), .gradients = gradients};
     const job *j = &b.job;
     if (saved_bytes(problem) > 0) b.job.saved = spi_address(problem->saved);
     const int64_t threads = threads_for(j), groups = j->batches * j->kv_heads, width = j->key_width + j->value_width;

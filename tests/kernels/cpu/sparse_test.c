@@ -89,6 +89,32 @@ START_TEST(selection_from_factors_is_exact) {
 }
 END_TEST
 
+// Threads share the keys of a few queries, with one selector head or several, and with ranges and forced keys.
+START_TEST(selection_for_few_queries_is_exact) {
+    sp_seed(_i);
+    const int64_t batch = 1 + _i / 4, queries = _i / 2 % 2 ? 7 : 1, keys = DRAW_FROM(2049, 2560, 4001);
+    sp_dsa_options options = sp_dsa_options_defaults(70);
+    options.sq = sp_cast(draw_coarse(_i % 2 ? SP_SHAPE(batch, queries, 5, 9) : SP_SHAPE(batch, queries, 9)), SP_F32);
+    options.sk = sp_cast(draw_coarse(SP_SHAPE(batch, keys, 9)), SP_F32);
+    if (_i % 2) options.sw = sp_cast(draw_coarse(SP_SHAPE(batch, queries, 5)), SP_F32);
+    const int usual = omp_get_max_threads();
+    omp_set_num_threads(5);
+    for (int ranges = 0; ranges < 2; ranges++) {
+        options.causal = !ranges;
+        if (ranges) {
+            options.key_start = sp_randint(SP_SHAPE(batch, queries), 0, keys / 2);
+            options.key_end = sp_randint(SP_SHAPE(batch, queries), keys / 3, keys + 1);
+            options.recent = 3, options.sinks = 2;
+        }
+        sp_use_executor(SP_REFERENCE);
+        sp_tensor *want = sp_dsa_select(options);
+        sp_use_executor(SP_FUSED);
+        assert_close(sp_dsa_select(options), want, 0);
+    }
+    omp_set_num_threads(usual);
+}
+END_TEST
+
 // ---- Attention and the loss ----
 
 typedef struct {
@@ -180,6 +206,23 @@ START_TEST(keys_that_are_not_listed_are_not_read) {
 }
 END_TEST
 
+// Threads share the heads of one query, whose keys are f32, or bf16 and widened as they are read.
+START_TEST(decoding_matches_the_reference) {
+    const int64_t kv_heads = 1 + _i % 2;
+    const sp_dtype dtype = _i / 2 ? SP_BF16 : SP_F32;
+    sp_tensor *q = draw_normal(SP_SHAPE(1, 20 * kv_heads, 1, 72)), *k = draw_normal(SP_SHAPE(1, kv_heads, 300, 72));
+    sp_tensor *v = draw_normal(SP_SHAPE(1, kv_heads, 300, 40)), *indices = sp_randint(SP_SHAPE(1, 1, 150), -1, 300);
+    sp_use_executor(SP_REFERENCE);
+    sp_tensor *want = sp_indexed_attention(q, k, v, indices);
+    sp_use_executor(SP_FUSED);
+    const int usual = omp_get_max_threads();
+    omp_set_num_threads(7);
+    assert_close(sp_indexed_attention(sp_cast(q, dtype), sp_cast(k, dtype), sp_cast(v, dtype), indices), want,
+                 tolerance_of(dtype));
+    omp_set_num_threads(usual);
+}
+END_TEST
+
 static size_t peak_bytes_on(int threads) {
     const sizes shape = {1, 4, 1, 8192, 8192, 8, 64, 64, 32, threads};
     sp_scope scope = sp_scope_open();
@@ -197,6 +240,8 @@ END_TEST
 void add_tests(void) {
     add_cpu_test(selection_from_scores_is_exact, 2 * PATTERNS);
     add_cpu_test(selection_from_factors_is_exact, COUNT(selections));
+    add_cpu_test(selection_for_few_queries_is_exact, 8);
+    add_cpu_test(decoding_matches_the_reference, 4);
     add_cpu_test(fused_matches_the_reference, LISTS * COUNT(shapes));
     add_cpu_test(bits_repeat_whatever_threads_are_given, COUNT(shapes));
     add_cpu_test(keys_that_are_not_listed_are_not_read, COUNT(shapes));

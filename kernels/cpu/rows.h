@@ -1,6 +1,6 @@
-// What the kernels with an online softmax share: dense attention, and sparse attention over blocks.
-#ifndef SPOOL_KERNELS_CPU_ONLINE_H
-#define SPOOL_KERNELS_CPU_ONLINE_H
+// Small steps that the attention kernels share: on rows of reals, and in cutting work for the threads.
+#ifndef SPOOL_KERNELS_CPU_ROWS_H
+#define SPOOL_KERNELS_CPU_ROWS_H
 
 #include "kernels/cpu/tile.h"
 
