@@ -277,7 +277,8 @@ typedef struct {
     job job;
     const spk_heads *gradients;
     partition partition;
-    real *copies;  // [parts - 1, Nk, Dk + Dv]
+    int64_t width;  // of dk and dv side by side; of dk alone, if dV is added to it
+    real *copies;   // [parts - 1, Nk, width]
 } backward_job;
 
 // What the first half of a query's backward pass leaves for the second.
@@ -325,16 +326,17 @@ static pending query_gradient(const backward_job *b, int64_t place, int64_t most
 static void key_gradients(const backward_job *b, int64_t part, int64_t place, const pending *p, int64_t first,
                           int64_t end) {
     const job *j = &b->job;
-    const int64_t width = j->key_width + j->value_width, start = part_start(b->partition, part);
+    const int64_t width = b->width, start = part_start(b->partition, part);
     const bool to_copy = place - p->at.number < start;
     for (int values = 0; values < 2; values++) {
         const spi_view *x = values ? b->gradients->out : j->problem->heads.q;
-        const spi_view *sums = values ? b->gradients->v : b->gradients->k;
-        const int64_t offset = values ? j->key_width : 0, column = spi_max(first - offset, 0);
+        const bool to_dv = values && b->gradients->v;
+        const spi_view *sums = to_dv ? b->gradients->v : b->gradients->k;
+        const int64_t offset = to_dv ? j->key_width : 0, column = spi_max(first - offset, 0);
         const int64_t columns = spi_min(end - offset, x->size[3]) - column, row = to_copy ? width : sums->stride[2];
         if (columns <= 0) continue;
         real *to = (to_copy ? b->copies + (part - 1) * j->keys * width + offset : key_rows(j, sums, &p->at)) + column;
-        if (place == start || p->at.number == 0) {
+        if ((!values || to_dv) && (place == start || p->at.number == 0)) {
             for (int64_t key = 0; key < j->keys; key++) memset(to + key * row, 0, (size_t)columns * sizeof(real));
         }
         tile_product(&(tile){p->at.list.count, columns, p->at.rows, .a = values ? p->weights : p->score_gradients,
@@ -353,7 +355,7 @@ static void backward_apart(const backward_job *b, real *memory) {
         for (int64_t place = part_start(b->partition, part); place < end;) {
             tile_stream stream;
             const pending p = query_gradient(b, place, end - place, memory + part * pending_size(j), &stream);
-            key_gradients(b, part, place, &p, 0, j->key_width + j->value_width);
+            key_gradients(b, part, place, &p, 0, b->width);
             place += p.at.run;
         }
     }
@@ -363,7 +365,7 @@ static void backward_apart(const backward_job *b, real *memory) {
 static void backward_together(const backward_job *b, int64_t slices, real *memory, pending *pendings) {
     const job *j = &b->job;
     const partition cut = b->partition;
-    const int64_t round = slices * ROUND, all_slices = spi_ceil_div(j->key_width + j->value_width, SLICE);
+    const int64_t round = slices * ROUND, all_slices = spi_ceil_div(b->width, SLICE);
     for (int64_t done = 0; done < spi_ceil_div(cut.groups * cut.queries, cut.parts); done += round) {
 #pragma omp for schedule(static)
         for (int64_t slot = 0; slot < cut.parts * round; slot++) {
@@ -384,7 +386,7 @@ static void backward_together(const backward_job *b, int64_t slices, real *memor
 
 static void merge_copies(const backward_job *b) {
     const job *j = &b->job;
-    const int64_t width = j->key_width + j->value_width;
+    const int64_t width = b->width;
     for (int64_t group = 0; group < b->partition.groups; group++) {
         if (!group_has_copies(b->partition, group)) continue;
         const query at = {.batch = group / j->kv_heads, .kv_head = group % j->kv_heads};
@@ -394,6 +396,7 @@ static void merge_copies(const backward_job *b) {
             const real *rows = b->copies + key * width;
             add_copies(b->partition, group, key_rows(j, dk, &at) + key * dk->stride[2], rows, j->keys * width,
                        j->key_width);
+            if (!dv) continue;
             add_copies(b->partition, group, key_rows(j, dv, &at) + key * dv->stride[2], rows + j->key_width,
                        j->keys * width, j->value_width);
         }
@@ -408,9 +411,11 @@ static void backward(const spk_sparse_problem *problem, const spk_heads *gradien
     backward_job b = {job_of(problem, 1), .gradients = gradients};
     const job *j = &b.job;
     if (saved_bytes(problem) > 0) b.job.saved = spi_address(problem->saved);
-    const int64_t threads = threads_for(j), groups = j->batches * j->kv_heads, width = j->key_width + j->value_width;
+    const int64_t threads = threads_for(j), groups = j->batches * j->kv_heads;
+    const int64_t width = b.width = j->key_width + (gradients->v ? j->value_width : 0);
     // The copies may take half the memory of q and dO.
-    const int64_t affordable = affordable_parts(groups, j->queries, j->keys * width, j->group * width / 2);
+    const int64_t affordable =
+        affordable_parts(groups, j->queries, j->keys * width, j->group * (j->key_width + j->value_width) / 2);
     const int64_t slices = spi_min(spi_ceil_div(threads, affordable), spi_ceil_div(width, SLICE));
     const int64_t parts = spi_min(affordable, threads / slices), slots = slices > 1 ? parts * slices * ROUND : parts;
     check_runs(&b.job, gradients->q);
@@ -433,10 +438,16 @@ static void backward(const spk_sparse_problem *problem, const spk_heads *gradien
     }
 }
 
+static bool joins_gradients(const spk_sparse_problem *problem) { return !suits_blocks(problem); }
+
 static spk_path path(const spk_sparse_problem *problem) {
     if (suits_blocks(problem)) return (spk_path){true, "register tiles over the queries that list each block"};
     return (spk_path){true, "register tiles over the listed keys"};
 }
 
-CPU_KERNELS(sparse) = {
-    .path = path, .saved_bytes = saved_bytes, .forward = forward, .backward = backward, .widens_keys = true};
+CPU_KERNELS(sparse) = {.path = path,
+                       .saved_bytes = saved_bytes,
+                       .forward = forward,
+                       .backward = backward,
+                       .joins_gradients = joins_gradients,
+                       .widens_keys = true};

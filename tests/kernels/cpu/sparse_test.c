@@ -172,6 +172,21 @@ START_TEST(fused_matches_the_reference) {
 }
 END_TEST
 
+static void attend_latent(sp_tensor *const *inputs, const void *shape, sp_tensor **outputs) {
+    sp_tensor *v = sp_slice(inputs[K], -1, 0, (sp_size(inputs[K], -1) + 1) * 2 / 3);
+    attend((sp_tensor *[]){inputs[Q], inputs[K], v, inputs[SQ], inputs[SK], inputs[INDICES]}, shape, outputs);
+}
+
+START_TEST(values_inside_keys_match_the_reference) {
+    problem p = problem_of(&shapes[_i], GIVEN);
+    p.run = attend_latent;
+    const int usual = omp_get_max_threads();
+    omp_set_num_threads(shapes[_i].threads);
+    check_against_reference(&p);
+    omp_set_num_threads(usual);
+}
+END_TEST
+
 // The outputs and the gradients in f32, end to end.
 static sp_tensor *all_results(const problem *p) {
     const int usual = omp_get_max_threads();
@@ -243,6 +258,7 @@ void add_tests(void) {
     add_cpu_test(selection_for_few_queries_is_exact, 8);
     add_cpu_test(decoding_matches_the_reference, 4);
     add_cpu_test(fused_matches_the_reference, LISTS * COUNT(shapes));
+    add_cpu_test(values_inside_keys_match_the_reference, COUNT(shapes));
     add_cpu_test(bits_repeat_whatever_threads_are_given, COUNT(shapes));
     add_cpu_test(keys_that_are_not_listed_are_not_read, COUNT(shapes));
     add_cpu_test(many_threads_take_little_more_memory, 1);
