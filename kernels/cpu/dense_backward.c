@@ -157,8 +157,8 @@ void dense_backward(const spk_dense_problem *problem, const spk_heads *gradients
     // Tasks that add to the same elements of the mask's gradient take turns.
     const int64_t tasks = s->batch * s->heads / s->group;
     const int64_t together = is_broadcast(dmask, 0) || is_broadcast(dmask, 1) ? 1 : tasks;
-    p.parts = count_parts(s->threads, together,
-                          spi_ceil_div(spi_min(s->queries, s->keys), TILE_COLUMNS));  // each fills a tile
+    // No part is too thin to fill a register tile.
+    p.parts = count_parts(s->threads, together, spi_ceil_div(spi_min(s->queries, s->keys), TILE_COLUMNS));
     p.tile_keys = piece_size(s->keys, spi_min(most_keys(s), TILE_KEYS), p.parts, TILE_COLUMNS);
     // Under causal, short sequences skip more keys in thinner blocks.
     const int64_t most_rows = problem->causal && s->keys <= 2 * (int64_t)TILE_KEYS ? BLOCK_ROWS / 2 : BLOCK_ROWS;

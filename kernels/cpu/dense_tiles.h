@@ -65,8 +65,8 @@ static inline int64_t first_row(const dense_sizes *s, const dense_block *block) 
 // Divides a row of the output by its sum of weights, and saves what is known of those.
 static inline void finish_row(const dense_sizes *s, const dense_block *block, int64_t row, real largest, real sum) {
     const int64_t place = first_row(s, block) + row;
-    real *lse = spi_address(s->problem->lse),
-         *out = row_of(s->problem->heads.out, block->b, block->h, block->query + row);
+    real *out = row_of(s->problem->heads.out, block->b, block->h, block->query + row);
+    real *lse = spi_address(s->problem->lse);
     if (lse) lse[place] = largest + LIBM(log)(sum);
     if (sum == 0) {  // no key
         shifts_of(s)[place] = factors_of(s)[place] = 0;

@@ -352,7 +352,7 @@ static void select_by_queries(const spk_selection *s) {
     }
 }
 
-// For too few queries to occupy the threads, as in a decoding step. These share out the keys and store the scores.
+// For few queries, as in a decoding step: threads share out the keys and store the scores, which are then ranked.
 static void select_by_keys(const spk_selection *s) {
     const int64_t batches = s->index->size[0], queries = s->index->size[1], keys = key_count(s);
     const int64_t row = spi_round_up(keys, WORD), panels = PART * s->sk->size[2], parts = spi_ceil_div(keys, PART);

@@ -28,7 +28,8 @@ typedef struct {
 // A query with the heads of one key/value head; or a run of queries that have the same list.
 typedef struct {
     int64_t batch, kv_head, number, run;
-    int64_t rows;  // run * group
+    int64_t stored_head;  // its place in k and v: kv_head / cuts
+    int64_t rows;         // run * group
     key_list list;
     tile_stream *ahead;  // what the next queries will read and write, or NULL
 } query;
@@ -86,7 +87,8 @@ static query query_at(const job *j, int64_t head, int64_t number, int64_t most, 
     const key_list list = p->key_block > 1
                               ? list_block_keys(row, j->slots, p->key_block, spk_ranges(p->ranges)[place], spare)
                               : list_keys(row, j->slots, p->ordered, spare);
-    return (query){batch, head % j->kv_heads, number, run, run * j->group, list, NULL};
+    const int64_t kv_head = head % j->kv_heads;
+    return (query){batch, kv_head, number, run, kv_head / j->cuts, run * j->group, list, NULL};
 }
 
 // The query's first row in q, out or their gradients.
@@ -96,8 +98,8 @@ static real *query_rows(const job *j, const spi_view *x, const query *at) {
 }
 
 // The first row that it may read in k, v or their gradients.
-static real *key_rows(const job *j, const spi_view *x, const query *at) {
-    return (real *)spk_data(x) + at->batch * x->stride[0] + at->kv_head / j->cuts * x->stride[1];
+static real *key_rows(const spi_view *x, const query *at) {
+    return (real *)spk_data(x) + at->batch * x->stride[0] + at->stored_head * x->stride[1];
 }
 
 // The place of one of the query's rows in [B, H, Nq].
@@ -126,14 +128,14 @@ static void look_ahead(const job *j, query *at, const spi_view *const *views, ti
 // dots [rows, count] = the query's rows of x . its listed rows of y
 static void dot_listed(const job *j, const query *at, const spi_view *x, const spi_view *y, real *dots) {
     tile_dots(&(tile){at->rows, at->list.count, x->size[3], .a = query_rows(j, x, at), .a_row = row_stride(j, x),
-                      .b = key_rows(j, y, at), .b_row = y->stride[2], .b_index = at->list.keys, .c = dots,
-                      .c_row = j->row, .distant = j->distant, .ahead = at->ahead});
+                      .b = key_rows(y, at), .b_row = y->stride[2], .b_index = at->list.keys, .c = dots, .c_row = j->row,
+                      .distant = j->distant, .ahead = at->ahead});
 }
 
 // The query's rows of x = weights [rows, count] times its listed rows of y
 static void mix_listed(const job *j, const query *at, const real *weights, const spi_view *y, const spi_view *x) {
     tile_product(&(tile){at->rows, x->size[3], at->list.count, .a = weights, .a_row = j->row, .a_step = 1,
-                         .b = key_rows(j, y, at), .b_row = y->stride[2], .b_index = at->list.keys,
+                         .b = key_rows(y, at), .b_row = y->stride[2], .b_index = at->list.keys,
                          .c = query_rows(j, x, at), .c_row = row_stride(j, x), .ahead = at->ahead});
 }
 
@@ -175,8 +177,8 @@ static void add_to_mean(const job *j, const query *at, const real *weights, real
 
 // Some of the query's listed rows of a bf16 k or v, as reals side by side. Few are taken at once, so that they stay in
 // the first cache.
-static void widen_listed(const job *j, const query *at, const spi_view *x, int64_t first, int64_t count, real *rows) {
-    const uint16_t *head = (const uint16_t *)spk_data(x) + offset_of(x, at->batch, at->kv_head / j->cuts, 0);
+static void widen_listed(const query *at, const spi_view *x, int64_t first, int64_t count, real *rows) {
+    const uint16_t *head = (const uint16_t *)spk_data(x) + offset_of(x, at->batch, at->stored_head, 0);
     const int64_t width = x->size[3];
     for (int64_t i = first; i < first + count; i++, rows += width) {
         const uint16_t *from = head + at->list.keys[i] * x->stride[2];
@@ -197,7 +199,7 @@ static void dot_widened(const job *j, const query *at, real *dots, real *rows) {
     const spi_view *q = j->problem->heads.q;
     for (int64_t first = 0; first < at->list.count; first += WIDENED) {
         const int64_t count = spi_min(WIDENED, at->list.count - first);
-        widen_listed(j, at, j->problem->heads.k, first, count, rows);
+        widen_listed(at, j->problem->heads.k, first, count, rows);
         tile_dots(&(tile){at->rows, count, j->key_width, .a = query_rows(j, q, at), .a_row = row_stride(j, q),
                           .b = rows, .b_row = j->key_width, .c = dots + first, .c_row = j->row});
     }
@@ -207,7 +209,7 @@ static void mix_widened(const job *j, const query *at, const real *weights, real
     const spi_view *out = j->problem->heads.out;
     for (int64_t first = 0; first == 0 || first < at->list.count; first += WIDENED) {
         const int64_t count = spi_min(WIDENED, at->list.count - first);
-        widen_listed(j, at, j->problem->heads.v, first, count, rows);
+        widen_listed(at, j->problem->heads.v, first, count, rows);
         tile_product(&(tile){at->rows, j->value_width, count, .a = weights + first, .a_row = j->row, .a_step = 1,
                              .b = rows, .b_row = j->value_width, .c = query_rows(j, out, at),
                              .c_row = row_stride(j, out), .accumulate = first > 0});
@@ -234,7 +236,7 @@ static void forward_block(const job *j, int64_t head, int64_t first, int64_t end
     }
 }
 
-// Where the queries are too few for the threads, as in a decoding step of latent attention, these share out the heads.
+// Threads share out the heads where queries are too few for them, as in a decoding step of latent attention.
 static int64_t count_cuts(const job *j) {
     int64_t cuts = spi_min(threads_for(j) / (j->batches * j->kv_heads * j->queries), j->group / 4);
     while (cuts > 1 && j->group % cuts) cuts--;
@@ -335,7 +337,7 @@ static void key_gradients(const backward_job *b, int64_t part, int64_t place, co
         const int64_t offset = to_dv ? j->key_width : 0, column = spi_max(first - offset, 0);
         const int64_t columns = spi_min(end - offset, x->size[3]) - column, row = to_copy ? width : sums->stride[2];
         if (columns <= 0) continue;
-        real *to = (to_copy ? b->copies + (part - 1) * j->keys * width + offset : key_rows(j, sums, &p->at)) + column;
+        real *to = (to_copy ? b->copies + (part - 1) * j->keys * width + offset : key_rows(sums, &p->at)) + column;
         if ((!values || to_dv) && (place == start || p->at.number == 0)) {
             for (int64_t key = 0; key < j->keys; key++) memset(to + key * row, 0, (size_t)columns * sizeof(real));
         }
@@ -389,15 +391,15 @@ static void merge_copies(const backward_job *b) {
     const int64_t width = b->width;
     for (int64_t group = 0; group < b->partition.groups; group++) {
         if (!group_has_copies(b->partition, group)) continue;
-        const query at = {.batch = group / j->kv_heads, .kv_head = group % j->kv_heads};
+        const query at = {.batch = group / j->kv_heads, .stored_head = group % j->kv_heads};
         const spi_view *dk = b->gradients->k, *dv = b->gradients->v;
 #pragma omp for schedule(static) nowait
         for (int64_t key = 0; key < j->keys; key++) {
             const real *rows = b->copies + key * width;
-            add_copies(b->partition, group, key_rows(j, dk, &at) + key * dk->stride[2], rows, j->keys * width,
+            add_copies(b->partition, group, key_rows(dk, &at) + key * dk->stride[2], rows, j->keys * width,
                        j->key_width);
             if (!dv) continue;
-            add_copies(b->partition, group, key_rows(j, dv, &at) + key * dv->stride[2], rows + j->key_width,
+            add_copies(b->partition, group, key_rows(dv, &at) + key * dv->stride[2], rows + j->key_width,
                        j->keys * width, j->value_width);
         }
     }
