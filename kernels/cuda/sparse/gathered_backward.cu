@@ -165,7 +165,7 @@ __global__ void __launch_bounds__(32 * kMostWarps, MostKeyWidth < kWidest ? 3 : 
     cp_async_wait<0>();
     __syncthreads();
     store_rows(heads.in(d.q), d.q.head_stride, p.key_width, heads.count, dq, q.from(own));
-    if (P == Pass::kMeasure) dk.finish(), dv.finish();
+    if (P == Pass::kMeasure) dk.report_largest(), dv.report_largest();
 }
 
 // Adds to dK from dS and q, or to dV from P and dO. blockIdx.y is the slice.

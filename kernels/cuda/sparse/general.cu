@@ -253,8 +253,8 @@ __global__ void __launch_bounds__(kThreads)
         }
         store_totals<T, A>(d.q, totals, nullptr, task, p.key_width);
     }
-    dk.finish();
-    dv.finish();
+    dk.report_largest();
+    dv.report_largest();
 }
 
 // A warp takes a key.

@@ -128,12 +128,12 @@ struct Selection {
         int64_t rows = spi_max(most_rows, 1), slab_queries = spi_min(rows, queries);
         return {0, spi_min(spi_min(rows / slab_queries, batches), kMostInGrid), 0, slab_queries};
     }
-    // Stops when `run` returns false.
-    template <typename Run>
-    void each_slab(Slab largest, Run run) const {
+    // Stops when `body` returns false.
+    template <typename Body>
+    void each_slab(Slab largest, Body body) const {
         for (int64_t b = 0; b < batches; b += largest.batches)
             for (int64_t q = 0; q < queries; q += largest.queries)
-                if (!run(Slab{b, spi_min(largest.batches, batches - b), q, spi_min(largest.queries, queries - q)}))
+                if (!body(Slab{b, spi_min(largest.batches, batches - b), q, spi_min(largest.queries, queries - q)}))
                     return;
     }
 

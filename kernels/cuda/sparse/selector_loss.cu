@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(32 * kWarps) gathered_kernel(Selector<T> p, Ke
         loss = warp_sum(loss);
         if (lane_id() == 0) p.losses[row] = loss;
     }
-    dsk.finish();
+    dsk.report_largest();
 }
 
 template <typename T>

@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(32 * Tiles) all_keys_kernel(Selector<bf16> p, 
     }
     cp_async_commit();
     cp_async_wait<0>();  // without keys, nothing has waited for sq
-    dsk.finish();
+    dsk.report_largest();
 
     int64_t first_row = batch * p.queries + first;
     if (p.dsq) each_within(dsq, count, width, [&](int at, float x) { p.dsq[first_row * width + at] = x; });

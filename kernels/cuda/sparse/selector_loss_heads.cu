@@ -141,7 +141,7 @@ __global__ void __launch_bounds__(kThreads) gradient_kernel(HeadSelector<T> p, K
             }
         }
     }
-    dsk.finish();
+    dsk.report_largest();
 }
 
 }  // namespace

@@ -178,7 +178,7 @@ __global__ void __launch_bounds__(32 * Warps)
     if (!p.dsk) return;
     KeyAdder<float> dsk(sums);
     query.gradients(dsk);
-    dsk.finish();
+    dsk.report_largest();
 }
 
 }  // namespace

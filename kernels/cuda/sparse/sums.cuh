@@ -36,7 +36,7 @@ struct KeySums {
     }
 };
 
-// One thread's access to the sums. Whole warps must call finish.
+// One thread's access to the sums. Whole warps must call report_largest.
 template <typename A>
 class KeyAdder {
    public:
@@ -69,7 +69,7 @@ class KeyAdder {
         }
     }
 
-    __device__ void finish() {
+    __device__ void report_largest() {
         if (sums.pass != Pass::kMeasure) return;
         A of_warp = warp_max(largest);
         if (threadIdx.x % 32 == 0 && of_warp > 0) atomicMax(sums.exponent, ilogb(of_warp) + 1 + sums.kExponentBias);

@@ -209,7 +209,7 @@ __device__ __forceinline__ void sum_key_gradients(Shared &shared, const Problem 
             });
         }
     }
-    if (!Floats) dk.finish(), dv.finish();
+    if (!Floats) dk.report_largest(), dv.report_largest();
 }
 
 template <bool Floats>
