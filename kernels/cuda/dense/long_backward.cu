@@ -51,8 +51,8 @@ struct Walk {
 template <typename Step>
 __device__ __forceinline__ void copy_queries(Step &step, const Problem &p, const RowTerms *terms, int batch,
                                              const Walk &walk) {
-    copy_rows(kThreads / 2, step.q, kStep, p.q, batch, walk.head, walk.query, p.queries, p.key_width);
-    copy_rows(kThreads / 2, step.dout, kStep, p.dout, batch, walk.head, walk.query, p.queries, p.value_width);
+    copy_tile<kThreads / 2>(step.q, p.q, batch, walk.head, walk.query, p.queries, p.key_width);
+    copy_tile<kThreads / 2>(step.dout, p.dout, batch, walk.head, walk.query, p.queries, p.value_width);
     copy_terms(step.terms, kStep, terms, p, batch, walk.head, walk.query);
 }
 
@@ -178,8 +178,8 @@ __global__ __launch_bounds__(kThreads, 1) void backward_kernel(const __grid_cons
                                                                const __grid_constant__ QuerySums sums) {
     auto &shared = *dynamic_shared<Shared<Width>>();
     Place at(p.kv_heads, p.keys, false, kPairs, 16 * kTiles);
-    copy_rows(kThreads, shared.k, kKeys, p.k, at.batch, at.head, at.first, p.keys, p.key_width);
-    copy_rows(kThreads, shared.v, kKeys, p.v, at.batch, at.head, at.first, p.keys, p.value_width);
+    copy_tile<kThreads>(shared.k, p.k, at.batch, at.head, at.first, p.keys, p.key_width);
+    copy_tile<kThreads>(shared.v, p.v, at.batch, at.head, at.first, p.keys, p.value_width);
     int warp = __shfl_sync(kFullWarp, threadIdx.x / 32, 0);  // shows the compiler that the lanes agree
     warp < kPairs ? sum_value_gradient(shared, p, sums, at, warp)
                   : sum_key_gradient(shared, p, sums, at, warp - kPairs);

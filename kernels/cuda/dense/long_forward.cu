@@ -24,15 +24,15 @@ __global__ __launch_bounds__(kThreads, 2) void forward_kernel(const __grid_const
     const int kv_head = at.head / int(p.group), key_end = int(p.keys_seen(at.first + kQueries));
     const float factor = float(p.scale * kLog2E);
     if (key_end > 0) {
-        copy_rows(kThreads, shared.q, kQueries, p.q, at.batch, at.head, at.first, p.queries, p.key_width);
-        copy_rows(kThreads, shared.k, kStep, p.k, at.batch, kv_head, 0, p.keys, p.key_width);
+        copy_tile<kThreads>(shared.q, p.q, at.batch, at.head, at.first, p.queries, p.key_width);
+        copy_tile<kThreads>(shared.k, p.k, at.batch, kv_head, 0, p.keys, p.key_width);
     }
 
     Sums<Width> out[kTiles] = {};
     OnlineSoftmax softmax[kTiles];
     auto step = [&](int key, auto hides) {
         await_copies();
-        copy_rows(kThreads, shared.v, kStep, p.v, at.batch, kv_head, key, p.keys, p.value_width);
+        copy_tile<kThreads>(shared.v, p.v, at.batch, kv_head, key, p.keys, p.value_width);
         Sums<kStep> s[kTiles];
         dot_rows(s, shared.q + at.offset, shared.k);
 #pragma unroll
@@ -40,7 +40,7 @@ __global__ __launch_bounds__(kThreads, 2) void forward_kernel(const __grid_const
             if (hides.value) hide_unseen<false>(s[m], p, at.batch, at.head, at.warp_first + 16 * m, key);
         await_copies();
         if (key + kStep < key_end)
-            copy_rows(kThreads, shared.k, kStep, p.k, at.batch, kv_head, key + kStep, p.keys, p.key_width);
+            copy_tile<kThreads>(shared.k, p.k, at.batch, kv_head, key + kStep, p.keys, p.key_width);
         Operand<kStep> weights[kTiles];
 #pragma unroll
         for (int m = 0; m < kTiles; m++) softmax[m].step(s[m], factor);
@@ -65,8 +65,9 @@ __global__ __launch_bounds__(kThreads, 2) void forward_kernel(const __grid_const
 
 bool long_accepts(const Problem &p) {
     int64_t widest = spi_max(p.key_width, p.value_width);
-    return mma_accepts(p) && !p.ranges && widest > 32 && widest <= 128 && p.queries > 96 && p.keys > 96 &&
-           p.mask_kind != Mask::kAdd && float(p.scale) > 0;
+    int64_t stride = spi_max(spi_max(p.q.row_stride, p.k.row_stride), spi_max(p.v.row_stride, p.dout.row_stride));
+    return mma_accepts(p) && stride < kMostTileStride && !p.ranges && widest > 32 && widest <= 128 && p.queries > 96 &&
+           p.keys > 96 && p.mask_kind != Mask::kAdd && float(p.scale) > 0;
 }
 
 void long_forward(Problem p) {

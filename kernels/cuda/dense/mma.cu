@@ -67,8 +67,8 @@ struct KeyWalk {
         uint64_t unseen = 0;
         if (Ranged && !covers(overlap, first, Step))
             unseen = keys_outside(p.range_of(at.batch, at.first), p.range_stride, queries(p, at), first);
-        copy_rows(blockDim.x, step.k, Step, p.k, at.batch, kv_head, first, p.keys, p.key_width, unseen);
-        copy_rows(blockDim.x, step.v, Step, p.v, at.batch, kv_head, first, p.keys, p.value_width, unseen);
+        copy_rows(step.k, Step, p.k, at.batch, kv_head, first, p.keys, p.key_width, unseen);
+        copy_rows(step.v, Step, p.v, at.batch, kv_head, first, p.keys, p.value_width, unseen);
     }
 };
 
@@ -112,7 +112,7 @@ __global__ __launch_bounds__(32 * kMostWarps,
     int kv_head = at.head / int(p.group), first_key = walk.keys.start + part.first,
         key_end = walk.keys.start + part.end;
     if (key_end > first_key) {
-        copy_rows(blockDim.x, q, at.count, p.q, at.batch, at.head, at.first, p.queries, p.key_width);
+        copy_rows(q, at.count, p.q, at.batch, at.head, at.first, p.queries, p.key_width);
         walk.copy(steps[0], p, at, kv_head, first_key);
     }
 
@@ -154,8 +154,8 @@ __global__ __launch_bounds__(32 * kMostWarps,
     KeyWalk<S::kRanged, kStep> walk(p, at);
     int kv_head = at.head / int(p.group), key_end = walk.keys.end;
     if (key_end > 0) {
-        copy_rows(blockDim.x, q, at.count, p.q, at.batch, at.head, at.first, p.queries, p.key_width);
-        copy_rows(blockDim.x, dout, at.count, p.dout, at.batch, at.head, at.first, p.queries, p.value_width);
+        copy_rows(q, at.count, p.q, at.batch, at.head, at.first, p.queries, p.key_width);
+        copy_rows(dout, at.count, p.dout, at.batch, at.head, at.first, p.queries, p.value_width);
         walk.copy(steps[0], p, at, kv_head, walk.keys.start);
     }
     float2 terms[2];
@@ -190,8 +190,8 @@ template <typename Step>
 __device__ __forceinline__ void copy_queries(Step &step, const Problem &p, const RowTerms *all_terms, int batch,
                                              int head, int first) {
     constexpr int kRows = sizeof step.q / sizeof step.q[0];
-    copy_rows(blockDim.x, step.q, kRows, p.q, batch, head, first, p.queries, p.key_width);
-    copy_rows(blockDim.x, step.dout, kRows, p.dout, batch, head, first, p.queries, p.value_width);
+    copy_rows(step.q, kRows, p.q, batch, head, first, p.queries, p.key_width);
+    copy_rows(step.dout, kRows, p.dout, batch, head, first, p.queries, p.value_width);
     copy_terms(step.terms, kRows, all_terms, p, batch, head, first);
 }
 
@@ -214,8 +214,8 @@ __global__ __launch_bounds__(32 * kMostWarps,
             steps_over(tiles.queries_seeing(at.batch, at.first, min(at.first + at.count, int(p.keys)) - 1), kStep);
         first_query = queries.start, query_end = queries.end;
     }
-    copy_rows(blockDim.x, k, at.count, p.k, at.batch, at.head, at.first, p.keys, p.key_width);
-    copy_rows(blockDim.x, v, at.count, p.v, at.batch, at.head, at.first, p.keys, p.value_width);
+    copy_rows(k, at.count, p.k, at.batch, at.head, at.first, p.keys, p.key_width);
+    copy_rows(v, at.count, p.v, at.batch, at.head, at.first, p.keys, p.value_width);
     copy_queries(steps[0], p, all_terms, at.batch, first_head, first_query);
 
     Sums<S::kKeyWidth> dk[1] = {};
@@ -281,10 +281,8 @@ void with_shape(const Problem &p, F call) {
 bool mma_accepts(const Problem &p) {
     int64_t longest = spi_max(p.queries, p.keys);
     bool counts_fit_int = longest < (1 << 29) && p.batches * p.heads <= INT32_MAX / 2 / ceil_div(longest, 16);
-    int64_t stride = spi_max(spi_max(p.q.row_stride, p.k.row_stride), spi_max(p.v.row_stride, p.dout.row_stride));
-    bool offsets_fit = stride < (1 << 26);  // copy_rows spans up to 64 rows in 32 bits
     return p.dtype == SP_BF16 && has_bf16_tensor_cores() && p.key_width % 8 == 0 && p.key_width <= 192 &&
-           p.value_width % 8 == 0 && p.value_width <= 128 && counts_fit_int && offsets_fit;
+           p.value_width % 8 == 0 && p.value_width <= 128 && counts_fit_int;
 }
 
 void mma_forward(Problem p) {

@@ -11,21 +11,35 @@ struct alignas(16) Row {
     bf16 at[Width + 8];
 };
 
-// The block's first `threads` threads start to copy `count` rows of a head, with zeros past `row_end` and `width`,
-// and in those of the first 64 that have a bit in `unseen`.
+// The block starts to copy `count` rows of a head, with zeros past `row_end` and `width`, and in those of the first
+// 64 that have a bit in `unseen`.
 template <int Width>
-__device__ __forceinline__ void copy_rows(int threads, Row<Width> *to, int count, const Strided &from, int batch,
-                                          int head, int first, int64_t row_end, int width, uint64_t unseen = 0) {
-    constexpr int kLanes = Width < 64 ? 4 : 8;  // on a row
-    const int own_row = threadIdx.x / kLanes, own_column = threadIdx.x % kLanes * 8, rows_at_once = threads / kLanes;
+__device__ __forceinline__ void copy_rows(Row<Width> *to, int count, const Strided &from, int batch, int head,
+                                          int first, int64_t row_end, int width, uint64_t unseen = 0) {
+    const bf16 *start = from.at<bf16>(batch, head);
+    for (unsigned i = threadIdx.x; i < count * (Width / 8u); i += blockDim.x) {
+        int row = i / (Width / 8), column = i % (Width / 8) * 8;
+        bool inside = first + row < int(row_end) && column < width && !(unseen >> row % 64 & 1);
+        cp_async_16(&to[row].at[column], inside ? start + (first + row) * from.row_stride + column : start, inside);
+    }
+}
+
+// The same without `unseen` for a whole array, by the block's first `Threads`, in a few instructions a copy. Eight
+// lanes take a row, and the rows that the threads take at once must span less than 2^32 elements.
+constexpr int64_t kMostTileStride = 1 << 26;
+template <int Threads, int Count, int Width>
+__device__ __forceinline__ void copy_tile(Row<Width> (&to)[Count], const Strided &from, int batch, int head, int first,
+                                          int64_t row_end, int width) {
+    constexpr int kRowsAtOnce = Threads / 8;
+    static_assert(Count % kRowsAtOnce == 0 && Width % 64 == 0);
+    const int own_row = threadIdx.x / 8, own_column = threadIdx.x % 8 * 8;
     const bf16 *source = from.at<bf16>(batch, head, first) + (own_row * unsigned(from.row_stride) + own_column);
-    for (int skip = 0; skip < count; skip += rows_at_once, source += rows_at_once * from.row_stride) {
-        bool wanted = skip + rows_at_once <= count || own_row + skip < count;
-        bool present = skip < int(row_end) - first - own_row && !(unseen >> (own_row + skip) % 64 & 1);
 #pragma unroll
-        for (int c = 0; c < Width; c += 8 * kLanes)
-            cp_async_16_if(wanted && own_column + c < Width, to[own_row + skip].at + own_column + c, source + c,
-                           present && own_column + c < width);
+    for (int skip = 0; skip < Count; skip += kRowsAtOnce, source += kRowsAtOnce * from.row_stride) {
+        bool present = skip < int(row_end) - first - own_row;
+#pragma unroll
+        for (int c = 0; c < Width; c += 64)
+            cp_async_16_if(true, to[own_row + skip].at + own_column + c, source + c, present && own_column + c < width);
     }
 }
 
