@@ -146,25 +146,25 @@ __global__ void rank_heads_mma_kernel(Selection s, HeadFactors<bf16> f, Ranks ra
 }
 
 // The block finds the k-th best of `count` ranks a digit at a time, from a histogram of those that match it so far.
-template <typename RankAt>
-__device__ __forceinline__ Cut<unsigned> find_cut_by_digits(int count, int k, RankAt rank_at) {
+template <typename EachRank>
+__device__ __forceinline__ Cut<unsigned> find_cut_by_digits(int count, int k, EachRank each_rank) {
     constexpr int kLaneDigits = kDigits / 32;
-    __shared__ int histograms[32 / kDigitBits][kDigits];
+    __shared__ __align__(16) int histograms[32 / kDigitBits][kDigits];
     static_assert(sizeof histograms == kThreads * sizeof(int));
     histograms[threadIdx.x / kDigits][threadIdx.x % kDigits] = 0;
     __syncthreads();
     Cut<unsigned> cut = {0, min(k, count)};
+#pragma unroll 1
     for (int shift = 32 - kDigitBits; shift >= 0; shift -= kDigitBits) {
         int *histogram = histograms[shift / kDigitBits];  // from the highest digit down
-#pragma unroll 8
-        for (int i = threadIdx.x; i < count; i += kThreads) {
-            unsigned rank = rank_at(i);
+        each_rank([&](int, unsigned rank) {
             if ((rank ^ cut.rank) >> shift < kDigits) atomicAdd(&histogram[~rank >> shift & (kDigits - 1)], 1);
-        }
+        });
         __syncthreads();
         int counts[kLaneDigits], total = 0;
+        load_vector(counts, histogram + lane_id() * kLaneDigits);
 #pragma unroll
-        for (int i = 0; i < kLaneDigits; i++) total += counts[i] = histogram[lane_id() * kLaneDigits + i];
+        for (int ranks : counts) total += ranks;
         // The digits that are taken whole, and their ranks.
         int reached = sum_below(total), digits = 0, taken = 0;
 #pragma unroll
@@ -179,28 +179,42 @@ __device__ __forceinline__ Cut<unsigned> find_cut_by_digits(int count, int k, Ra
 // The block calls put(n, i) for the n-th of the best k ranks, in their order. Returns how many there were.
 template <typename RankAt, typename Put>
 __device__ __forceinline__ int take_best(int count, int k, RankAt rank_at, Put put) {
+    constexpr int kHeld = 16;  // a lane's first ranks stay in registers
     __shared__ int2 of_warp[kThreads / 32];
-    Cut<unsigned> cut = find_cut_by_digits(count, k, rank_at);
-    int share = (count + kThreads - 1) / kThreads * 32, first = warp_id() * share, end = min(first + share, count);
+    if (count == 0) return 0;
+    // A warp takes a stretch of the ranks, with zeros past their end.
+    int turns = (count + kThreads - 1) / kThreads, first = warp_id() * turns * 32 + lane_id();
+    auto rank_in = [&](int turn) {
+        unsigned rank = rank_at(min(first + 32 * turn, count - 1));
+        return first + 32 * turn < count ? rank : 0;
+    };
+    unsigned held[kHeld];
+#pragma unroll
+    for (int turn = 0; turn < kHeld; turn++) held[turn] = rank_in(turn);
+    auto each_rank = [&](auto visit) {
+#pragma unroll
+        for (int turn = 0; turn < kHeld; turn++)
+            if (turn < turns) visit(first + 32 * turn, held[turn]);
+#pragma unroll 4
+        for (int turn = kHeld; turn < turns; turn++) visit(first + 32 * turn, rank_in(turn));
+    };
+
+    Cut<unsigned> cut = find_cut_by_digits(count, k, each_rank);
     int above = 0, ties = 0;
-#pragma unroll 8
-    for (int i = first + lane_id(); i < end; i += 32) above += rank_at(i) > cut.rank, ties += rank_at(i) == cut.rank;
+    each_rank([&](int, unsigned rank) { above += rank > cut.rank, ties += rank == cut.rank; });
     above = warp_sum_int(above), ties = warp_sum_int(ties);
     if (lane_id() == 0) of_warp[warp_id()] = make_int2(above, ties);
     __syncthreads();
     int2 other = of_warp[lane_id()];
     above = warp_sum_int(lane_id() < warp_id() ? other.x : 0);
     ties = warp_sum_int(lane_id() < warp_id() ? other.y : 0);
-#pragma unroll 4
-    for (int i = first + lane_id(); i - lane_id() < end; i += 32) {
-        unsigned rank = i < end ? rank_at(i) : 0;
-        unsigned are_above = __ballot_sync(kFullWarp, rank > cut.rank),
-                 tie = __ballot_sync(kFullWarp, rank == cut.rank);
-        int ties_before = ties + __popc(tie & lanes_below());
+    each_rank([&](int i, unsigned rank) {
+        unsigned better = __ballot_sync(kFullWarp, rank > cut.rank), tied = __ballot_sync(kFullWarp, rank == cut.rank);
+        int ties_before = ties + __popc(tied & lanes_below());
         if (rank > cut.rank || (rank == cut.rank && ties_before < cut.ties))
-            put(above + __popc(are_above & lanes_below()) + min(ties_before, cut.ties), i);
-        above += __popc(are_above), ties += __popc(tie);
-    }
+            put(above + __popc(better & lanes_below()) + min(ties_before, cut.ties), i);
+        above += __popc(better), ties += __popc(tied);
+    });
     __syncthreads();
     return warp_sum_int(other.x) + cut.ties;
 }

@@ -127,7 +127,7 @@ class ListedKeys {
     int keys[2];
 };
 
-// Starts dots[head, key] += heads[head] . keys[key] over some panels.
+// Starts dots[head, key] = heads[head] . keys[key] over some panels. Those after panel 0 add to it.
 __device__ __forceinline__ void start_dots(Sums &dots, const Tile &heads, const Tile &keys, Panels part) {
 #pragma unroll 1
     for (int panel = part.first; panel < part.end; panel++) {
@@ -135,7 +135,7 @@ __device__ __forceinline__ void start_dots(Sums &dots, const Tile &heads, const 
 #pragma unroll
         for (int c = 0; c < kPanel; c += 16)
             wgmma<false>(dots, heads.descriptor(0, c) + panel * kPanelStep, keys.descriptor(0, c) + panel * kPanelStep,
-                         true);
+                         panel + c > 0);
         wgmma_commit();
     }
 }
@@ -148,8 +148,8 @@ struct HeadSums {
     static constexpr int kFirst = kPart.first * kPanel, kColumns = (kPart.end - kPart.first) * kPanel;
     dense::Sums<kColumns> sums = {};
 
-    // Adds factors[head, key] * keys[key], and waits for it.
-    __device__ __forceinline__ void add(Operand &factors, const Tile &keys) {
+    // Starts to add factors[head, key] * keys[key].
+    __device__ __forceinline__ void start_adding(Operand &factors, const Tile &keys) {
         pin(factors);
         pin(sums);
         wgmma_begin();
@@ -165,7 +165,6 @@ struct HeadSums {
             }
         }
         wgmma_commit();
-        await_product<0>(sums);
     }
     __device__ __forceinline__ void store(const Rows<bf16> &to, const QueryTask &task, int width) const {
         dense::Strided rows = {to.row(task.batch, task.first_head, task.query) + kFirst, 0, 0, to.head_stride, 1};
@@ -185,7 +184,8 @@ class SavedSoftmax {
         }
     }
     __device__ __forceinline__ void apply(Sums &s, const ListedKeys &listed) const {
-        for_elements(s, [&](int n, int e) { s[n][e] = exp2_approx(fmaf(s[n][e], factor, -log_sum[e / 2])); });
+        // Scores are rounded as in the forward pass, or a huge one could exceed its row's log-sum.
+        for_elements(s, [&](int n, int e) { s[n][e] = exp2_approx(__fadd_rn(s[n][e] * factor, -log_sum[e / 2])); });
         listed.fill_pads(s, 0);
     }
 

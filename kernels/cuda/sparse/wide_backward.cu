@@ -10,6 +10,8 @@
 namespace wide {
 namespace {
 
+constexpr int kSpareRows = kStep;  // of the sums
+
 struct Shared {
     Tile q, upstream, keys;
     SwizzledTile<kGroupRows, kStep> factors;  // [head, key]: a step's P, and then its dS
@@ -123,7 +125,8 @@ __device__ __forceinline__ void sum_query_gradient(Shared &shared, const Problem
         }
         list.advance();
         keys = CopiedRows(list);
-        dq.add(factors, shared.keys);
+        dq.start_adding(factors, shared.keys);
+        await_product<0>(dq.sums);
         if (last) break;
         sync_first_two();
         start_gather(!p.latent);
@@ -131,30 +134,25 @@ __device__ __forceinline__ void sum_query_gradient(Shared &shared, const Problem
     dq.store(d.q, task, p.key_width);
 }
 
-// Adds a warp's 16 keys to their rows of sums. Of each 32 columns, column 8j + 2t + e goes to place 16e + 4t + j, so
+// Calls add(i, column, terms) for a warp's 16 keys, of which i counts the lane's four. Of each 32 columns, column 8j + 2t + e goes to place 16e + 4t + j, so
 // that a lane adds four side by side. Lanes of neighbouring keys trade halves, so that eight cover a cache line.
 template <typename Add>
-__device__ __forceinline__ void add_to_keys(const Sums &sums, const int (&keys)[4], int pitch, int panel, Add add) {
+__device__ __forceinline__ void add_to_keys(const Sums &sums, int columns, Add add) {
     bool odd = lane_id() & 4;
 #pragma unroll
     for (int part = 0; part < kPanel / 32; part++) {
-        int column = panel * kPanel + 32 * part;
-        if (column >= pitch) break;
+        if (part > 0 && 32 * part >= columns) break;
+        float traded[2][4], terms[4][4];  // all shuffles go first, or each would queue behind an atomic
 #pragma unroll
-        for (int half = 0; half < 2; half++) {
-            float terms[2][4];
+        for (int i = 0; i < 8; i++) {
+            const float *pair = &sums[4 * part + i % 4][i / 4 * 2];
+            traded[i / 4][i % 4] = __shfl_xor_sync(kFullWarp, odd ? pair[0] : pair[1], 4);
+        }
 #pragma unroll
-            for (int j = 0; j < 4; j++) {
-                float left = sums[4 * part + j][2 * half], right = sums[4 * part + j][2 * half + 1];
-                float traded = __shfl_xor_sync(kFullWarp, odd ? left : right, 4);
-                terms[0][j] = odd ? traded : left;
-                terms[1][j] = odd ? right : traded;
-            }
+        for (int i = 0; i < 4; i++) {
 #pragma unroll
-            for (int i = 0; i < 2; i++) {
-                int key = keys[2 * half + i];
-                if (key >= 0) add(unsigned(key) * pitch + column + lane_id() % 8 * 4, terms[i]);
-            }
+            for (int j = 0; j < 4; j++) terms[i][j] = odd == (i % 2 == 1) ? sums[4 * part + j][i] : traded[i / 2][j];
+            add(i, 32 * part, terms[i]);
         }
     }
 }
@@ -167,12 +165,20 @@ __device__ __forceinline__ void sum_key_gradients(Shared &shared, const Problem 
     int64_t first_row = totals.first_row(p, task);
     bool joined = totals.value_pitch == 0;
     KeyList list(p, task);
+    Sums sums = {};
     bool last = false;
     for (unsigned turn = 0; !last; turn += 2, list.advance()) {
         last = list.is_last_step();
-        int keys[4];
+        // Pads add to spare rows, which costs less than a branch round each atomic.
+        unsigned rows[4];
+        bool listed = false;
 #pragma unroll
-        for (int i = 0; i < 4; i++) keys[i] = list.at(warp_first_row() + (lane_row(i / 2) & ~1) + i % 2);
+        for (int i = 0; i < 4; i++) {
+            int slot = warp_first_row() + (lane_row(i / 2) & ~1) + i % 2, key = list.at(slot);
+            rows[i] = key >= 0 ? key : unsigned(p.keys) + slot;
+            listed |= key >= 0;
+        }
+        bool only_pads = !__ballot_sync(kFullWarp, listed);
         Operand weights;
         shared.take<true>(turn, weights);
         shared.ring.await_data(turn + 1);
@@ -181,31 +187,33 @@ __device__ __forceinline__ void sum_key_gradients(Shared &shared, const Problem 
         for (int n = 0; n < p.key_panels + (joined ? 0 : p.value_panels); n++) {
             bool of_keys = n < p.key_panels;
             int panel = of_keys ? n : n - p.key_panels;
-            Sums sums = {};
             pin(sums);
             if (of_keys) {
                 wgmma_begin();
 #pragma unroll
                 for (int head = 0; head < kGroupRows; head += 16)
                     wgmma<true>(sums, shared.factors.descriptor(head, 0),
-                                shared.q.descriptor(head, 0) + panel * kPanelStep, true);
+                                shared.q.descriptor(head, 0) + panel * kPanelStep, head > 0);
                 wgmma_commit();
             }
             if (!of_keys || (joined && panel < p.value_panels)) {
                 wgmma_begin();
 #pragma unroll
                 for (int head = 0; head < kGroupRows; head += 16)
-                    wgmma<true>(sums, weights[head / 16], shared.upstream.descriptor(head, 0) + panel * kPanelStep,
-                                true);
+                    wgmma<true>(sums, weights[head / 16], shared.upstream.descriptor(head, 0) + panel * kPanelStep, of_keys || head > 0);
                 wgmma_commit();
             }
             await_product<0>(sums);
             if (n == p.key_panels - 1) shared.ring.release(turn + 1);
-            int pitch = of_keys ? totals.key_pitch : totals.value_pitch;
-            float *floats = (of_keys ? totals.k.floats : totals.v.floats) + first_row * pitch;
-            add_to_keys(sums, keys, pitch, panel, [&](unsigned at, const float(&terms)[4]) {
-                if (Floats) return red_add_f32x4(floats + at, terms[0], terms[1], terms[2], terms[3]);
-                of_keys ? dk.add(first_row * pitch + at, terms) : dv.add(first_row * pitch + at, terms);
+            if (only_pads) continue;
+            unsigned pitch = of_keys ? totals.key_pitch : totals.value_pitch;
+            int64_t first = first_row * pitch + panel * kPanel + lane_id() % 8 * 4;
+            char *floats = reinterpret_cast<char *>((of_keys ? totals.k.floats : totals.v.floats) + first);
+            add_to_keys(sums, pitch - panel * kPanel, [&](int i, int column, const float(&x)[4]) {
+                int64_t at = first + uint64_t(rows[i]) * pitch + column;
+                if (!Floats) return of_keys ? dk.add(at, x) : dv.add(at, x);
+                float *row = reinterpret_cast<float *>(floats + uint64_t(rows[i]) * (4 * pitch));
+                red_add_f32x4(row + column, x[0], x[1], x[2], x[3]);
             });
         }
     }
@@ -238,12 +246,13 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1)
 // Puts the columns of the sums back in order. A warp takes a key, and a lane eight columns at a time.
 __global__ void store_key_gradient(Sparse<bf16> p, Rows<bf16> to, const float *sums, int pitch, int width) {
     for (int64_t row = grid_thread() / 32; row < p.batches * p.kv_heads * p.keys; row += grid_threads() / 32) {
-        bf16 *gradient = to.row(row / p.keys / p.kv_heads, row / p.keys % p.kv_heads, row % p.keys);
+        int64_t head = row / p.keys;
+        const float *from = sums + (row + head * kSpareRows) * pitch;
+        bf16 *gradient = to.row(head / p.kv_heads, head % p.kv_heads, row % p.keys);
         for (int part = lane_id(); 8 * part < width; part += 32) {
             float values[8];
 #pragma unroll
-            for (int i = 0; i < 8; i++)
-                values[i] = sums[row * pitch + part / 4 * 32 + i % 2 * 16 + i / 2 * 4 + part % 4];
+            for (int i = 0; i < 8; i++) values[i] = from[part / 4 * 32 + i % 2 * 16 + i / 2 * 4 + part % 4];
             store_vector(gradient + 8 * part, values);
         }
     }
@@ -257,7 +266,7 @@ void wide_backward(const Sparse<bf16> &problem, const Heads<bf16> &d) {
     Problem p(problem);
     Sparse<bf16> summed = problem;
     if (!d.v.data) summed.value_width = 0;
-    KeyGradients<bf16> totals(summed, ceil_div(p.group, kGroupRows));
+    KeyGradients<bf16> totals(summed, ceil_div(p.group, kGroupRows), kSpareRows);
     auto sum = [&] {
         auto kernel = totals.k.pass == Pass::kFloat ? backward_kernel<true> : backward_kernel<false>;
         return launch(kernel, unsigned(QueryTask::count(p, kGroupRows)), 3 * kGroupThreads, sizeof(Shared), p, d,

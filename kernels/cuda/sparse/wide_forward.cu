@@ -8,9 +8,9 @@
 namespace wide {
 namespace {
 
-// What becomes of the sums of a lane's two heads: `shrink` before a step, and `inverse` after the last.
-struct alignas(16) RowFactors {
-    float shrink[2], inverse[2];
+// What the sums of a lane's two heads are multiplied by, before each step and after the last.
+struct alignas(8) RowFactors {
+    float of[2];
 };
 
 struct Shared {
@@ -31,11 +31,15 @@ struct Shared {
         }
         __syncthreads();
     }
+    __device__ __forceinline__ void hand_over(RowFactors own) {
+        if (lane_column(0) == 0) factors[group_thread() / 4] = own;
+        mbarrier_arrive(weight_ring.written[0]);
+    }
 };
 
-// The tasks, steps and tiles that a warpgroup has been through.
+// The tasks, tiles and handovers that a warpgroup has been through.
 struct Turns {
-    unsigned task = 0, step = 0, tile = 0;
+    unsigned task = 0, tile = 0, handed = 0;
 };
 
 // A tile is cut where the output's columns are.
@@ -93,80 +97,112 @@ __device__ __forceinline__ void release_tile(Shared &shared, Turns &turns) {
 // passes it by a margin, so that few steps have to shrink the sums.
 struct LazySoftmax {
     static constexpr float kMargin = 8;
-    float base[2] = {-INFINITY, -INFINITY};
+    float base[2] = {-FLT_MAX, -FLT_MAX};
     float sum[2] = {};  // of this lane's columns only
 
-    __device__ __forceinline__ void step(Sums &s, float (&shrink)[2]) {
-        float top[2][2] = {{-INFINITY, -INFINITY}, {-INFINITY, -INFINITY}}, shift[2];
+    // Turns scores into weights. Returns whether a base in this warp moved, and then how earlier sums shrink.
+    __device__ __forceinline__ bool step(Sums &s, float (&shrink)[2]) {
+        float top[2][2] = {{-INFINITY, -INFINITY}, {-INFINITY, -INFINITY}};
         for_elements(s, [&](int n, int e) { top[e / 2][e % 2] = fmaxf(top[e / 2][e % 2], s[n][e]); });
+        float highest[2] = {fmaxf(top[0][0], top[0][1]), fmaxf(top[1][0], top[1][1])};
+        bool moves = __ballot_sync(kFullWarp, highest[0] > base[0] + kMargin || highest[1] > base[1] + kMargin);
+        shrink[0] = shrink[1] = 1;
 #pragma unroll
-        for (int half = 0; half < 2; half++) {
-            float highest = warp_max(fmaxf(top[half][0], top[half][1]), 4);
-            bool moves = highest > base[half] + kMargin;
-            shrink[half] = moves ? exp2_approx(base[half] - highest) : 1;
-            base[half] = moves ? highest : base[half];
-            shift[half] = base[half] == -INFINITY ? 0 : base[half];
+        for (int half = 0; half < 2 && moves; half++) {
+            float moved = fmaxf(warp_max(highest[half], 4), base[half]);
+            shrink[half] = exp2_approx(base[half] - moved);
+            base[half] = moved;
             sum[half] *= shrink[half];
         }
-        for_elements(s, [&](int n, int e) { sum[e / 2] += s[n][e] = exp2_approx(s[n][e] - shift[e / 2]); });
+        for_elements(s, [&](int n, int e) { s[n][e] = exp2_approx(s[n][e] - base[e / 2]); });
+        return moves;
     }
 
-    __device__ __forceinline__ void finish(const Problem &p, const QueryTask &task, float (&inverse)[2]) const {
+    __device__ __forceinline__ void add(const Sums &weights) {
+        for_elements(weights, [&](int n, int e) { sum[e / 2] += weights[n][e]; });
+    }
+
+    // Saves the log-sums, and gives what the weighted sums are multiplied by.
+    __device__ __forceinline__ RowFactors finish(const Problem &p, const QueryTask &task) const {
+        RowFactors inverse;
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             float total = warp_sum(sum[half], 4);
             int head = warp_first_row() + lane_row(half);
-            inverse[half] = total == 0 ? 0 : reciprocal_approx(total);
+            inverse.of[half] = total == 0 ? 0 : reciprocal_approx(total);
             if (lane_column(0) == 0 && head < task.heads)
                 p.log_sums_of(task.batch, task.query)[task.first_head + head] =
                     total == 0 ? INFINITY : base[half] + __log2f(total);
         }
+        return inverse;
     }
 };
 
-template <int OutPanels, int Group>
-__device__ __forceinline__ void attend(Shared &shared, const Problem &p, const QueryTask &task, Turns &turns) {
-    HeadSums<OutPanels, Group> out;
+template <int OutPanels>
+__device__ __forceinline__ void weigh_and_sum(Shared &shared, const Problem &p, const QueryTask &task, Turns &turns) {
+    HeadSums<OutPanels, 0> out;
     LazySoftmax softmax;
-    RowFactors factors = {};
     KeyList list(p, task);
-    if (Group == 0) shared.q_ring.await_data(turns.task);
-    for (bool last = false; !last; list.advance(), turns.step++) {
+    ListedKeys listed(list);
+    Sums s = {};
+    shared.q_ring.await_data(turns.task);
+    for (bool last = false; !last;) {
         last = list.is_last_step();
+        find_dots<OutPanels>(s, shared, p, turns);
+        if (last) shared.q_ring.release(turns.task++);
+        if (!p.latent) release_tile(shared, turns);
+        shared.weight_ring.await_room(turns.handed++);
+        for_elements(s, [&](int n, int e) { s[n][e] *= p.scale_log2(); });
+        listed.fill_pads(s, -INFINITY);
+        RowFactors shrink;
+        bool shrinks = softmax.step(s, shrink.of);
         Operand weights;
-        if (Group == 0) {
-            ListedKeys listed(list);
-            Sums s = {};
-            find_dots<OutPanels>(s, shared, p, turns);
-            if (last) shared.q_ring.release(turns.task++);
-            if (!p.latent) release_tile(shared, turns);
-            for_elements(s, [&](int n, int e) { s[n][e] *= p.scale_log2(); });
-            listed.fill_pads(s, -INFINITY);
-            softmax.step(s, factors.shrink);
-            if (last) softmax.finish(p, task, factors.inverse);
-            round_to_operand(weights, s);
+        round_to_operand(weights, s);
+#pragma unroll
+        for (int i = 0; i < kStep / 16; i++) store_vector(shared.weights[i][group_thread()].at, weights[i]);
+        shared.hand_over(shrink);
 
-            shared.weight_ring.await_room(turns.step);
-#pragma unroll
-            for (int i = 0; i < kStep / 16; i++) store_vector(shared.weights[i][group_thread()].at, weights[i]);
-            if (lane_column(0) == 0) shared.factors[group_thread() / 4] = factors;
-            mbarrier_arrive(shared.weight_ring.written[0]);
-            if (!p.latent) shared.halves[Group].await_data(turns.tile);
-        } else {
-            turns.tile += !p.latent;
-            shared.halves[Group].await_data(turns.tile);
-            shared.weight_ring.await_data(turns.step);
-#pragma unroll
-            for (int i = 0; i < kStep / 16; i++) load_vector(weights[i], shared.weights[i][group_thread()].at);
-            factors = shared.factors[group_thread() / 4];
-            shared.weight_ring.release(turns.step);
-        }
-        if (__ballot_sync(kFullWarp, factors.shrink[0] != 1 || factors.shrink[1] != 1))
-            dense::scale_rows(out.sums, factors.shrink);
-        out.add(weights, shared.tiles[turns.tile % 2]);
-        shared.halves[Group].release(turns.tile++);
+        if (shrinks) dense::scale_rows(out.sums, shrink.of);
+        if (!p.latent) shared.halves[0].await_data(turns.tile);
+        out.start_adding(weights, shared.tiles[turns.tile % 2]);
+        // What can wait is done while the tensor cores are busy.
+        pin(s);
+        softmax.add(s);
+        list.advance();
+        listed = ListedKeys(list);
+        await_product<0>(out.sums);
+        shared.halves[0].release(turns.tile++);
     }
-    dense::scale_rows(out.sums, factors.inverse);
+    RowFactors inverse = softmax.finish(p, task);
+    shared.weight_ring.await_room(turns.handed++);
+    shared.hand_over(inverse);
+    dense::scale_rows(out.sums, inverse.of);
+    out.store(p.out, task, p.value_width);
+}
+
+template <int OutPanels>
+__device__ __forceinline__ void sum_second_half(Shared &shared, const Problem &p, const QueryTask &task, Turns &turns) {
+    HeadSums<OutPanels, 1> out;
+    KeyList list(p, task);
+    for (bool last = false; !last; list.advance()) {
+        last = list.is_last_step();
+        turns.tile += !p.latent;
+        shared.halves[1].await_data(turns.tile);
+        shared.weight_ring.await_data(turns.handed);
+        RowFactors shrink = shared.factors[group_thread() / 4];
+        Operand weights;
+#pragma unroll
+        for (int i = 0; i < kStep / 16; i++) load_vector(weights[i], shared.weights[i][group_thread()].at);
+        shared.weight_ring.release(turns.handed++);
+        if (__ballot_sync(kFullWarp, shrink.of[0] != 1 || shrink.of[1] != 1)) dense::scale_rows(out.sums, shrink.of);
+        out.start_adding(weights, shared.tiles[turns.tile % 2]);
+        await_product<0>(out.sums);
+        shared.halves[1].release(turns.tile++);
+    }
+    shared.weight_ring.await_data(turns.handed);
+    RowFactors inverse = shared.factors[group_thread() / 4];
+    shared.weight_ring.release(turns.handed++);
+    dense::scale_rows(out.sums, inverse.of);
     out.store(p.out, task, p.value_width);
 }
 
@@ -189,10 +225,10 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1)
             cp_async_wait<0>();
         } else if (group == 0) {
             grow_registers<216>();
-            for_tasks([&](const QueryTask &task, Turns &turns) { attend<OutPanels, 0>(shared, p, task, turns); });
+            for_tasks([&](const QueryTask &task, Turns &turns) { weigh_and_sum<OutPanels>(shared, p, task, turns); });
         } else {
             grow_registers<216>();
-            for_tasks([&](const QueryTask &task, Turns &turns) { attend<OutPanels, 1>(shared, p, task, turns); });
+            for_tasks([&](const QueryTask &task, Turns &turns) { sum_second_half<OutPanels>(shared, p, task, turns); });
         }
     }
 }
@@ -263,7 +299,7 @@ __global__ void __launch_bounds__(2 * kGroupThreads, 1)
 
 bool wide_accepts(const Sparse<bf16> &p) {
     return p.key_width <= wide::kMostWidth && p.value_width <= wide::kMostWidth &&
-           QueryTask::count(p, kGroupRows) <= INT32_MAX && p.keys <= UINT32_MAX / wide::kMostWidth &&
+           QueryTask::count(p, kGroupRows) <= INT32_MAX && 
            p.slots <= INT32_MAX / 2 && shared_limit() >= sizeof(wide::Shared) && hopper_code_runs();
 }
 

@@ -30,6 +30,7 @@ static const struct selection_case {
     {SP_BF16, 1, 17, 9000, 16, 2048, true},  // lists in global memory
     {SP_BF16, 2, 1, 9001, 72, 100, false},   // few queries in a long context
     {SP_BF16, 1, 3, 2049, 8, 2048, true},    // more keys wanted than there are runs
+    {SP_BF16, 1, 1, 140000, 8, 2100, false},  // more runs and candidates than registers hold
     {SP_F32, 1, 2, 2500, 4, 1, true},
     {SP_BF16, 1, 66, 130, 7, 20, true},  // not for the tensor cores
     {SP_F32, 2, 9, 900, 17, 20, true},   // long enough for a bound from the last keys
