@@ -27,6 +27,9 @@ typedef struct {
 
 typedef struct spk_select_kernels {
     void (*select)(const spk_selection *selection);
+    // May be NULL. Copies a user's lists, i32 or i64, to i32; both are contiguous. A key outside -1 .. keys - 1 becomes
+    // -1, and is reported to the spi_device_state.
+    void (*check_keys)(const spi_view *given, int64_t keys, const spi_view *index, spi_memory state);
 } spk_select_kernels;
 
 SPK_END

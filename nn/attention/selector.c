@@ -104,12 +104,28 @@ static sp_tensor *fused_select(const spi_selector *selector) {
     return sp_op_end(op, index);
 }
 
-// Kernels trust their lists, so the user's go through a lookup, which reports a key that is out of range.
+// Kernels trust their lists, so the user's go through a kernel or a lookup that reports a key that is out of range.
+static sp_tensor *checked_keys(sp_tensor *indices, int64_t keys) {
+    const spk_select_kernels *kernels = spk_kernels_for(sp_current_device(), SP_F32).select;
+    sp_dtype dtype = sp_dtype_of(indices);
+    if (!kernels || !kernels->check_keys || (dtype != SP_I32 && dtype != SP_I64)) {
+        sp_tensor *index = spi_as_index(indices), *pad = sp_integer(-1), *is_pad = sp_eq(index, pad);
+        index = sp_index_select(sp_arange(0, keys, 1), 0, sp_where(is_pad, sp_integer(0), index));
+        return sp_where(is_pad, pad, index);
+    }
+    sp_op *op = sp_op_begin("check_keys", NULL, SP_TENSORS(indices));
+    if (!op) return NULL;
+    sp_tensor *given = spi_contiguous_as(indices, dtype), *index = sp_empty(sp_shape_of(indices), SP_I32);
+    spi_memory state = spi_state_on(op->device);
+    if (!sp_error()) kernels->check_keys(&given->view, keys, &index->view, state);
+    spi_after_checking_kernel(op->device);
+    return sp_op_end(op, index);
+}
+
 static sp_tensor *given_keys(sp_tensor *indices, const spi_visibility *seen) {
-    sp_tensor *index = spi_as_index(indices), *pad = sp_integer(-1), *is_pad = sp_eq(index, pad);
-    index = sp_index_select(sp_arange(0, spi_max(seen->keys, 1), 1), 0, sp_where(is_pad, sp_integer(0), index));
-    if (seen->causal || seen->ranges) index = sp_where(spi_sees(seen, index), index, pad);
-    return sp_contiguous(sp_cast(sp_where(is_pad, pad, index), SP_I32));
+    sp_tensor *index = checked_keys(indices, spi_max(seen->keys, 1));
+    if (seen->causal || seen->ranges) index = sp_where(spi_sees(seen, index), index, sp_integer(-1));
+    return sp_contiguous(sp_cast(index, SP_I32));
 }
 
 static sp_tensor *selected_keys(const spi_selector *selector, bool fused) {

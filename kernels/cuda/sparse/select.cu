@@ -166,6 +166,27 @@ void select_keys(const spk_selection *selection) {
                     [&](auto x) { select_as<decltype(x)>(*selection); });
 }
 
+template <typename Int>
+__global__ void check_keys_kernel(const Int *given, int *index, int64_t count, int64_t keys, spi_device_state *state) {
+#pragma unroll 4
+    for (int64_t at = grid_thread(); at < count; at += grid_threads()) {
+        Int key = __ldg(given + at);
+        bool good = key >= -1 && key < keys;
+        if (!good) report_bad_index(state, key, keys);
+        index[at] = good ? int(key) : -1;
+    }
+}
+
+void check_keys(const spi_view *given, int64_t keys, const spi_view *index, spi_memory state) {
+    auto check = [&](auto element) {
+        using Int = decltype(element);
+        int64_t count = spi_view_numel(index);
+        launch(check_keys_kernel<Int>, grid_for(count, 1024), 256, 0, static_cast<const Int *>(spk_data(given)),
+               static_cast<int *>(spk_data(index)), count, keys, static_cast<spi_device_state *>(spi_address(state)));
+    };
+    given->dtype == SP_I32 ? check(int32_t()) : check(int64_t());
+}
+
 }  // namespace
 
-const spk_select_kernels spk_select_cuda = {select_keys};
+const spk_select_kernels spk_select_cuda = {select_keys, check_keys};

@@ -44,7 +44,7 @@ struct Shared {
 
 __device__ __forceinline__ void sync_first_two() { named_barrier_sync(1, 2 * kGroupThreads); }
 
-// delta = rowsum(dO * O), by the first two warpgroups. Four lanes take a head.
+// delta = rowsum(dO * O) - dlse, by the first two warpgroups. Four lanes take a head.
 __device__ __forceinline__ void find_deltas(Shared &shared, const Problem &p, const Heads<bf16> &d,
                                             const QueryTask &task) {
     int head = threadIdx.x / 4;
@@ -134,8 +134,9 @@ __device__ __forceinline__ void sum_query_gradient(Shared &shared, const Problem
     dq.store(d.q, task, p.key_width);
 }
 
-// Calls add(i, column, terms) for a warp's 16 keys, of which i counts the lane's four. Of each 32 columns, column 8j + 2t + e goes to place 16e + 4t + j, so
-// that a lane adds four side by side. Lanes of neighbouring keys trade halves, so that eight cover a cache line.
+// Calls add(i, column, terms) for a warp's 16 keys, of which i counts the lane's four. Of each 32 columns, column 8j +
+// 2t + e goes to place 16e + 4t + j, so that a lane adds four side by side. Lanes of neighbouring keys trade halves, so
+// that eight cover a cache line.
 template <typename Add>
 __device__ __forceinline__ void add_to_keys(const Sums &sums, int columns, Add add) {
     bool odd = lane_id() & 4;
@@ -200,7 +201,8 @@ __device__ __forceinline__ void sum_key_gradients(Shared &shared, const Problem 
                 wgmma_begin();
 #pragma unroll
                 for (int head = 0; head < kGroupRows; head += 16)
-                    wgmma<true>(sums, weights[head / 16], shared.upstream.descriptor(head, 0) + panel * kPanelStep, of_keys || head > 0);
+                    wgmma<true>(sums, weights[head / 16], shared.upstream.descriptor(head, 0) + panel * kPanelStep,
+                                of_keys || head > 0);
                 wgmma_commit();
             }
             await_product<0>(sums);

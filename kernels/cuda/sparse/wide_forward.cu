@@ -299,8 +299,8 @@ __global__ void __launch_bounds__(2 * kGroupThreads, 1)
 
 bool wide_accepts(const Sparse<bf16> &p) {
     return p.key_width <= wide::kMostWidth && p.value_width <= wide::kMostWidth &&
-           QueryTask::count(p, kGroupRows) <= INT32_MAX && 
-           p.slots <= INT32_MAX / 2 && shared_limit() >= sizeof(wide::Shared) && hopper_code_runs();
+           QueryTask::count(p, kGroupRows) <= INT32_MAX && p.slots <= INT32_MAX / 2 &&
+           shared_limit() >= sizeof(wide::Shared) && hopper_code_runs();
 }
 
 void wide_forward(const Sparse<bf16> &problem, float *mean_weights) {

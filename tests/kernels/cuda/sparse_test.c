@@ -21,15 +21,15 @@ static const struct selection_case {
     {SP_BF16, 1, 70, 50, 8, 9, true},       // queries that see no key
     {SP_BF16, 2, 140, 128, 64, 127, true},  // its limits, and two blocks of queries
     {SP_BF16, 1, 17, 30, 24, 1, false},
-    {SP_BF16, 1, 7, 200, 32, 70, true},      // too long for that, and too short to be scanned
-    {SP_BF16, 1, 5, 257, 24, 1, false},      // the shortest context that is scanned
-    {SP_BF16, 2, 130, 1100, 32, 64, true},   // two blocks of queries, and two segments
-    {SP_BF16, 1, 300, 290, 128, 33, true},   // the widest factors
-    {SP_BF16, 1, 9, 700, 40, 699, false},    // more groups wanted than there are
-    {SP_BF16, 1, 17, 9000, 8, 8, false},     // CLUSTERED overflows the masks
-    {SP_BF16, 1, 17, 9000, 16, 2048, true},  // lists in global memory
-    {SP_BF16, 2, 1, 9001, 72, 100, false},   // few queries in a long context
-    {SP_BF16, 1, 3, 2049, 8, 2048, true},    // more keys wanted than there are runs
+    {SP_BF16, 1, 7, 200, 32, 70, true},       // too long for that, and too short to be scanned
+    {SP_BF16, 1, 5, 257, 24, 1, false},       // the shortest context that is scanned
+    {SP_BF16, 2, 130, 1100, 32, 64, true},    // two blocks of queries, and two segments
+    {SP_BF16, 1, 300, 290, 128, 33, true},    // the widest factors
+    {SP_BF16, 1, 9, 700, 40, 699, false},     // more groups wanted than there are
+    {SP_BF16, 1, 17, 9000, 8, 8, false},      // CLUSTERED overflows the masks
+    {SP_BF16, 1, 17, 9000, 16, 2048, true},   // lists in global memory
+    {SP_BF16, 2, 1, 9001, 72, 100, false},    // few queries in a long context
+    {SP_BF16, 1, 3, 2049, 8, 2048, true},     // more keys wanted than there are runs
     {SP_BF16, 1, 1, 140000, 8, 2100, false},  // more runs and candidates than registers hold
     {SP_F32, 1, 2, 2500, 4, 1, true},
     {SP_BF16, 1, 66, 130, 7, 20, true},  // not for the tensor cores
@@ -208,6 +208,7 @@ static const struct attention_case {
     {SP_BF16, 1, 64, 1, 9, 300, 576, 576, 8, 192, SELECTED, "wide"},  // the widest, in whole steps
     {SP_BF16, 2, 140, 2, 3, 90, 72, 328, 8, 150, GIVEN, "wide"},      // two tasks for a query
     {SP_BF16, 1, 9, 1, 75, 70, 296, 8, 8, 66, CAUSAL, "wide"},        // lists that end early, or are empty
+    {SP_BF16, 1, 33, 1, 2, 300, 64, 40, 8, 256, SELECTED, "wide"},    // narrow rows, but many heads and keys
     {SP_BF16, 1, 2, 1, 4, 40, 584, 16, 8, 9, SELECTED, "without"},
     {SP_BF16, 2, 6, 2, 6, 50, 7, 3, 7, 40, GIVEN, "without"},
     {SP_F32, 1, 18, 1, 40, 35, 130, 70, 36, 33, CAUSAL, "without"},
@@ -326,7 +327,7 @@ static const struct latent_case {
 };
 
 // Leaves out, and the gradients of q, of the shared rows and of v if that is a leaf.
-static void attend_to_latent(const struct latent_case *c, sp_tensor *const *inputs, sp_dtype dtype,
+static void attend_to_latent(const struct latent_case *c, sp_tensor *const *inputs, sp_dtype dtype, bool with_lse,
                              sp_tensor *results[4]) {
     sp_device device = sp_current_device();
     sp_tensor *q = leaf_copy(sp_cast(sp_to_device(inputs[Q], device), dtype));
@@ -344,25 +345,34 @@ static void attend_to_latent(const struct latent_case *c, sp_tensor *const *inpu
     sp_dsa_options options = sp_dsa_options_defaults(c->topk);
     options.indices = sp_to_device(inputs[INDICES], device);
     options.scale = c->scale;
-    results[0] = sp_dsa_attention_with(q, k, v, options).out;
-    sp_backward_from(SP_TENSORS(results[0]), SP_TENSORS(sp_cast(sp_to_device(inputs[UPSTREAM], device), dtype)));
+    options.return_lse = with_lse;
+    sp_dsa_result result = sp_dsa_attention_with(q, k, v, options);
+    sp_tensor *upstream = sp_cast(sp_to_device(inputs[UPSTREAM], device), dtype);
+    if (with_lse) {
+        sp_tensor *of_lse = sp_transpose(sp_mul_scalar(sp_slice(upstream, 2, 0, c->heads), 16), 1, 2);
+        sp_backward_from(SP_TENSORS(result.out, result.lse), SP_TENSORS(upstream, of_lse));
+    } else {
+        sp_backward_from(SP_TENSORS(result.out), SP_TENSORS(upstream));
+    }
+    results[0] = result.out;
     results[1] = sp_grad(q);
     results[2] = sp_grad(rows);
     results[3] = sp_grad(c->view == OWN_LEAF ? v : rows);
 }
 
 START_TEST(latent_attention_equals_the_reference) {
-    const struct latent_case *c = &LATENTS[_i / 2];
+    const struct latent_case *c = &LATENTS[_i / 3];
+    bool deterministic = _i % 3 == 1, with_lse = _i % 3 == 2;
     struct attention_case sizes = {SP_BF16,      c->batch,       c->heads, c->kv_heads, c->queries, c->keys,
                                    c->key_width, c->value_width, 1,        c->topk,     GIVEN,      NULL};
     sp_tensor *inputs[INPUTS], *got[4], *want[4];
     draw_inputs(&sizes, inputs);
     sp_use_executor(SP_FUSED);
-    sp_use_deterministic(_i % 2);
-    attend_to_latent(c, inputs, SP_BF16, got);
+    sp_use_deterministic(deterministic);
+    attend_to_latent(c, inputs, SP_BF16, with_lse, got);
     sp_use_device(SP_CPU);
     sp_use_executor(SP_REFERENCE);
-    attend_to_latent(c, inputs, SP_F64, want);
+    attend_to_latent(c, inputs, SP_F64, with_lse, want);
     for (int i = 0; i < 4; i++) assert_close(got[i], want[i], tolerance_of(SP_BF16));
 }
 END_TEST
@@ -392,6 +402,6 @@ void add_tests(void) {
     add_device_test(decoding_with_selector_heads_equals_a_sort, COUNT(DECODING));
     add_device_test(attention_equals_the_reference, COUNT(ATTENTIONS));
     add_device_test(deterministic_results_are_right_and_repeat, COUNT(ATTENTIONS));
-    add_device_test(latent_attention_equals_the_reference, 2 * COUNT(LATENTS));
+    add_device_test(latent_attention_equals_the_reference, 3 * COUNT(LATENTS));
     add_device_test(deterministic_sums_take_any_magnitude, 2);
 }
