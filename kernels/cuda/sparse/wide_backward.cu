@@ -111,7 +111,7 @@ __device__ __forceinline__ void sum_query_gradient(Shared &shared, const Problem
             softmax.apply(dots, listed);
             round_to_operand(factors, dots);
             shared.put(turn, factors);
-            shared.ring.await_data(turn);  // a wait tells only two turns apart
+            named_barrier_sync(2, kGroupThreads);  // ends this turn, as a wait tells only two turns apart
             shared.take<false>(turn + 1, factors);
         } else {
             float deltas[2] = {shared.deltas[warp_first_row() + lane_row(0)],
