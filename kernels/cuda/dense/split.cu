@@ -5,32 +5,41 @@
 namespace dense {
 namespace {
 
-// A thread takes an element of the output.
+constexpr int kLaneParts = 4;
+
+// A group of `lanes` takes an element of the output. Each lane loads its parts at once.
 template <typename T, typename A = Acc<T>>
-__global__ void merge_kernel(const __grid_constant__ Problem split, const __grid_constant__ Problem whole) {
-    int64_t rows = whole.heads * whole.queries, row = grid_thread() / whole.value_width;
-    if (row >= whole.batches * rows) return;
-    int64_t batch = row / rows, first = batch * split.parts * rows + row % rows;
-    int column = int(grid_thread() % whole.value_width);
-    const A *log_sums = static_cast<const A *>(split.log_sums) + first;
-    const A *shifts = whole.mask_kind == Mask::kAdd ? static_cast<const A *>(split.shifts) + first : nullptr;
-    const T *outs = static_cast<const T *>(split.out.data) + first * whole.value_width + column;
-    // A part without keys has a log-sum of +inf.
-    auto log_sum = [&](int part, A base) {
-        A own = log_sums[part * rows], shift = shifts ? shifts[part * rows] : 0;
-        return own == INFINITY ? A(-INFINITY) : shift - base + own;
-    };
+__global__ void merge_kernel(const __grid_constant__ Problem split, const __grid_constant__ Problem whole, int lanes) {
+    int64_t rows = whole.heads * whole.queries, count = whole.batches * rows * whole.value_width;
+    int64_t element = min(grid_thread() / lanes, count - 1), row = element / whole.value_width, batch = row / rows;
+    int column = int(element % whole.value_width), lane = threadIdx.x % lanes;
+    A log_sums[kLaneParts], shifts[kLaneParts], outs[kLaneParts];
+#pragma unroll
+    for (int i = 0; i < kLaneParts; i++) {
+        int64_t at = (batch * split.parts + min(lane + i * lanes, split.parts - 1)) * rows + row % rows;
+        log_sums[i] = static_cast<const A *>(split.log_sums)[at];
+        shifts[i] = whole.mask_kind == Mask::kAdd ? static_cast<const A *>(split.shifts)[at] : 0;
+        outs[i] = A(static_cast<const T *>(split.out.data)[at * whole.value_width + column]);
+    }
 
     A highest = -INFINITY, sum = 0, out = 0;
-#pragma unroll 16
-    for (int part = 0; part < split.parts; part++) highest = max(highest, log_sum(part, 0));
-    if (highest == -INFINITY) highest = 0;
-#pragma unroll 16
-    for (int part = 0; part < split.parts; part++) {
-        A weight = exp2(log_sum(part, highest));
-        sum += weight;
-        out += weight * A(outs[part * rows * whole.value_width]);
+#pragma unroll
+    for (int i = 0; i < kLaneParts; i++) {
+        // A part without keys has a log-sum of +inf.
+        if (lane + i * lanes >= split.parts || log_sums[i] == INFINITY) log_sums[i] = -INFINITY;
+        highest = max(highest, shifts[i] + log_sums[i]);
     }
+    highest = warp_max(highest, lanes);
+    if (highest == -INFINITY) highest = 0;
+#pragma unroll
+    for (int i = 0; i < kLaneParts; i++) {
+        if (log_sums[i] == -INFINITY) continue;
+        A weight = exp2(shifts[i] - highest + log_sums[i]);
+        sum += weight;
+        out += weight * outs[i];
+    }
+    sum = warp_sum(sum, lanes), out = warp_sum(out, lanes);
+    if (lane > 0 || grid_thread() / lanes >= count) return;
     *whole.out.at<T>(batch, row % rows / whole.queries, row % whole.queries, column) = T(sum == 0 ? 0 : out / sum);
     if (column == 0) save_log_sum(whole, row, highest, sum);
 }
@@ -38,7 +47,7 @@ __global__ void merge_kernel(const __grid_constant__ Problem split, const __grid
 }  // namespace
 
 int parts_for(int64_t blocks, int blocks_per_sm, int64_t keys, int least_keys) {
-    constexpr int kMostParts = 128;  // a thread merges them one by one
+    constexpr int kMostParts = 32 * kLaneParts;
     return int(spi_max(spi_min(spi_min(sm_count() * blocks_per_sm / blocks, keys / least_keys), kMostParts), 1));
 }
 
@@ -56,10 +65,13 @@ bool split_results(Problem &p, int parts) {
 
 void merge_results(const Problem &split, const Problem &whole) {
     constexpr int kThreads = 128;
-    unsigned blocks = unsigned(ceil_div(whole.batches * whole.heads * whole.queries * whole.value_width, kThreads));
+    int lanes = int(power_of_two_for(ceil_div(split.parts, kLaneParts), 32));
+    int64_t threads = whole.batches * whole.heads * whole.queries * whole.value_width * lanes;
     if (sp_error()) return;
-    with_float_type(whole.dtype,
-                    [&](auto element) { launch(merge_kernel<decltype(element)>, blocks, kThreads, 0, split, whole); });
+    with_float_type(whole.dtype, [&](auto element) {
+        launch(merge_kernel<decltype(element)>, unsigned(ceil_div(threads, kThreads)), kThreads, 0, split, whole,
+               lanes);
+    });
 }
 
 }  // namespace dense
