@@ -61,6 +61,7 @@ void bench_decode(const bench_options *options);
 void bench_indexer(const bench_options *options);
 void bench_blocks(const bench_options *options);
 void bench_packed(const bench_options *options);
+void bench_patterns(const bench_options *options);
 void bench_sweep(const bench_options *options);
 void bench_selector_loss(const bench_options *options);
 void bench_ceilings(const bench_options *options);

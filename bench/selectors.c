@@ -43,8 +43,7 @@ void bench_indexer(const bench_options *options) {
     }
 }
 
-// ---- Selection by several heads and latent attention, forward and backward, without the selector loss and with it
-// ----
+// ---- Selector heads and latent attention, forward and backward, without the selector loss and with it ----
 
 typedef struct {
     indexer_size selector;
@@ -142,6 +141,29 @@ void bench_blocks(const bench_options *options) {
     snprintf(line.shape, sizeof line.shape, "%d/%dx%d %d top %d of %d", (int)s->heads, (int)s->kv_heads,
              (int)s->key_width, (int)s->tokens, (int)s->topk, (int)s->key_block);
     measure(&line, options);
+}
+
+// Three ways for a query to attend, selection included: to all keys, to single tokens, and to blocks of 128.
+void bench_patterns(const bench_options *options) {
+    static const int groups[][2] = {{32, 8}, {16, 1}, {64, 1}}, lengths[] = {4096, 16384, 65536};
+    static const struct {
+        const char *name;
+        int topk, key_block;
+    } patterns[] = {{"spool dense", 0, 1},
+                    {"spool 512 tokens", 512, 1},
+                    {"spool 2048 tokens", 2048, 1},
+                    {"spool 16 blocks", 16, 128}};
+    for (int i = 0; i < COUNT_OF(groups) * COUNT_OF(lengths); i++) {
+        const int *group = groups[i / COUNT_OF(lengths)];
+        int tokens = lengths[i % COUNT_OF(lengths)] / (options->gpu ? 1 : 16);
+        for (int p = 0; p < COUNT_OF(patterns); p++) {
+            causal_size size = {1,  tokens, group[0], group[1], 128, 128, patterns[p].topk, patterns[p].key_block,
+                                64, 0};
+            bench_line line = {"patterns", patterns[p].name, .runs = 3, &size, prepare_causal, step_causal, 1};
+            snprintf(line.shape, sizeof line.shape, "%d/%dx128 %d", group[0], group[1], tokens);
+            measure(&line, options);
+        }
+    }
 }
 
 // The same documents as the rows of a batch, and packed into one row.

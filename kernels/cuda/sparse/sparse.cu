@@ -16,8 +16,10 @@ Way way_for(const spk_sparse_problem *problem) {
     Sparse<bf16> p(inputs, nullptr);
     if (p.key_width % 8 || p.value_width % 8) return Way::kGeneral;
     if (masked_accepts(p)) return Way::kMasked;
-    bool fills_wide_tiles = p.group > 32 && p.slots >= 256;
-    if (wide_accepts(p) && (fills_wide_tiles || !gathered_accepts(p))) return Way::kWide;
+    // A latent row is gathered once and gets one gradient, which makes up for tiles with few heads.
+    bool is_latent = p.v.data == p.k.data && p.key_width >= 128;
+    bool prefers_wide = p.slots >= 256 && (p.group > 32 || is_latent);
+    if (wide_accepts(p) && (prefers_wide || !gathered_accepts(p))) return Way::kWide;
     return gathered_accepts(p) ? Way::kGathered : Way::kGeneral;
 }
 
