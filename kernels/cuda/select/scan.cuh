@@ -2,7 +2,7 @@
 #pragma once
 #include "kernels/cuda/device/hopper.cuh"
 #include "kernels/cuda/device/ranges.cuh"
-#include "kernels/cuda/sparse/select.cuh"
+#include "kernels/cuda/select/select.cuh"
 
 constexpr int kScanWarps = 8, kScanQueries = 16 * kScanWarps, kTileKeys = 128;
 

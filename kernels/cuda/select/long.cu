@@ -2,7 +2,7 @@
 //
 // All SMs score the keys, and note the best of each run of eight. The top k keys lie in the top k runs. So one block
 // for each row selects those runs, and then selects among their keys.
-#include "kernels/cuda/sparse/select.cuh"
+#include "kernels/cuda/select/select.cuh"
 
 namespace {
 

@@ -1,5 +1,5 @@
 // The selector's loss and its gradients, over listed keys.
-#include "kernels/cuda/sparse/selector_loss.cuh"
+#include "kernels/cuda/selector_loss/selector_loss.cuh"
 
 namespace {
 

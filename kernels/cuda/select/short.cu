@@ -1,8 +1,8 @@
 // Selection from bf16 factors in a short context. A warp scores 16 queries against all keys, and the four lanes that
 // hold a query's scores find its cut between them.
 #include "kernels/cuda/device/ranges.cuh"
+#include "kernels/cuda/select/select.cuh"
 #include "kernels/cuda/sparse/masked.cuh"
-#include "kernels/cuda/sparse/select.cuh"
 
 namespace {
 

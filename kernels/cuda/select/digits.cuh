@@ -3,7 +3,7 @@
 // `each_rank(visit)` calls visit(rank, place) for the thread's share of the row. Warps have consecutive stretches,
 // which their lanes walk side by side and in step, with a rank of 0 past the end.
 #pragma once
-#include "kernels/cuda/sparse/select.cuh"
+#include "kernels/cuda/select/select.cuh"
 
 template <int Threads>
 class DigitSelection {

@@ -3,7 +3,7 @@
 // Dense attention first gives the denominators of the heads' softmaxes and of the selector's. Then a block takes 128
 // queries through tiles of 128 keys. For each tile a warp sums the weights of all heads for its 16 queries, which is
 // the target, and compares that with the selector's. Where shared memory is short, both counts are 64 or 32.
-#include "kernels/cuda/sparse/selector_loss.cuh"
+#include "kernels/cuda/selector_loss/selector_loss.cuh"
 #include "kernels/dense.h"
 
 namespace {

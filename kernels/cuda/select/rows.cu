@@ -1,5 +1,5 @@
 // Selection from long rows of scores, a block for each.
-#include "kernels/cuda/sparse/select_digits.cuh"
+#include "kernels/cuda/select/digits.cuh"
 
 namespace {
 

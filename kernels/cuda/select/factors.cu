@@ -9,7 +9,7 @@
 // Forced keys join only in the last step: the rest of the top k is among the top k of the other keys.
 #include <float.h>
 
-#include "kernels/cuda/sparse/select_scan.cuh"
+#include "kernels/cuda/select/scan.cuh"
 
 namespace {
 

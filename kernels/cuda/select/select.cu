@@ -1,6 +1,6 @@
 // Selection from scores, and from factors that the tensor cores cannot take, by way of their scores for a bounded
 // number of rows at a time.
-#include "kernels/cuda/sparse/select.cuh"
+#include "kernels/cuda/select/select.cuh"
 
 #include "kernels/cuda/device/ranges.cuh"
 

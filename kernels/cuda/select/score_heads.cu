@@ -5,7 +5,7 @@
 // of one, so the sum over the heads stays in its registers. One warpgroup sums while the others multiply.
 #include "kernels/cuda/device/ranges.cuh"
 #include "kernels/cuda/device/ring.cuh"
-#include "kernels/cuda/sparse/select.cuh"
+#include "kernels/cuda/select/select.cuh"
 
 namespace {
 

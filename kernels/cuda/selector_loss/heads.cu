@@ -1,5 +1,5 @@
 // The loss of a selector with several heads, for any dtype and shape. A block takes a query.
-#include "kernels/cuda/sparse/selector_loss.cuh"
+#include "kernels/cuda/selector_loss/selector_loss.cuh"
 
 namespace {
 

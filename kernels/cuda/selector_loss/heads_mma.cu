@@ -4,7 +4,7 @@
 //
 // With g a key's gradient and M = g (sq[j] . sk > 0): U = M^T sk gives dsq[j] = sw[j] U[j] and dsw[j] = sq[j] . U[j],
 // and dsk = (M sw) sq.
-#include "kernels/cuda/sparse/selector_loss.cuh"
+#include "kernels/cuda/selector_loss/selector_loss.cuh"
 
 namespace {
 
