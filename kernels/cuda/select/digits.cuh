@@ -103,13 +103,26 @@ class DigitSelection {
         return all.x + cut.ties;
     }
 
-    // An each_rank over rank_at(0 .. count - 1), which it calls again in every pass.
-    template <typename RankAt>
-    __device__ __forceinline__ static auto walking(int count, RankAt rank_at) {
-        int share = (count + Threads - 1) / Threads * 32, first = warp_id() * share, end = min(first + share, count);
-        return [=](auto visit) {
-#pragma unroll 4
-            for (int i = first + lane_id(); i - lane_id() < end; i += 32) visit(i < end ? rank_at(i) : 0, i);
+    // The same for rank_at(0 .. count - 1). A lane's first ranks stay in registers; the rest are read in every pass.
+    template <typename RankAt, typename Put>
+    __device__ __forceinline__ static int take_best_of(int count, int k, RankAt rank_at, Put put) {
+        constexpr int kHeld = 16;
+        if (count == 0) return 0;
+        int turns = (count + Threads - 1) / Threads, first = warp_id() * turns * 32 + lane_id();
+        auto rank_in = [&](int turn) {
+            unsigned rank = rank_at(min(first + 32 * turn, count - 1));
+            return first + 32 * turn < count ? rank : 0;
         };
+        unsigned held[kHeld];
+#pragma unroll
+        for (int turn = 0; turn < kHeld; turn++) held[turn] = rank_in(turn);
+        auto each_rank = [&](auto visit) {
+#pragma unroll
+            for (int turn = 0; turn < kHeld; turn++)
+                if (turn < turns) visit(held[turn], first + 32 * turn);
+#pragma unroll 4
+            for (int turn = kHeld; turn < turns; turn++) visit(rank_in(turn), first + 32 * turn);
+        };
+        return take_best(k, each_rank, put);
     }
 };

@@ -2,11 +2,11 @@
 //
 // All SMs score the keys, and note the best of each run of eight. The top k keys lie in the top k runs. So one block
 // for each row selects those runs, and then selects among their keys.
-#include "kernels/cuda/select/select.cuh"
+#include "kernels/cuda/select/digits.cuh"
 
 namespace {
 
-constexpr int kRun = 8, kThreads = 1024, kDigitBits = 8, kDigits = 1 << kDigitBits;
+constexpr int kRun = 8, kThreads = 1024;
 
 struct Ranks {
     int runs;                     // in a row
@@ -145,80 +145,6 @@ __global__ void rank_heads_mma_kernel(Selection s, HeadFactors<bf16> f, Ranks ra
     row.save(s, ranks, score);
 }
 
-// The block finds the k-th best of `count` ranks a digit at a time, from a histogram of those that match it so far.
-template <typename EachRank>
-__device__ __forceinline__ Cut<unsigned> find_cut_by_digits(int count, int k, EachRank each_rank) {
-    constexpr int kLaneDigits = kDigits / 32;
-    __shared__ __align__(16) int histograms[32 / kDigitBits][kDigits];
-    static_assert(sizeof histograms == kThreads * sizeof(int));
-    histograms[threadIdx.x / kDigits][threadIdx.x % kDigits] = 0;
-    __syncthreads();
-    Cut<unsigned> cut = {0, min(k, count)};
-#pragma unroll 1
-    for (int shift = 32 - kDigitBits; shift >= 0; shift -= kDigitBits) {
-        int *histogram = histograms[shift / kDigitBits];  // from the highest digit down
-        each_rank([&](int, unsigned rank) {
-            if ((rank ^ cut.rank) >> shift < kDigits) atomicAdd(&histogram[~rank >> shift & (kDigits - 1)], 1);
-        });
-        __syncthreads();
-        int counts[kLaneDigits], total = 0;
-        load_vector(counts, histogram + lane_id() * kLaneDigits);
-#pragma unroll
-        for (int ranks : counts) total += ranks;
-        // The digits that are taken whole, and their ranks.
-        int reached = sum_below(total), digits = 0, taken = 0;
-#pragma unroll
-        for (int ranks : counts)
-            if ((reached += ranks) < cut.ties) digits++, taken += ranks;
-        cut.rank |= unsigned(kDigits - 1 - warp_sum_int(digits)) << shift;
-        cut.ties -= warp_sum_int(taken);
-    }
-    return cut.rank ? cut : Cut<unsigned>{0, 0};
-}
-
-// The block calls put(n, i) for the n-th of the best k ranks, in their order. Returns how many there were.
-template <typename RankAt, typename Put>
-__device__ __forceinline__ int take_best(int count, int k, RankAt rank_at, Put put) {
-    constexpr int kHeld = 16;  // a lane's first ranks stay in registers
-    __shared__ int2 of_warp[kThreads / 32];
-    if (count == 0) return 0;
-    // A warp takes a stretch of the ranks, with zeros past their end.
-    int turns = (count + kThreads - 1) / kThreads, first = warp_id() * turns * 32 + lane_id();
-    auto rank_in = [&](int turn) {
-        unsigned rank = rank_at(min(first + 32 * turn, count - 1));
-        return first + 32 * turn < count ? rank : 0;
-    };
-    unsigned held[kHeld];
-#pragma unroll
-    for (int turn = 0; turn < kHeld; turn++) held[turn] = rank_in(turn);
-    auto each_rank = [&](auto visit) {
-#pragma unroll
-        for (int turn = 0; turn < kHeld; turn++)
-            if (turn < turns) visit(first + 32 * turn, held[turn]);
-#pragma unroll 4
-        for (int turn = kHeld; turn < turns; turn++) visit(first + 32 * turn, rank_in(turn));
-    };
-
-    Cut<unsigned> cut = find_cut_by_digits(count, k, each_rank);
-    int above = 0, ties = 0;
-    each_rank([&](int, unsigned rank) { above += rank > cut.rank, ties += rank == cut.rank; });
-    above = warp_sum_int(above), ties = warp_sum_int(ties);
-    if (lane_id() == 0) of_warp[warp_id()] = make_int2(above, ties);
-    __syncthreads();
-    int2 other = of_warp[lane_id()];
-    above = warp_sum_int(lane_id() < warp_id() ? other.x : 0);
-    ties = warp_sum_int(lane_id() < warp_id() ? other.y : 0);
-    each_rank([&](int i, unsigned rank) {
-        unsigned better = __ballot_sync(kFullWarp, rank > cut.rank), tied = __ballot_sync(kFullWarp, rank == cut.rank);
-        int ties_before = ties + __popc(tied & lanes_below());
-        if (rank > cut.rank || (rank == cut.rank && ties_before < cut.ties))
-            put(above + __popc(better & lanes_below()) + min(ties_before, cut.ties), i);
-        above += __popc(better), ties += __popc(tied);
-    });
-    __syncthreads();
-    return warp_sum_int(other.x) + cut.ties;
-}
-
 template <bool Ranged>
 __global__ void __launch_bounds__(kThreads) select_kernel(Selection s, Ranks ranks) {
     spk_range range =
@@ -226,11 +152,12 @@ __global__ void __launch_bounds__(kThreads) select_kernel(Selection s, Ranks ran
     int64_t first_run = int64_t(blockIdx.x) * ranks.runs;
     const unsigned *of_runs = ranks.of_runs + first_run, *of_keys = ranks.of_keys + first_run * kRun;
     int *best_runs = ranks.best_runs + first_run, *result = s.result(0, blockIdx.x);
-    int runs = take_best(
+    using Digits = DigitSelection<kThreads>;
+    int runs = Digits::take_best_of(
         Ranged ? int(ceil_div(range.end - range.start, kRun)) : ranks.runs, s.topk, [&](int i) { return of_runs[i]; },
         [&](int n, int i) { best_runs[n] = i; });
     auto key_at = [&](unsigned i) { return best_runs[i / kRun] * kRun + i % kRun; };
-    int keys = take_best(
+    int keys = Digits::take_best_of(
         runs * kRun, s.topk, [&](int i) { return of_keys[key_at(i)]; },
         [&](int n, int i) { result[n] = range.start + key_at(i); });
     for (int64_t n = keys + threadIdx.x; n < s.topk; n += kThreads) result[n] = -1;

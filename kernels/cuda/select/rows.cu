@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(Threads, kMostThreads / Threads)
         taken = Digits::take_best(s.topk, each_rank, put);
     } else {
         auto rank_at = [&](int place) { return s.with_forced(rank_of(row[place]), place, count); };
-        taken = Digits::take_best(s.topk, Digits::walking(count, rank_at), put);
+        taken = Digits::take_best_of(count, s.topk, rank_at, put);
     }
     for (int n = taken + threadIdx.x; n < s.topk; n += Threads) result[n] = -1;
 }
