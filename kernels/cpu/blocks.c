@@ -38,7 +38,7 @@ typedef struct {
     spk_range hull;
     struct gathered_row {
         int64_t h, query, place;
-        int64_t later_query;  // of the row that is about a tile further on
+        int64_t later_query;  // about a tile further on, to prefetch: the hardware cannot foresee it
         spk_range seen;
     } rows[ROWS];
 } block_tile;
@@ -136,12 +136,6 @@ static void pack(const block_tile *t, const spi_view *x, bool transposed, real *
     } else {
         tile_pack(panels, rows, x->stride[2], 1, t->columns, x->size[3]);
     }
-}
-
-// Gathered rows lie too far apart for the hardware to foresee, so the loops over weights ask for them.
-ALWAYS_INLINE void fetch_row(const spi_view *x, int64_t b, int64_t h, int64_t query) {
-    const real *row = row_of(x, b, h, query);
-    for (int64_t i = 0; i < x->size[3]; i += LINE_REALS) __builtin_prefetch(row + i, 0, 2);
 }
 
 // dots = the tile's rows of x, which are gathered into `rows`, times transposed panels.

@@ -15,13 +15,37 @@ static spk_range keys_seen(const dense_sizes *s, int64_t b, int64_t query) {
     return s->ranges ? range_of(s, &all, 0) : (spk_range){0, (int32_t)visible(s, &all, 0)};
 }
 
-// Adds the block's keys to the rows of its query's heads, of which block.h is the first.
-static void add_tile(const dense_sizes *s, dense_block block, real *logits, real *rows) {
+// The dot products of the block's keys with its query's heads, of which block.h is the first. Where k and v are too
+// large to stay cached, the first query fetches later keys and the block's values all the while, so main memory never
+// rests.
+static void head_dots(const dense_sizes *s, const dense_block *block, real *dots, int64_t stride) {
+    enum { STEP = 4, AHEAD = 16, CACHED_REALS = 1 << 21 };
     const spi_view *q = s->problem->heads.q, *k = s->problem->heads.k, *v = s->problem->heads.v;
+    const bool distant = block->query == 0 && s->batch * k->size[1] * s->keys * (s->dk + s->dv) > CACHED_REALS;
+    const int64_t kv_head = block->h / s->group, step = distant ? STEP : block->columns;
+    tile product = {s->group,
+                    .k = s->dk,
+                    .a = row_of(q, block->b, block->h, block->query),
+                    .a_row = q->stride[1],
+                    .b_row = k->stride[2],
+                    .c_row = stride};
+    for (int64_t j = 0; j < block->columns; j += step) {
+        product.n = spi_min(step, block->columns - j);
+        for (int64_t key = block->key + j; distant && key < block->key + j + product.n; key++) {
+            fetch_row(v, block->b, kv_head, key);
+            fetch_row(k, block->b, kv_head, spi_min(key + AHEAD, s->keys - 1));
+        }
+        product.b = row_of(k, block->b, kv_head, block->key + j);
+        product.c = dots + j;
+        tile_dots(&product);
+    }
+}
+
+// Adds the block's keys to the rows of those heads.
+static void add_tile(const dense_sizes *s, dense_block block, real *logits, real *rows) {
+    const spi_view *v = s->problem->heads.v;
     const int64_t kv_head = block.h / s->group, stride = logit_stride(tile_keys(s));
-    tile_dots(&(tile){s->group, block.columns, s->dk, .a = row_of(q, block.b, block.h, block.query),
-                      .a_row = q->stride[1], .b = row_of(k, block.b, kv_head, block.key), .b_row = k->stride[2],
-                      .c = logits, .c_row = stride, .distant = true});
+    head_dots(s, &block, logits, stride);
     for (int64_t r = 0; r < s->group; r++, block.h++) {
         real *x = logits + r * stride, *row = rows + r * row_size(s);
         const real top = vector_largest(vector_max(finish_logits(s, &block, 0, x), vector_of(row[LARGEST])));

@@ -23,6 +23,12 @@ static inline real dot_rows(const real *a, const real *b, int64_t count) {
     return vector_sum(sums);
 }
 
+// Asks for a row to be brought to the second cache.
+ALWAYS_INLINE void fetch_row(const spi_view *x, int64_t b, int64_t h, int64_t n) {
+    const real *row = row_of(x, b, h, n);
+    for (int64_t i = 0; i < x->size[3]; i += LINE_REALS) __builtin_prefetch(row + i, 0, 2);
+}
+
 static inline void zero_rows(const spi_view *x, int64_t b, int64_t h, int64_t first, int64_t count) {
     if (x->stride[2] == x->size[3]) {
         memset(row_of(x, b, h, first), 0, count * x->size[3] * sizeof(real));

@@ -23,7 +23,8 @@ static const sizes shapes[] = {
 
     {1, 1, 1, 1, 1, 1, 1, 1, 0, 0},        {1, 1, 1, 1, 1300, 64, 70, 3, 0, 0},  // one head on several threads
     {2, 8, 2, 1, 777, 33, 17, 7, 0, 0},    {1, 13, 1, 4, 600, 40, 24, 2, 0, 0},
-    {2, 9, 3, 3, 2, 16, 16, 4, 0, 0},  // under causal, a query before all keys
+    {1, 2, 1, 2, 8201, 130, 128, 2, 0, 0},  // prefetching
+    {2, 9, 3, 3, 2, 16, 16, 4, 0, 0},       // under causal, a query before all keys
 };
 
 enum { Q, K, V, SELECTOR, KEY_START, KEY_END };
