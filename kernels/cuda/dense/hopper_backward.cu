@@ -7,6 +7,7 @@
 // Blocks add to those sums in no fixed order, so the last bits of dQ can differ between runs. Where that
 // must not be, and for the widest heads, which need its registers, warpgroup 1 is left out and dQ gets a walk of its
 // own.
+#include "kernels/cuda/dense/group_parts.cuh"
 #include "kernels/cuda/dense/hopper_ranges.cuh"
 #include "kernels/cuda/dense/query_sums.cuh"
 
@@ -45,7 +46,9 @@ struct Shared {
     NearRanges ranges[Ranged ? kQueryBuffers : 1];
 };
 
-struct Buffers : Maps, QuerySums {};
+struct Buffers : Maps, QuerySums {
+    unsigned group_parts;
+};
 
 // A place in the block's n-th job: the steps go over the queries that see its keys, for each head that shares them.
 struct Walk {
@@ -117,8 +120,9 @@ __device__ __forceinline__ void load_queries(S &shared, const Problem &p, const 
 template <typename S, typename W>
 __device__ __forceinline__ void load_keys(S &shared, const Buffers &buffers, const W &job, unsigned n,
                                           uint64_t &landed) {
-    shared.k[n % S::kKeyBuffers].load(buffers.k, landed, job.batch, job.kv_head, job.first_key);
-    shared.v[n % S::kKeyBuffers].load(buffers.v, landed, job.batch, job.kv_head, job.first_key);
+    int stored_head = job.kv_head / buffers.group_parts;
+    shared.k[n % S::kKeyBuffers].load(buffers.k, landed, job.batch, stored_head, job.first_key);
+    shared.v[n % S::kKeyBuffers].load(buffers.v, landed, job.batch, stored_head, job.first_key);
 }
 
 template <typename S>
@@ -301,11 +305,17 @@ __global__ __launch_bounds__(S::kGroups *kGroupThreads, 1) void backward_kernel(
 
 template <typename S>
 bool launch_backward(Problem &p) {
-    typename S::Schedule schedule(p, p.kv_heads, ceil_div(p.keys, kKeys));
     Buffers buffers;
-    if (!prepare(schedule, p) || !buffers.prepare(p, S::kAddsDq ? S::kPanels : 0) || !buffers.make(p, kStep, kKeys) ||
-        !pack_mask(p, true) ||
-        !launch(backward_kernel<S>, schedule.blocks(), S::kGroups * kGroupThreads, sizeof(S), p, buffers, schedule))
+    if (!buffers.prepare(p, S::kAddsDq ? S::kPanels : 0) || !buffers.make(p, kStep, kKeys) || !pack_mask(p, true))
+        return false;
+    Problem split = p;
+    buffers.group_parts = group_parts_for(p, ceil_div(p.keys, kKeys));
+    if (!split_groups(split, buffers.group_parts)) return false;
+    typename S::Schedule schedule(split, split.kv_heads, ceil_div(p.keys, kKeys));
+    if (!prepare(schedule, split) ||
+        !launch(backward_kernel<S>, schedule.blocks(), S::kGroups * kGroupThreads, sizeof(S), split, buffers,
+                schedule) ||
+        !sum_group_parts(split, p))
         return false;
     return S::kAddsDq ? buffers.write_gradient(p, true) : hopper_query_gradient(p, buffers.terms);
 }

@@ -78,6 +78,9 @@ static const edge edges[] = {
     {1, 1, 1, 300, 129, 72, 120, false, NO_MASK, 0},
     {1, 2, 1, 140, 270, 160, 128, true, NO_MASK, 0},
     {1, 1, 1, 65, 513, 32, 16, true, NO_MASK, 0},
+    // Groups of heads cut into parts for the backward pass.
+    {1, 6, 1, 260, 200, 64, 40, true, NO_MASK, 0},
+    {2, 4, 2, 256, 100, 72, 128, false, KEEP, 0},
     // Masks packed into bits, by query and by key.
     {2, 2, 1, 150, 161, 64, 64, false, KEEP, 0},
     {2, 2, 2, 97, 130, 128, 128, true, KEEP, OVER_HEADS | OVER_QUERIES},
