@@ -312,6 +312,7 @@ static const struct latent_case {
 } LATENTS[] = {
     {SLICE, 1, 64, 1, 11, 200, 576, 512, 200, 0.04},
     {SLICE, 2, 128, 1, 3, 50, 576, 512, 64, 0.3},  // scores far enough apart to move the softmax's base
+    {SLICE, 1, 140, 2, 5, 400, 128, 64, 400, 1},   // and in later steps, for four tasks a query
     {SLICE, 1, 8, 1, 5, 90, 328, 200, 330, -0.3},  // the values end inside a panel
     {SLICE_THEN_MOVE, 2, 6, 2, 3, 30, 264, 8, 65, 0.1},
     {SAME, 1, 20, 1, 3, 30, 576, 576, 70, 0},
@@ -326,9 +327,9 @@ static const struct latent_case {
     {SLICE, 1, 3, 1, 4, 50, 7, 5, 130, 0.5},
 };
 
-// Leaves out, and the gradients of q, of the shared rows and of v if that is a leaf.
+// Leaves out, the gradients of q, of the shared rows and of v if that is a leaf, and beside an lse the mean weights.
 static void attend_to_latent(const struct latent_case *c, sp_tensor *const *inputs, sp_dtype dtype, bool with_lse,
-                             sp_tensor *results[4]) {
+                             sp_tensor *results[5]) {
     sp_device device = sp_current_device();
     sp_tensor *q = leaf_copy(sp_cast(sp_to_device(inputs[Q], device), dtype));
     sp_tensor *rows = leaf_copy(sp_cast(sp_to_device(sp_transpose(inputs[K], 1, 2), device), dtype));
@@ -345,7 +346,7 @@ static void attend_to_latent(const struct latent_case *c, sp_tensor *const *inpu
     sp_dsa_options options = sp_dsa_options_defaults(c->topk);
     options.indices = sp_to_device(inputs[INDICES], device);
     options.scale = c->scale;
-    options.return_lse = with_lse;
+    options.return_lse = options.return_weights = with_lse;
     sp_dsa_result result = sp_dsa_attention_with(q, k, v, options);
     sp_tensor *upstream = sp_cast(sp_to_device(inputs[UPSTREAM], device), dtype);
     if (with_lse) {
@@ -358,6 +359,7 @@ static void attend_to_latent(const struct latent_case *c, sp_tensor *const *inpu
     results[1] = sp_grad(q);
     results[2] = sp_grad(rows);
     results[3] = sp_grad(c->view == OWN_LEAF ? v : rows);
+    results[4] = result.weights;
 }
 
 START_TEST(latent_attention_equals_the_reference) {
@@ -365,7 +367,7 @@ START_TEST(latent_attention_equals_the_reference) {
     bool deterministic = _i % 3 == 1, with_lse = _i % 3 == 2;
     struct attention_case sizes = {SP_BF16,      c->batch,       c->heads, c->kv_heads, c->queries, c->keys,
                                    c->key_width, c->value_width, 1,        c->topk,     GIVEN,      NULL};
-    sp_tensor *inputs[INPUTS], *got[4], *want[4];
+    sp_tensor *inputs[INPUTS], *got[5], *want[5];
     draw_inputs(&sizes, inputs);
     sp_use_executor(SP_FUSED);
     sp_use_deterministic(deterministic);
@@ -374,6 +376,7 @@ START_TEST(latent_attention_equals_the_reference) {
     sp_use_executor(SP_REFERENCE);
     attend_to_latent(c, inputs, SP_F64, with_lse, want);
     for (int i = 0; i < 4; i++) assert_close(got[i], want[i], tolerance_of(SP_BF16));
+    if (with_lse) assert_close(got[4], want[4], 4e-3);  // one rounding to bf16
 }
 END_TEST
 
