@@ -176,7 +176,7 @@ CLI := $(call objects,$(wildcard examples/cli/*.c))
 TRAINING := $(call objects,$(wildcard examples/training/*.c))
 SUDOKU := $(call objects,$(wildcard examples/sudoku/*.c examples/sudoku/*/*.c)) $(TRAINING)
 TEXT := $(call objects,$(wildcard examples/text/*.c)) $(TRAINING)
-GPT2 := $(call objects,$(wildcard examples/gpt2/*.c examples/huggingface/*.c))
+GPT2 := $(call objects,$(wildcard examples/lm/*.c examples/huggingface/*.c))
 PROGRAMS := first custom_op classify sudoku text replay bench $(if $(PCRE2_LIBS),gpt2) $(if $(LINK_CFLAGS),rank)
 
 $(BUILD)/first: $(call objects,examples/first.c)
@@ -186,7 +186,7 @@ $(BUILD)/sudoku: $(SUDOKU) $(CLI)
 $(BUILD)/text: $(TEXT) $(CLI)
 $(BUILD)/replay: $(call objects,$(wildcard tests/replay/*.c) tests/support/strided_copy.c) $(CLI)
 $(BUILD)/rank: $(call objects,tests/rank/main.c)
-$(BUILD)/bench: $(call objects,$(wildcard bench/*.c) examples/gpt2/model.c) $(CLI)
+$(BUILD)/bench: $(call objects,$(wildcard bench/*.c) examples/lm/gpt2.c) $(CLI)
 $(addprefix $(BUILD)/,$(PROGRAMS)): $(BUILD)/libspool.a
 	$(CC) $(SANITIZERS) $(LDFLAGS) $(filter %.o,$^) $(BUILD)/libspool.a $(LIBS) -o $@
 

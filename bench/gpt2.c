@@ -2,7 +2,7 @@
 #include <stdio.h>
 
 #include "bench/bench.h"
-#include "examples/gpt2/model.h"
+#include "examples/lm/model.h"
 
 static gpt2 model;
 

@@ -35,7 +35,7 @@ FUZZERS := safetensors npy puzzles $(if $(PCRE2_LIBS),tokenizer)
 $(BUILD)/fuzz/safetensors: nn/formats/safetensors_read.c nn/formats/tensor_file.c nn/formats/archive.c tensor/view.c
 $(BUILD)/fuzz/npy: nn/formats/npy.c nn/formats/tensor_file.c tensor/view.c
 $(BUILD)/fuzz/puzzles: examples/cli/input.c $(wildcard $(patsubst %,examples/sudoku/%.c,reader/* puzzles/*))
-$(BUILD)/fuzz/tokenizer: examples/cli/input.c examples/gpt2/config.c $(wildcard examples/huggingface/*.c)
+$(BUILD)/fuzz/tokenizer: examples/cli/input.c examples/lm/config.c $(wildcard examples/huggingface/*.c)
 $(FUZZERS:%=$(BUILD)/fuzz/%): $(BUILD)/fuzz/%: tests/fuzz/%.c $(BUILD)/libspool.a
 	@mkdir -p $(@D)
 	clang -std=c11 -D_GNU_SOURCE -O1 -g $(WARNINGS) -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \

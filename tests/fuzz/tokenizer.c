@@ -7,7 +7,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "examples/gpt2/config.h"
+#include "examples/lm/config.h"
 #include "examples/huggingface/files.h"
 
 static const char *const NAMES[] = {"text",       "config.json", "tokenizer_config.json", "tokenizer.json",
