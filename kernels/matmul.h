@@ -12,7 +12,7 @@ typedef struct {
     // and the other at least the length of those runs, along axes of size 1 too. The batch stride may be 0, and the
     // data need be aligned only to an element.
     const spi_view *a, *b;
-    const spi_view *out;  // [batch, m, n], contiguous, of their dtype; or f32 for bf16
+    const spi_view *out;  // [batch, m, n], contiguous, of their dtype; or f32 for bf16 and f16
     spi_memory bias;      // [n] of the dtype of `out`, or NULL
     spi_memory addend;    // laid out as `out`, which it may be; or NULL
 } spk_product;

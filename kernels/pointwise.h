@@ -34,7 +34,8 @@ typedef struct {
 } spk_operand;
 
 // Unlike other kernels, a map takes every dtype on both devices: it converts each operand to T as it loads it, and the
-// result to the dtype of `out` as it stores it (bool: not zero; integers: truncated; bf16: to nearest even).
+// result to the dtype of `out` as it stores it (bool: not zero; integers: truncated, and wrapped; bf16 and f16: to
+// nearest even).
 typedef struct {
     spk_pointwise_op op;
     spk_pointwise_part part;

@@ -24,5 +24,9 @@ spk_table spk_kernels_for(sp_device device, sp_dtype dtype) {
 
 sp_dtype spk_kernel_dtype(sp_device device, sp_dtype dtype) {
     if (!spi_is_float(dtype)) return SP_I64;
-    return spk_backends[device]->takes_bf16 ? dtype : spi_sum_dtype(dtype);
+    return dtype == SP_BF16 && spk_backends[device]->takes_bf16 ? dtype : spi_sum_dtype(dtype);
+}
+
+sp_dtype spk_factor_dtype(sp_device device, sp_dtype dtype) {
+    return dtype == SP_F16 && spk_backends[device]->multiplies_f16 ? dtype : spk_kernel_dtype(device, dtype);
 }

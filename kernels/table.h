@@ -32,7 +32,8 @@ typedef struct {
 
 typedef struct {
     const spk_table *(*table_for)(sp_dtype dtype);  // of a dtype that kernels take
-    bool takes_bf16;  // else bf16 goes through f32, as it must on a device that leaves anything to the CPU
+    bool takes_bf16;      // else bf16 goes through f32, as it must on a device that leaves anything to the CPU
+    bool multiplies_f16;  // its matmul takes f16, as no other family does
 } spk_backend;
 
 extern const spk_backend spk_cpu_backend, spk_cuda_backend;
@@ -41,9 +42,11 @@ extern const spk_backend *spk_backends[SPI_DEVICES];
 
 // The device's table, with the CPU's stand-ins filled in: only a fused family can be NULL.
 spk_table spk_kernels_for(sp_device device, sp_dtype dtype);
-// The dtype in which kernels take these values: i64 for integers and bools, and f32 for bf16 unless the device takes
-// it.
+// The dtype in which kernels take these values: i64 for integers and bools, f32 for f16, and f32 for bf16 unless the
+// device takes it. An op that casts its inputs to this, and its result back, has every dtype.
 sp_dtype spk_kernel_dtype(sp_device device, sp_dtype dtype);
+// The same for the factors of a matrix product.
+sp_dtype spk_factor_dtype(sp_device device, sp_dtype dtype);
 
 SPK_END
 

@@ -96,8 +96,9 @@ sp_tensor *sp_mlp_forward(const sp_mlp *layer, sp_tensor *x);
 sp_tensor *sp_mlp_forward_onto(const sp_mlp *layer, sp_tensor *x, sp_tensor *residual);  // residual + mlp(x)
 
 // ---- Optimisers ----
-// An optimiser steps the f32 or f64 parameters that its module has when it is made, all on one device, as PyTorch's
-// does. It belongs to the current scope, and keeps the module alive.
+// An optimiser steps the parameters that its module has when it is made, all on one device, as PyTorch's does. It
+// belongs to the current scope, and keeps the module alive. f16 is stepped in f32, with f32 moments, and then rounded.
+// bf16 is refused, since its 8 bits would lose most steps.
 
 typedef struct sp_optimizer sp_optimizer;
 

@@ -145,7 +145,7 @@ void sp_use_device(sp_device device) {
 }
 
 void sp_use_dtype(sp_dtype dtype) {
-    if ((unsigned)dtype > SP_BF16) {
+    if (!spi_is_float(dtype)) {
         sp_fail("use_dtype: %s is no float dtype", sp_dtype_name(dtype));
     } else {
         thread.settings.dtype = dtype;

@@ -27,7 +27,7 @@
 SP_PUBLIC_BEGIN
 
 typedef struct sp_tensor sp_tensor;
-typedef enum { SP_F32, SP_F64, SP_BF16, SP_I32, SP_I64, SP_BOOL } sp_dtype;
+typedef enum { SP_F32, SP_F64, SP_BF16, SP_I32, SP_I64, SP_BOOL, SP_F16, SP_U8 } sp_dtype;
 typedef enum { SP_CPU, SP_CUDA } sp_device;
 
 // ---- Errors ----
@@ -155,7 +155,7 @@ bool sp_is_contiguous(const sp_tensor *x);
 bool sp_check_shape(const sp_tensor *x, const char *what, sp_shape shape);
 
 size_t sp_dtype_size(sp_dtype dtype);       // bool takes one byte; bf16 is the upper half of an f32
-const char *sp_dtype_name(sp_dtype dtype);  // "f32", "f64", "bf16", "i32", "i64", "bool"
+const char *sp_dtype_name(sp_dtype dtype);  // "f32", "f64", "bf16", "i32", "i64", "bool", "f16", "u8"
 
 // A contiguous tensor on the current device, with whatever its memory held. A negative size is an error, as are sizes
 // whose product overflows.

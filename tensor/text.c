@@ -42,6 +42,13 @@ void spi_text_append(spi_text *text, const char *format, ...) {
     if (plain) freelocale(plain);
 }
 
+static double rounded_to_f16(double value) {
+    int exponent = 0;
+    (void)frexp(value, &exponent);
+    int last_bit = (exponent < -13 ? -13 : exponent) - 11;
+    return ldexp(nearbyint(ldexp(value, -last_bit)), last_bit);
+}
+
 // The locale does not matter here: what it prints, it reads.
 int spi_shortest_digits(double value, sp_dtype dtype) {
     for (int digits = 1;; digits++) {
@@ -50,6 +57,7 @@ int spi_shortest_digits(double value, sp_dtype dtype) {
         double read = strtod(printed, NULL);
         bool same = dtype == SP_F64 ? read == value : (float)read == (float)value;
         if (dtype == SP_BF16) same = fabs(read - value) <= ldexp(fabs(value), -9);  // well within half a step
+        if (dtype == SP_F16) same = rounded_to_f16(read) == value;
         if (same || digits == 17) return digits;
     }
 }

@@ -10,8 +10,8 @@ static const struct {
     size_t size;
     int rank;  // the higher one wins a promotion
 } dtypes[SPI_DTYPES] = {
-    [SP_BOOL] = {"bool", 1, 0}, [SP_I32] = {"i32", 4, 1}, [SP_I64] = {"i64", 8, 2},
-    [SP_BF16] = {"bf16", 2, 3}, [SP_F32] = {"f32", 4, 4}, [SP_F64] = {"f64", 8, 5},
+    [SP_BOOL] = {"bool", 1, 0}, [SP_U8] = {"u8", 1, 1},     [SP_I32] = {"i32", 4, 2}, [SP_I64] = {"i64", 8, 3},
+    [SP_F16] = {"f16", 2, 4},   [SP_BF16] = {"bf16", 2, 4}, [SP_F32] = {"f32", 4, 5}, [SP_F64] = {"f64", 8, 6},
 };
 
 size_t sp_dtype_size(sp_dtype dtype) { return (unsigned)dtype < SPI_DTYPES ? dtypes[dtype].size : 0; }
@@ -20,7 +20,10 @@ const char *sp_dtype_name(sp_dtype dtype) { return sp_dtype_size(dtype) ? dtypes
 
 bool spi_check_dtype(sp_dtype dtype) { return sp_dtype_size(dtype) || sp_fail("there is no dtype %d", (int)dtype); }
 
-sp_dtype spi_promote(sp_dtype a, sp_dtype b) { return dtypes[a].rank >= dtypes[b].rank ? a : b; }
+sp_dtype spi_promote(sp_dtype a, sp_dtype b) {
+    if (a != b && spi_is_half(a) && spi_is_half(b)) return SP_F32;  // neither holds all values of the other
+    return dtypes[a].rank >= dtypes[b].rank ? a : b;
+}
 
 // ---- Shapes ----
 

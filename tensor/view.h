@@ -15,7 +15,7 @@ extern "C" {
 #define SPI_SHARED static inline
 #endif
 
-enum { SPI_DTYPES = SP_BOOL + 1 };
+enum { SPI_DTYPES = SP_U8 + 1 };
 
 // A place in a device's memory. A buffer is what the device's driver allocates, and may be a handle and no address, so
 // only that driver and the device's kernels look into it.
@@ -50,7 +50,9 @@ static inline int64_t spi_max(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t spi_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 static inline int64_t spi_round_up(int64_t a, int64_t multiple) { return spi_ceil_div(a, multiple) * multiple; }
 
-static inline bool spi_is_float(sp_dtype dtype) { return dtype <= SP_BF16; }
+static inline bool spi_is_half(sp_dtype dtype) { return dtype == SP_BF16 || dtype == SP_F16; }
+static inline bool spi_is_float(sp_dtype dtype) { return dtype == SP_F32 || dtype == SP_F64 || spi_is_half(dtype); }
+static inline bool spi_is_integer(sp_dtype dtype) { return dtype == SP_U8 || dtype == SP_I32 || dtype == SP_I64; }
 // The dtype in which floats of this dtype are summed.
 static inline sp_dtype spi_sum_dtype(sp_dtype dtype) { return dtype == SP_F64 ? SP_F64 : SP_F32; }
 // PyTorch's promotion of two dtypes.

@@ -25,6 +25,11 @@ typedef struct {
 
 // ---- One element ----
 
+// From here on, whole numbers would show more digits than the dtype has.
+static double scientific_from(sp_dtype dtype, double for_f64) {
+    return dtype == SP_F64 ? for_f64 : dtype == SP_F16 ? 1e3 : 1e6;
+}
+
 static int exponent_of(double value, int decimals) {
     sp_scope scope = sp_scope_open();
     spi_text *printed = spi_text_new();
@@ -85,8 +90,8 @@ static void lay_out_reals(printer *printer, int64_t count) {
         if (isfinite(value)) largest = fmax(largest, fabs(value));
     }
     bool is_f64 = printer->dtype == SP_F64;
-    printer->scientific =
-        largest >= (is_f64 ? 1e8 : 1e6) || smallest < (is_f64 ? 1e-4 : 1e-4F) || largest / smallest > 1000;
+    printer->scientific = largest >= scientific_from(printer->dtype, 1e8) || smallest < (is_f64 ? 1e-4 : 1e-4F) ||
+                          largest / smallest > 1000;
     for (int64_t i = 0; i < count && !sp_error(); i++) {
         const spi_text *digits = isfinite(printer->reals[i]) ? digits_of(printer, printer->reals[i]) : NULL;
         if (!digits) continue;
@@ -153,7 +158,7 @@ static void append_lone_value(printer *printer) {
         return;
     }
     int decimals = spi_shortest_digits(value, printer->dtype) - 1;
-    if (size >= (printer->dtype == SP_F64 ? 1e16 : 1e6) || (size > 0 && size < 1e-4)) {
+    if (size >= scientific_from(printer->dtype, 1e16) || (size > 0 && size < 1e-4)) {
         spi_text_append(printer->text, "%.*e", decimals, value);
     } else {
         spi_text_append(printer->text, "%.*f", (int)spi_max(1, decimals - exponent_of(value, decimals)), value);

@@ -23,8 +23,8 @@ sp_tensor *sp_integer(int64_t value) { return number(&value, SP_I64); }
 sp_tensor *sp_full(sp_shape shape, double value, sp_dtype dtype) {
     sp_op *op = sp_op_begin("full", NULL, (sp_tensors){0});
     if (!op) return NULL;
-    double limit = dtype == SP_I32 ? 0x1p31 : 0x1p63;
-    if ((dtype == SP_I32 || dtype == SP_I64) && !(value >= -limit && value < limit)) {
+    double limit = dtype == SP_U8 ? 256 : dtype == SP_I32 ? 0x1p31 : 0x1p63;
+    if (spi_is_integer(dtype) && !(value >= (dtype == SP_U8 ? 0 : -limit) && value < limit)) {
         return spi_op_fail(op, "%g does not fit in %s", value, sp_dtype_name(dtype));
     }
     sp_tensor *out = sp_empty(shape, dtype);

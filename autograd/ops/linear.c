@@ -113,7 +113,7 @@ static void multiply_all(sp_tensor *left, sp_tensor *const *weights, const linea
 }
 
 static void record_linears(sp_tensor *x, linear_call call, sp_tensor **outputs) {
-    sp_dtype dtype = spi_product_dtype(SP_TENSORS(x));
+    sp_dtype dtype = SP_BOOL;
     for (int i = 0; i < call.count; i++) {
         dtype = spi_promote(dtype, spi_product_dtype(SP_TENSORS(x, call.linears[i].weight, call.linears[i].bias)));
         outputs[i] = NULL;

@@ -60,7 +60,6 @@ sp_tensor *spi_empty_heads_like(const sp_tensor *x, int64_t width) {
 
 sp_tensor *spi_as_index(sp_tensor *index) {
     sp_dtype dtype = sp_dtype_of(index);
-    if (dtype != SP_I32 && dtype != SP_I64)
-        return sp_fail("the indices are %s, but must be i32 or i64", sp_dtype_name(dtype));
+    if (!spi_is_integer(dtype)) return sp_fail("the indices are %s, but must be u8, i32 or i64", sp_dtype_name(dtype));
     return sp_cast(index, SP_I64);
 }

@@ -65,7 +65,7 @@ spi_view spi_around_axis(const sp_tensor *x, int axis);
 // An empty [B, H, N, width] of the dtype of x [B, H, N, D]. Heads that lie side by side in a token's row stay so, which
 // spares a copy on the way to a Linear.
 sp_tensor *spi_empty_heads_like(const sp_tensor *x, int64_t width);
-// An i32 or i64 tensor as i64.
+// An integer tensor as i64.
 sp_tensor *spi_as_index(sp_tensor *index);
 
 // sp_cast, which reuses a parameter's bf16 copy until the parameter is written.
@@ -76,7 +76,7 @@ sp_tensor *spi_device_error_flag(void);
 // Raises this error if `condition`, one bool, holds. It does not wait for the device, which may report it later.
 void spi_fail_on_device_if(sp_tensor *condition, const char *message);
 
-// Sums x over the axes along which `shape` was broadcast to make it. bf16 then gives f32.
+// Sums x over the axes along which `shape` was broadcast to make it. bf16 and f16 then give f32.
 sp_tensor *spi_sum_to_shape(sp_tensor *x, sp_shape shape);
 // Sums the rows of x [rows, width] into the gradient of an op's [width] input.
 void spi_add_row_sum_to_grad(sp_op *op, int input, sp_tensor *x);

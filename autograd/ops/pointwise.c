@@ -105,10 +105,11 @@ static void pointwise_backward(sp_op *op) {
     }
 }
 
-// Kernels widen bf16 to f32, in which 0.3 would not equal a bf16 tensor of 0.3.
-static sp_tensor *rounded_to_bf16(sp_tensor *x) {
-    if (!x) return NULL;
-    return x->is_number ? sp_number(sp_item(sp_cast(x, SP_BF16))) : sp_cast(x, SP_BF16);
+// Kernels widen bf16 and f16 to f32, in which 0.3 would not equal such a tensor of 0.3.
+static sp_tensor *rounded_to(sp_tensor *x, sp_dtype dtype) {
+    if (!x || !x->is_number) return x ? sp_cast(x, dtype) : NULL;
+    const double *value = spi_host_data(sp_cast(sp_cast(x, dtype), SP_F64));  // no read-back, which a step forbids
+    return value ? sp_number(*value) : NULL;
 }
 
 static sp_tensor *pointwise(spk_pointwise_op which, sp_tensors operands) {
@@ -124,9 +125,9 @@ static sp_tensor *pointwise(spk_pointwise_op which, sp_tensors operands) {
         return spi_op_fail(op, "bools have no negatives; use sp_ne or sp_logical_not");
     }
 
-    if (kind == SPK_KIND_TEST && dtype == SP_BF16) {
-        a = rounded_to_bf16(a);
-        b = rounded_to_bf16(b);
+    if (kind == SPK_KIND_TEST && spi_is_half(dtype)) {
+        a = rounded_to(a, dtype);
+        b = rounded_to(b, dtype);
     }
 
     sp_tensor *out = sp_empty(shape, kind == SPK_KIND_TEST ? SP_BOOL : dtype);

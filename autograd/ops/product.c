@@ -43,7 +43,7 @@ static bool kernel_matrix(sp_tensor *x, sp_dtype dtype, spi_view *view) {
 
 void spi_multiply(sp_tensor *a, sp_tensor *b, sp_tensor *bias, sp_tensor *addend, sp_tensor *out) {
     if (sp_error()) return;
-    sp_dtype dtype = spk_kernel_dtype(a->view.device, a->view.dtype);
+    sp_dtype dtype = spk_factor_dtype(a->view.device, a->view.dtype);
     bool direct = out->view.dtype == dtype || out->view.dtype == spi_sum_dtype(dtype);
     sp_tensor *result = direct ? out : sp_empty(sp_shape_of(out), spi_sum_dtype(dtype));
     if (bias) bias = spi_contiguous_as(bias, sp_dtype_of(result));

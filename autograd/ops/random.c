@@ -6,7 +6,7 @@ static sp_tensor *fill(const char *name, sp_shape shape, sp_dtype dtype, spk_dra
     sp_op *op = sp_op_begin(name, NULL, (sp_tensors){0});
     if (!op) return NULL;
     sp_device device = sp_current_device();
-    sp_tensor *out = sp_empty(shape, dtype == SP_BF16 ? SP_F32 : dtype);
+    sp_tensor *out = sp_empty(shape, spi_is_half(dtype) ? SP_F32 : dtype);
     sp_random_state from = draw.distribution == SPK_COUNTING ? (sp_random_state){0} : sp_get_random_state();
     const uint64_t arguments[] = {from.seed, from.draws, (uint64_t)draw.low, draw.span};
     spi_note_bytes(arguments, sizeof arguments);
@@ -25,7 +25,7 @@ sp_tensor *sp_arange(int64_t start, int64_t stop, int64_t step) {
 }
 
 static sp_tensor *uniform(sp_shape shape, sp_dtype dtype) {
-    int bits = dtype == SP_F64 ? 53 : dtype == SP_F32 ? 24 : 8;
+    int bits = dtype == SP_F64 ? 53 : dtype == SP_F32 ? 24 : dtype == SP_F16 ? 11 : 8;
     return fill("rand", shape, dtype, (spk_draw){.distribution = SPK_UNIFORM, .bits = bits});
 }
 

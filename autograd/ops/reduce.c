@@ -27,7 +27,7 @@ static sp_shape without_axis(const sp_tensor *x, int *axis) {
 // In f32, f64 or i64. x is ready for the kernel.
 static sp_tensor *sum_along(sp_tensor *x, int axis, sp_shape shape, double scale) {
     sp_dtype dtype = sp_dtype_of(x);
-    sp_tensor *out = sp_empty(shape, dtype == SP_BF16 ? SP_F32 : dtype);
+    sp_tensor *out = sp_empty(shape, spi_is_half(dtype) ? SP_F32 : dtype);
     if (!out) return NULL;
     spk_reduction reduction = reduction_of(x, axis);
     spk_kernels_for(x->view.device, dtype).reduce->sum(&reduction, scale, false, out->view.memory);
@@ -89,7 +89,7 @@ static sp_tensor *sum_or_mean(const char *name, sp_tensor *x, int axis, bool mea
     spi_note_arguments(axis);
     sp_op_set_attributes(op, &sum, sizeof sum);
     sp_tensor *out = sum_along(spi_for_kernel(x), axis, shape, sum.scale);
-    return sp_op_end(op, x->view.dtype == SP_BF16 ? sp_cast(out, SP_BF16) : out);
+    return sp_op_end(op, spi_is_half(x->view.dtype) ? sp_cast(out, x->view.dtype) : out);
 }
 
 sp_tensor *sp_sum(sp_tensor *x, int axis) { return sum_or_mean("sum", x, axis, false); }

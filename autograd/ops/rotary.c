@@ -34,8 +34,8 @@ static void rotary_backward(sp_op *op) {
 
 static bool check_positions(const sp_tensor *positions, const sp_tensor *x) {
     const spi_view *view = &positions->view;
-    if (view->dtype != SP_I32 && view->dtype != SP_I64)
-        return sp_fail("the positions are %s, but must be i32 or i64", sp_dtype_name(view->dtype));
+    if (!spi_is_integer(view->dtype))
+        return sp_fail("the positions are %s, but must be u8, i32 or i64", sp_dtype_name(view->dtype));
     int64_t batch = x->view.ndim > 2 ? sp_size(x, 0) : 1;
     if (view->ndim == 2 && (view->size[0] == 1 || view->size[0] == batch) && view->size[1] == sp_size(x, -2))
         return true;

@@ -2,6 +2,7 @@
 // loop for each op serves every dtype and stride.
 #include "kernels/pointwise.h"
 
+#include "kernels/cpu/f16.h"
 #include "kernels/cpu/maths.h"
 
 typedef real T;
@@ -86,6 +87,8 @@ static void load(const spi_view *view, int64_t offset, int64_t count, T *restric
         case SP_I32: FOR_EACH_ELEMENT(int32_t, chunk[i] = (T)*element) break;
         case SP_I64: FOR_EACH_ELEMENT(int64_t, chunk[i] = (T)*element) break;
         case SP_BOOL: FOR_EACH_ELEMENT(uint8_t, chunk[i] = *element != 0) break;
+        case SP_F16: FOR_EACH_ELEMENT(uint16_t, chunk[i] = (T)from_f16(*element)) break;
+        case SP_U8: FOR_EACH_ELEMENT(uint8_t, chunk[i] = (T)*element) break;
     }
 }
 
@@ -99,6 +102,8 @@ static void store(const spi_view *view, int64_t offset, int64_t count, const T *
         case SP_I32: FOR_EACH_ELEMENT(int32_t, *element = (int32_t)chunk[i]) break;
         case SP_I64: FOR_EACH_ELEMENT(int64_t, *element = (int64_t)chunk[i]) break;
         case SP_BOOL: FOR_EACH_ELEMENT(uint8_t, *element = chunk[i] != 0) break;
+        case SP_F16: FOR_EACH_ELEMENT(uint16_t, *element = to_f16((float)chunk[i])) break;
+        case SP_U8: FOR_EACH_ELEMENT(uint8_t, *element = (uint8_t)(int64_t)chunk[i]) break;
     }
 }
 

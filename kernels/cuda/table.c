@@ -24,4 +24,4 @@ static const spk_table *table_for(sp_dtype dtype) {
     return &table;
 }
 
-const spk_backend spk_cuda_backend = {table_for, .takes_bf16 = true};
+const spk_backend spk_cuda_backend = {table_for, .takes_bf16 = true, .multiplies_f16 = true};

@@ -46,6 +46,9 @@ static sp_tensor *live_grad(const sp_tensor *parameter) {
     return sp_requires_grad(parameter) ? spi_current_grad(parameter) : NULL;
 }
 
+// Kernels step an f16 parameter, and scale its gradient, in an f32 copy.
+static sp_dtype step_dtype(const sp_tensor *x) { return spi_sum_dtype(x->view.dtype); }
+
 // ---- Making one ----
 
 static void destroy_optimizer(void *object) {
@@ -59,7 +62,7 @@ static member member_new(const sp_optimizer *optimizer, int position, double wei
     member new = {sp_module_parameter_key(optimizer->module, position),
                   sp_module_parameter(optimizer->module, position), .rate_scale = 1, .weight_decay = weight_decay};
     sp_module *state = sp_module_new(optimizer->state, new.key);
-    sp_use_dtype(new.value->view.dtype);
+    sp_use_dtype(step_dtype(new.value));
     sp_shape shape = sp_shape_of(new.value);
     new.step = sp_module_add_buffer(state, "step", sp_full(SP_NO_AXES, 0, SP_I64));
     if (optimizer->rule.adamw) {
@@ -125,15 +128,26 @@ sp_optimizer *sp_sgd_new(sp_module *module, sp_sgd_config config) {
 
 // ---- Using it ----
 
+// The members' values and then their gradients, as kernels take them; NULL for those without a gradient.
+static sp_tensor **operands_of_step(const sp_optimizer *optimizer) {
+    sp_tensor **operands = spk_scratch(SP_CPU, 2 * (size_t)optimizer->count * sizeof(sp_tensor *));
+    for (int i = 0; operands && i < optimizer->count; i++) {
+        sp_tensor *value = optimizer->members[i].value, *grad = live_grad(value);
+        operands[i] = grad ? spi_contiguous_as(value, step_dtype(value)) : NULL;
+        operands[optimizer->count + i] = grad ? spi_contiguous_as(grad, step_dtype(value)) : NULL;
+    }
+    return operands;
+}
+
 // Lists, for the kernel, the members of one dtype that have a gradient. Returns how many.
-static int list_for_step(const sp_optimizer *optimizer, sp_dtype dtype, sp_tensor *const *updates,
-                         spk_parameter *list) {
+static int list_for_step(const sp_optimizer *optimizer, sp_dtype dtype, sp_tensor *const *operands,
+                         sp_tensor *const *updates, spk_parameter *list) {
     int count = 0;
     for (int i = 0; i < optimizer->count; i++) {
         const member *m = &optimizer->members[i];
-        if (m->value->view.dtype != dtype || !live_grad(m->value)) continue;
-        list[count++] = (spk_parameter){spi_memory_to_write(m->value),
-                                        live_grad(m->value)->view.memory,
+        if (!operands[i] || operands[i]->view.dtype != dtype) continue;
+        list[count++] = (spk_parameter){spi_memory_to_write(operands[i]),
+                                        operands[optimizer->count + i]->view.memory,
                                         spi_memory_of(m->first_moment),
                                         spi_memory_of(m->second_moment),
                                         m->step->view.memory,
@@ -161,11 +175,12 @@ static sp_tensor **muon_updates(const sp_optimizer *optimizer, bool mixed) {
             if (!m->muon || !live_grad(m->value) || m->value->view.dtype != like->view.dtype ||
                 !spi_same_shape(sp_shape_of(m->value), sp_shape_of(like)))
                 continue;
-            gradients[count] = live_grad(m->value), momenta[count] = m->first_moment, positions[count++] = i;
+            gradients[count] = spi_contiguous_as(live_grad(m->value), step_dtype(like)),
+            momenta[count] = m->first_moment, positions[count++] = i;
         }
         sp_tensor *found =
             spi_muon_updates((sp_tensors){count, gradients}, (sp_tensors){count, momenta}, optimizer->rule.beta1,
-                             mixed && like->view.dtype == SP_F32 ? SP_BF16 : like->view.dtype);
+                             mixed && step_dtype(like) == SP_F32 ? SP_BF16 : step_dtype(like));
         for (int i = 0; i < count; i++) updates[positions[i]] = sp_select(found, 0, i);
     }
     return updates;
@@ -189,12 +204,16 @@ bool sp_optimizer_step(sp_optimizer *optimizer) {
     rule.rate = spi_memory_of(rate);
     rule.state = spi_state_on(sp_current_device());
     spk_parameter *list = spk_scratch(SP_CPU, (size_t)optimizer->count * sizeof *list);
-    sp_tensor **updates = muon_updates(optimizer, mixed);
+    sp_tensor **updates = muon_updates(optimizer, mixed), **operands = operands_of_step(optimizer);
     for (int i = 0; i < 2 && !sp_error(); i++) {
-        int count = list_for_step(optimizer, parameter_dtypes[i], updates, list);
+        int count = list_for_step(optimizer, parameter_dtypes[i], operands, updates, list);
         if (count && !sp_error())
             spk_kernels_for(sp_current_device(), parameter_dtypes[i])
                 .optimizer->step(parameter_dtypes[i], list, count, &rule);
+    }
+    for (int i = 0; i < optimizer->count && !sp_error(); i++) {
+        sp_tensor *value = optimizer->members[i].value;
+        if (operands[i] && operands[i] != value) spi_store(value, operands[i], false);
     }
     return spi_op_close(op);
 }
@@ -249,11 +268,13 @@ sp_tensor *sp_clip_grad_norm(sp_module *module, double max_norm) {
     if (!(max_norm >= 0)) return spi_op_fail(op, "max_norm is %g, but must be at least 0", max_norm);
     spk_parameter *list =
         check_parameters(module) ? spk_scratch(SP_CPU, (size_t)module->parameter_count * sizeof *list) : NULL;
-    if (!list) return sp_op_end(op, NULL);
+    sp_tensor **wide = list ? spk_scratch(SP_CPU, (size_t)module->parameter_count * sizeof(sp_tensor *)) : NULL;
+    if (!wide) return sp_op_end(op, NULL);
     sp_dtype dtype = SP_F32;
     int count = 0;
     for (int i = 0; i < module->parameter_count; i++) {
         sp_tensor *grad = live_grad(sp_module_parameter(module, i));
+        grad = wide[i] = grad ? spi_contiguous_as(grad, step_dtype(grad)) : NULL;
         if (!grad) continue;
         if (count && grad->view.dtype != dtype) return spi_op_fail(op, "some gradients are f32 and others f64");
         dtype = grad->view.dtype;
@@ -262,6 +283,10 @@ sp_tensor *sp_clip_grad_norm(sp_module *module, double max_norm) {
     sp_tensor *norm = count ? sp_empty(SP_NO_AXES, dtype) : sp_full(SP_NO_AXES, 0, dtype);
     if (norm && count)
         spk_kernels_for(norm->view.device, dtype).optimizer->clip(dtype, list, count, max_norm, norm->view.memory);
+    for (int i = 0; i < module->parameter_count && !sp_error(); i++) {
+        sp_tensor *grad = live_grad(sp_module_parameter(module, i));
+        if (grad != wide[i]) spi_store(grad, wide[i], false);
+    }
     return sp_op_end(op, norm);
 }
 

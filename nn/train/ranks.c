@@ -118,7 +118,8 @@ sp_tensor *sp_ranks_sum(sp_tensor *x) {
         if (spk_hosts->begin_sum(sp_mutable_data(sum), sp_numel(sum), wide)) spk_hosts->wait();
         spi_collective_end();
     }
-    return sp_scope_return(scope, sp_to_device(sp_cast(sum, dtype == SP_BOOL ? wide : dtype), sp_device_of(x)));
+    return sp_scope_return(
+        scope, sp_to_device(sp_cast(sum, dtype == SP_BOOL || dtype == SP_U8 ? wide : dtype), sp_device_of(x)));
 }
 
 bool spi_ranks_gather(sp_tensor *x, sp_tensor **all) {

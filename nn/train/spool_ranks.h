@@ -40,8 +40,8 @@ bool sp_ranks_broadcast(sp_module *module);
 // ranks reset their steps together; where ranks share a GPU, the step is not captured.
 bool sp_ranks_backward(sp_module *module, sp_tensor *loss);
 
-// The sum of x over the ranks, for metrics: of its shape, dtype and device, with no gradient. Bools give i64. It goes
-// through the host, so it waits for the GPU if x is there, and is an error inside a step.
+// The sum of x over the ranks, for metrics: of its shape, dtype and device, with no gradient. Bools and u8 give i64. It
+// goes through the host, so it waits for the GPU if x is there, and is an error inside a step.
 sp_tensor *sp_ranks_sum(sp_tensor *x);
 
 SP_PUBLIC_END

@@ -3,6 +3,7 @@
 
 #include "cublasLt.h"
 #include "cuda_bf16.h"
+#include "cuda_fp16.h"
 
 namespace {
 
@@ -25,12 +26,14 @@ struct Matrix {
         if (tf32) return __uint_as_float(((uint32_t *)data)[i] & 0xffffe000);
         return type == CUDA_R_64F   ? ((double *)data)[i]
                : type == CUDA_R_32F ? ((float *)data)[i]
+               : type == CUDA_R_16F ? float(((__half *)data)[i])
                                     : float(((__nv_bfloat16 *)data)[i]);
     }
     void set(int64_t i, double x) const {
         if (type == CUDA_R_64F) ((double *)data)[i] = x;
         if (type == CUDA_R_32F) ((float *)data)[i] = x;
         if (type == CUDA_R_16BF) ((__nv_bfloat16 *)data)[i] = float(x);
+        if (type == CUDA_R_16F) ((__half *)data)[i] = float(x);
     }
 };
 
@@ -100,7 +103,8 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtDescript
     if (a.rows != d.rows || a.columns != b.rows || b.columns != d.columns || a.batch != d.batch || b.batch != d.batch)
         emulator::fail("cuBLASLt: shapes differ");
     if (a.type == CUDA_R_16BF) emulator::require_ampere("cuBLASLt: bf16 needs compute capability 8.0");
-    bool widens = a.type == CUDA_R_16BF && d.type == CUDA_R_32F, bias = op->at[CUBLASLT_MATMUL_DESC_EPILOGUE];
+    bool widens = (a.type == CUDA_R_16BF || a.type == CUDA_R_16F) && d.type == CUDA_R_32F,
+         bias = op->at[CUBLASLT_MATMUL_DESC_EPILOGUE];
     *found = a.type == b.type && c.type == d.type && (a.type == d.type || widens) && d.batch <= 65535 &&
              !(bias && (widens || d.type == CUDA_R_64F));
     *results = {*preference, 0};

@@ -12,13 +12,13 @@
 #include "tests/support/strided_copy.h"
 
 typedef struct {
-    int device, dtype;  // the choices are in the order of sp_device and sp_dtype
+    int device, dtype;  // an sp_device and an sp_dtype, once the flags are read
     bool strided;
 } settings;
 
 static bool is_float(const sp_tensor *x) {
     sp_dtype dtype = sp_dtype_of(x);
-    return dtype == SP_F32 || dtype == SP_F64 || dtype == SP_BF16;
+    return dtype == SP_F32 || dtype == SP_F64 || dtype == SP_BF16 || dtype == SP_F16;
 }
 
 static sp_tensor *prepare_input(const sp_archive *file, const char *name, settings how) {
@@ -120,7 +120,7 @@ int main(int argc, char **argv) {
     flag_list operands;
     const flag flags[] = {
         {"--device", "cpu|cuda", "where the ops run", .choice = &how.device},
-        {"--dtype", "f32|f64|bf16", "what the float inputs are cast to", .choice = &how.dtype},
+        {"--dtype", "f32|f64|bf16|f16", "what the float inputs are cast to", .choice = &how.dtype},
         {"--strided", NULL, "make each input a view that is not contiguous", .on = &how.strided},
         {0},
     };
@@ -134,6 +134,7 @@ int main(int argc, char **argv) {
     if (!flags_read(&command, argc, argv, &status)) return status;
     if (operands.count < 2) return flags_refuse(&command, "give OUTDIR and at least one CASE");
 
+    how.dtype = (const sp_dtype[]){SP_F32, SP_F64, SP_BF16, SP_F16}[how.dtype];
     sp_use_device(how.device);
     sp_use_dtype(how.dtype);
     if (sp_error()) {

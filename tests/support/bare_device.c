@@ -49,7 +49,7 @@ void install_bare_device(bool all_dtypes) {
     static spi_driver driver = {
         .name = "bare", .allocate = allocate, .free = release, .upload = upload, .download = download};
     static const spk_backend backend = {.table_for = table_for};
-    driver.lacks_dtype[SP_F64] = driver.lacks_dtype[SP_BF16] = !all_dtypes;
+    driver.lacks_dtype[SP_F64] = driver.lacks_dtype[SP_BF16] = driver.lacks_dtype[SP_F16] = !all_dtypes;
     spi_drivers[SP_CUDA] = &driver;
     spk_backends[SP_CUDA] = &backend;
 }

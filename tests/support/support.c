@@ -66,7 +66,9 @@ double relative_error(sp_tensor *got, sp_tensor *want) {
     return worst / (largest < 1e-9 ? 1 : largest);
 }
 
-double tolerance_of(sp_dtype dtype) { return dtype == SP_BF16 ? 2e-2 : dtype == SP_F32 ? 2e-5 : 1e-11; }
+double tolerance_of(sp_dtype dtype) {
+    return dtype == SP_BF16 ? 2e-2 : dtype == SP_F16 ? 3e-3 : dtype == SP_F32 ? 2e-5 : 1e-11;
+}
 
 // Dense attention names the instruction where the GPU has it.
 bool gpu_has_wgmma(void) {

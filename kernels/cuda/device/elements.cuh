@@ -1,6 +1,7 @@
 // The dtypes as C++ types, and loads and stores of one element or a vector of them.
 #pragma once
 #include <cuda_bf16.h>
+#include <cuda_fp16.h>
 #include <cuda_runtime.h>
 #include <math.h>
 #include <stdint.h>
@@ -11,7 +12,7 @@
 
 using bf16 = __nv_bfloat16;
 
-// Calls `body` with a value of the dtype's C++ type, which decltype then names.
+// Calls `body` with a value of the dtype's C++ type, which decltype then names. It is one that kernels take: no f16.
 template <typename Body>
 auto with_float_type(sp_dtype dtype, Body body) {
     return dtype == SP_F32 ? body(float()) : dtype == SP_BF16 ? body(bf16()) : body(double());
@@ -32,6 +33,8 @@ __device__ __forceinline__ T load_as(const void *data, sp_dtype dtype, int64_t i
         case SP_BF16: return T(float(static_cast<const bf16 *>(data)[i]));
         case SP_I32: return T(static_cast<const int32_t *>(data)[i]);
         case SP_I64: return T(static_cast<const int64_t *>(data)[i]);
+        case SP_F16: return T(float(static_cast<const __half *>(data)[i]));
+        case SP_U8: return T(static_cast<const uint8_t *>(data)[i]);
         default: return T(static_cast<const uint8_t *>(data)[i] != 0);
     }
 }
@@ -44,6 +47,8 @@ __device__ __forceinline__ void store_as(void *data, sp_dtype dtype, int64_t i, 
         case SP_BF16: static_cast<bf16 *>(data)[i] = bf16(float(value)); break;
         case SP_I32: static_cast<int32_t *>(data)[i] = int32_t(int64_t(value)); break;
         case SP_I64: static_cast<int64_t *>(data)[i] = int64_t(value); break;
+        case SP_F16: static_cast<__half *>(data)[i] = __half(float(value)); break;
+        case SP_U8: static_cast<uint8_t *>(data)[i] = uint8_t(int64_t(value)); break;
         default: static_cast<uint8_t *>(data)[i] = value != 0;
     }
 }

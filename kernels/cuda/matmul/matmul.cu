@@ -34,7 +34,7 @@ Problem::Matrix matrix_of(const spi_view &view) {
 }
 
 cudaDataType_t type_of(int64_t dtype) {
-    return dtype == SP_F64 ? CUDA_R_64F : dtype == SP_F32 ? CUDA_R_32F : CUDA_R_16BF;
+    return dtype == SP_F64 ? CUDA_R_64F : dtype == SP_F32 ? CUDA_R_32F : dtype == SP_F16 ? CUDA_R_16F : CUDA_R_16BF;
 }
 
 // These live on the stack, and cost far less to fill than a launch does.
@@ -93,8 +93,8 @@ Plan ask_heuristics(cublasLtHandle_t handle, const Problem &problem, Descriptors
            uint32_t(problem.addend_alignment ? spi_min(problem.addend_alignment, problem.matrices[2].alignment)
                                              : problem.matrices[2].alignment));
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, uint32_t(problem.matrices[2].alignment));
-    // The other ways to split k would round partial sums to bf16.
-    if (problem.matrices[2].dtype == SP_BF16)
+    // The other ways to split k would round partial sums to 16 bits.
+    if (spi_is_half(sp_dtype(problem.matrices[2].dtype)))
         prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t(CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE));
     Plan plan = {problem, false, {}};
     int count = 0;
@@ -170,17 +170,17 @@ bool multiply_with_library(const spi_view &a, const spi_view &b, const spi_view 
     return true;
 }
 
-// A thread for each element of the output.
-template <typename T>
+// A thread for each element of the output. The products are made in A.
+template <typename A>
 __global__ void multiply_plainly(spi_view a, spi_view b, spi_view out, const void *bias, const void *addend,
                                  Divisor rows, Divisor columns) {
-    using A = Acc<T>;
     for (int64_t element = grid_thread(); element < out.size[0] * out.stride[0]; element += grid_threads()) {
         int64_t batch = element, j = columns.split(batch), i = rows.split(batch);
-        const T *row = static_cast<const T *>(spi_address(a.memory)) + batch * a.stride[0] + i * a.stride[1];
-        const T *column = static_cast<const T *>(spi_address(b.memory)) + batch * b.stride[0] + j * b.stride[2];
+        int64_t row = batch * a.stride[0] + i * a.stride[1], column = batch * b.stride[0] + j * b.stride[2];
         double sum = bias ? load_as<A>(bias, out.dtype, j) : 0;
-        for (int64_t k = 0; k < a.size[2]; k++) sum += A(row[k * a.stride[2]]) * A(column[k * b.stride[1]]);
+        for (int64_t k = 0; k < a.size[2]; k++)
+            sum += load_as<A>(spi_address(a.memory), a.dtype, row + k * a.stride[2]) *
+                   load_as<A>(spi_address(b.memory), b.dtype, column + k * b.stride[1]);
         store_as(spi_address(out.memory), out.dtype, element,
                  addend ? sum + load_as<A>(addend, out.dtype, element) : sum);
     }
@@ -214,10 +214,9 @@ void multiply_in_own_dtypes(const spk_product *product) {
             add_bias(out, bias);
             continue;
         }
-        with_float_type(a.dtype, [&](auto element) {
-            launch(multiply_plainly<decltype(element)>, grid_for(spi_view_numel(&out), 256), 256, 0, a, b, out, bias,
-                   addend, Divisor(out.size[1]), Divisor(out.size[2]));
-        });
+        launch(a.dtype == SP_F64 ? multiply_plainly<double> : multiply_plainly<float>,
+               grid_for(spi_view_numel(&out), 256), 256, 0, a, b, out, bias, addend, Divisor(out.size[1]),
+               Divisor(out.size[2]));
     }
 }
 

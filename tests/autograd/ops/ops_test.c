@@ -80,7 +80,7 @@ typedef struct {
     sp_tensor *grads[MAX_INPUTS];  // NULL for inputs that are no floats
 } outcome;
 
-static bool is_float(sp_tensor *x) { return sp_dtype_of(x) <= SP_BF16; }
+static bool is_float(sp_tensor *x) { return sp_dtype_of(x) <= SP_BF16 || sp_dtype_of(x) == SP_F16; }
 
 static sp_tensor *fill(const sp_archive *file, const char *pattern_name, sp_shape shape) {
     sp_tensor *pattern = sp_archive_get(file, pattern_name);
