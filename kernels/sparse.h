@@ -28,8 +28,8 @@ typedef struct spk_sparse_kernels {
     // `mean_weights`, unless NULL, is a contiguous [B, Nq, K] of f32 (f64 for f64) that takes the attention weights
     // averaged over the heads, with zeros for the pads.
     void (*forward)(const spk_sparse_problem *problem, spi_memory mean_weights);
-    // On a GPU the problem has the forward pass's `out`: sum(dO O) spares a second gather of the keys. The CPU does
-    // without it, and uses sum(P dP).
+    // The problem has the forward pass's `out`: sum(dO O) spares a second gather of the keys. For single tokens the CPU
+    // does without it, and uses sum(P dP).
     void (*backward)(const spk_sparse_problem *problem, const spk_heads *gradients);
     // May be NULL. Whether `backward` can do without gradients->v, and then adds dV to the first features of dK.
     bool (*joins_gradients)(const spk_sparse_problem *problem);
