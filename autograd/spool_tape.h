@@ -33,6 +33,24 @@ bool sp_backward(sp_tensor *loss);
 // The same from several outputs, each with an upstream gradient of its shape.
 bool sp_backward_from(sp_tensors outputs, sp_tensors upstreams);
 
+// The gradient of the sum of y with respect to x, which is a leaf that wants a gradient or a recorded result. It leaves
+// the graph and the leaves' own gradients as they are. Unless gradients are off, the result is recorded like that of an
+// op, so sp_gradient(sp_gradient(y, x), x) is a second derivative, and a loss can be made of it.
+sp_tensor *sp_gradient(sp_tensor *y, sp_tensor *x);
+
+typedef struct {
+    bool retain_graph;  // false: what the ops on the way saved is freed, as by sp_backward
+    bool create_graph;  // false. If set, the gradients are recorded results, and the graph is retained.
+    bool allow_unused;  // false: an input that is behind no output is an error. If set, its gradient is zeros.
+} sp_gradients_options;
+
+sp_gradients_options sp_gradients_options_defaults(void);
+// The long form. Each output has an upstream gradient of its shape; an empty list stands for ones. `grads` has room for
+// a tensor for each input, of its shape and dtype; they are all NULL on failure, and may share storage. Only the ops
+// between the inputs and the outputs run, and no hook does.
+bool sp_gradients(sp_tensors outputs, sp_tensors upstreams, sp_tensors inputs, sp_tensor **grads,
+                  sp_gradients_options options);
+
 // A view of x through which no gradient flows.
 sp_tensor *sp_detach(sp_tensor *x);
 
@@ -59,7 +77,7 @@ typedef struct sp_op sp_op;
 sp_op *sp_op_begin(const char *name, void (*backward)(sp_op *op), sp_tensors inputs);
 // Adds one more input, before anything is saved. It may be NULL, and takes the next position either way.
 void sp_op_add_input(sp_op *op, sp_tensor *input);
-// Whether a gradient is wanted for the input at this position; in the forward pass too.
+// Whether a gradient is wanted for the input at this position; in the forward pass too. sp_gradients may want fewer.
 bool sp_op_wants_grad(const sp_op *op, int input);
 // Keeps a tensor (or NULL) for the backward function, at the next position. Free if no gradient is wanted.
 void sp_op_save(sp_op *op, sp_tensor *x);
@@ -82,6 +100,27 @@ void sp_op_add_grad(sp_op *op, int input, sp_tensor *grad);
 // The other way to do that, which spares a pass: a contiguous tensor of the input's shape and dtype. The op adds its
 // share to it if *accumulate is set, and fills it if not. NULL if the input wants no gradient.
 sp_tensor *sp_op_grad_buffer(sp_op *op, int input, bool *accumulate);
+
+// ---- Second derivatives of an op ----
+// A pass that records its work refuses an op, by name, unless that made one of these two calls before it ended.
+
+// `backward` is made of ops, and such a pass runs it in place of the op's own, which it may be:
+//
+//     sp_op_set_differentiable_backward(op, square_backward);
+//
+// Gradients are then on inside it, and sp_op_saved gives the inputs and outputs that were saved attached to the graph,
+// as tensors of the current scope. Asking for any other float tensor is an error, since its dependence on the inputs is
+// unknown, and so is sp_op_grad_buffer.
+void sp_op_set_differentiable_backward(sp_op *op, void (*backward)(sp_op *op));
+
+// For an op with kernels of its own: `form` fills `outputs` from `inputs` by other ops, and such a pass differentiates
+// those. It may read sp_op_attributes. The op keeps for it whatever inputs it has not saved.
+typedef void sp_plain_form(const sp_op *op, sp_tensor *const *inputs, sp_tensor **outputs);
+void sp_op_set_plain_form(sp_op *op, sp_plain_form *form);
+
+// sp_op_save for a tensor that stands for an input in both of those: a copy in another layout or dtype. With NULL the
+// op says that no wanted gradient depends on the input's values, as for a bias, and its plain form gets zeros.
+void sp_op_save_input(sp_op *op, int input, sp_tensor *x);
 
 SP_PUBLIC_END
 

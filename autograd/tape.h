@@ -2,7 +2,7 @@
 //
 // A tensor's `tape` slot holds a leaf record, or the op that made it. References run one way, from results to ops to
 // their inputs' ops and to leaf tensors, and an op saves detached views. So there are no cycles, and a graph dies with
-// its last result.
+// its last result. A pass that records attaches such a view again by a new op, which points at the old ones.
 #ifndef SPOOL_AUTOGRAD_TAPE_H
 #define SPOOL_AUTOGRAD_TAPE_H
 
@@ -54,13 +54,17 @@ typedef struct {
     sp_dtype dtype;
     sp_device device;
     sp_tensor *buffer;  // what sp_op_grad_buffer gave the running backward function
-    // Forward pass only: lets an output that views a leaf be told from one that was computed.
+    // Forward pass only: the input, or NULL; and what lets an output that views a leaf be told from a computed one.
+    sp_tensor *tensor;
     const spi_storage *uncomputed_storage;
 } spi_edge;
 
 typedef struct {
     sp_tensor *tensor;  // retained, or NULL
     uint64_t version;   // of its storage, when the op ended
+    int input, output;  // which of the op's it stands for, or -1
+    bool is_for_plain_form;     // no other pass reads it
+    const sp_tensor *original;  // forward pass only
 } spi_saved;
 
 struct sp_op {
@@ -68,6 +72,9 @@ struct sp_op {
     const char *name;
     spi_key *layer;               // retained: the key of the layer that called it, for errors; or NULL
     void (*backward)(sp_op *op);  // NULL if gradients are off
+    // For a pass that records; either may be NULL.
+    void (*differentiable_backward)(sp_op *op);
+    sp_plain_form *plain_form;
     uint64_t serial;              // later ops and storages have higher ones
     sp_device device;
     bool has_device, recording, freed;
@@ -88,14 +95,22 @@ static inline bool spi_check_op(const sp_op *op) { return spi_is_op(op) && !sp_e
 sp_scope spi_op_scope_open(const sp_op *op);
 // sp_op_end without a last output. An op that writes in place ends so, and then cannot fail after its write.
 bool spi_op_close(sp_op *op);
+// Which input x is, or -1. Forward pass only.
+int spi_op_find_input(const sp_op *op, const sp_tensor *x);
 void spi_op_drop_saved(sp_op *op);
 // The same for good: the op cannot be walked again.
 void spi_op_free_saved(sp_op *op);
+// The backward function of an op that only moves, casts or broadcasts its input, all of which sp_op_add_grad undoes.
+void spi_pass_gradient(sp_op *op);
+// A view of `values` that stands for this input, and sends its gradient there. They have its shape, and any dtype.
+sp_tensor *spi_attached(const spi_edge *input, sp_tensor *values);
+// The same for an output of this dtype.
+sp_tensor *spi_attached_output(const sp_op *op, int output, sp_dtype dtype, sp_tensor *values);
 
 // ---- The backward pass ----
 
 // A pass's arithmetic on gradients. The tape lies below the ops, so whoever starts a walk brings it: ops/gradients.c
-// has sums in place, and a pass that records would bring recorded ones.
+// has sums in place, and recorded ones.
 typedef struct {
     // Gives `grad` the device, shape and dtype of the input, and adds it to *sum, which is retained and NULL at first.
     void (*add)(sp_tensor **sum, sp_tensor *grad, const spi_edge *input);
@@ -108,8 +123,19 @@ static inline sp_dtype spi_gradient_dtype(const spi_edge *input) {
     return input->vertex->is_leaf ? spi_sum_dtype(input->dtype) : input->dtype;
 }
 
-// Walks back from the outputs, which have been checked against their upstream gradients.
-void spi_walk_back(sp_tensors outputs, sp_tensors upstreams, const spi_gradient_sums *sums);
+// Checked arguments. A pass with no targets adds to the gradients of all leaves.
+typedef struct {
+    sp_tensors outputs, upstreams, targets;
+    sp_tensor **grads;  // takes the targets' gradients, retained, where one reached them
+    sp_gradients_options options;
+    const spi_gradient_sums *sums;
+} spi_pass;
+
+void spi_walk_back(const spi_pass *pass);
+// In a backward function: the pass that runs it.
+const spi_pass *spi_pass_of(const sp_op *op);
+// During a walk: whether the gradient of this input may be one that the caller asked for.
+bool spi_is_target(const spi_edge *input);
 // During a walk: the gradient so far of an input that wants one, or NULL.
 sp_tensor *spi_gradient_so_far(const spi_edge *input);
 

@@ -136,6 +136,8 @@ static void restore_saved(sp_op *op, const note *own) {
     replay->saved = emptied.saved;
     replay->saved_count = 0;
     replay->attributes = emptied.attributes;
+    op->note = NULL;  // a pass that retains the graph leaves the op as if it had never let go
+    sp_release(emptied.note);
 }
 
 // ---- Watching the tape ----

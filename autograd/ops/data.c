@@ -94,7 +94,7 @@ sp_tensor *spi_cast_cached(sp_tensor *x, sp_dtype dtype) {
 }
 
 static sp_tensor *copy(const char *name, sp_tensor *x, sp_dtype dtype) {
-    sp_op *op = sp_op_begin(name, spi_pass_gradient, SP_TENSORS(x));
+    sp_op *op = spi_differentiable_op_begin(name, spi_pass_gradient, SP_TENSORS(x));
     return op ? sp_op_end(op, spi_copy_as(x, dtype)) : NULL;
 }
 
@@ -108,7 +108,7 @@ sp_tensor *sp_autocast(sp_tensor *x) {
     if (!spi_present(x, "autocast: the input")) return NULL;
     sp_dtype dtype = spi_product_dtype(SP_TENSORS(x));
     if (dtype == x->view.dtype || !spi_keeps_bf16(x)) return sp_cast(x, dtype);
-    sp_op *op = sp_op_begin("cast", spi_pass_gradient, SP_TENSORS(x));
+    sp_op *op = spi_differentiable_op_begin("cast", spi_pass_gradient, SP_TENSORS(x));
     return op ? sp_op_end(op, spi_cast_cached(x, dtype)) : NULL;
 }
 
@@ -116,7 +116,7 @@ sp_tensor *sp_contiguous(sp_tensor *x) { return x && sp_is_contiguous(x) && !sp_
 
 sp_tensor *sp_to_device(sp_tensor *x, sp_device device) {
     if (x && sp_device_of(x) == device && !sp_error()) return spi_share(x);
-    sp_op *op = sp_op_begin("to_device", spi_pass_gradient, SP_TENSORS(x));
+    sp_op *op = spi_differentiable_op_begin("to_device", spi_pass_gradient, SP_TENSORS(x));
     if (!op) return NULL;
     spi_check_outside_step("a copy between devices");
     x = spi_contiguous_as(x, x->view.dtype);

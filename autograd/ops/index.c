@@ -59,7 +59,30 @@ static void gather_backward(sp_op *op) {
     scatter_into(grad, *(const int *)sp_op_attributes(op), sp_op_saved(op, 0), sp_op_upstream(op, 0));
 }
 
+static sp_tensor *end_gather(sp_op *op, sp_tensor *x, int axis, sp_tensor *index, sp_shape shape);
+
+static void ungather_backward(sp_op *op) {
+    sp_tensor *g = sp_op_upstream(op, 0), *index = sp_op_saved(op, 0);
+    sp_op *gather = sp_op_begin("gather", gather_backward, SP_TENSORS(g, index));
+    if (gather) g = end_gather(gather, g, *(const int *)sp_op_attributes(op), index, sp_op_input_shape(op, 0));
+    sp_op_add_grad(op, 0, g);
+}
+
+// gather_backward as one more op, whose own gradient is the gather.
+static void differentiable_gather_backward(sp_op *op) {
+    sp_tensor *g = sp_op_upstream(op, 0), *index = sp_op_saved(op, 0);
+    const int *axis = sp_op_attributes(op);
+    sp_op *ungather = spi_differentiable_op_begin("gather_backward", ungather_backward, SP_TENSORS(g, index));
+    if (!ungather) return;
+    sp_tensor *grad = sp_full(sp_op_input_shape(op, 0), 0, g->view.dtype);
+    scatter_into(grad, *axis, index, g);
+    sp_op_save(ungather, index);
+    sp_op_set_attributes(ungather, axis, sizeof *axis);
+    sp_op_add_grad(op, 0, sp_op_end(ungather, grad));
+}
+
 static sp_tensor *end_gather(sp_op *op, sp_tensor *x, int axis, sp_tensor *index, sp_shape shape) {
+    sp_op_set_differentiable_backward(op, differentiable_gather_backward);
     sp_op_save(op, index);
     sp_op_set_attributes(op, &axis, sizeof axis);
     return sp_op_end(op, sp_error() ? NULL : gathered(x, axis, index, shape));
@@ -112,7 +135,7 @@ static void scatter_add_backward(sp_op *op) {
 }
 
 sp_tensor *sp_scatter_add(sp_tensor *x, int axis, sp_tensor *index, sp_tensor *source) {
-    sp_op *op = sp_op_begin("scatter_add", scatter_add_backward, SP_TENSORS(x, index));
+    sp_op *op = spi_differentiable_op_begin("scatter_add", scatter_add_backward, SP_TENSORS(x, index));
     if (!op) return NULL;
     if (!spi_present(source, "the source")) return sp_op_end(op, NULL);
     sp_op_add_input(op, source->is_number ? NULL : source);

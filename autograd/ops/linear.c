@@ -2,6 +2,7 @@
 // input of a GELU before it, and each weight.
 #include "autograd/ops/linear.h"
 
+#include "autograd/ops/formula.h"
 #include "autograd/ops/product.h"
 #include "kernels/matmul.h"
 
@@ -85,6 +86,24 @@ static void linear_backward(sp_op *op) {
     }
 }
 
+static void differentiable_linear_backward(sp_op *op) {
+    sp_dtype dtype = *(const sp_dtype *)sp_op_attributes(op);
+    sp_op_add_grad(op, RESIDUAL, sp_op_upstream(op, 0));
+    sp_tensor *before_gelu = sp_op_saved(op, SAVED_BEFORE_GELU);
+    for (int i = 0; i < op->output_count; i++) {
+        if (!sp_op_upstream(op, i)) continue;
+        sp_tensor *g = sp_cast(sp_op_upstream(op, i), dtype);
+        sp_op_add_grad(op, bias_input(i), g);
+        if (sp_op_wants_grad(op, weight_input(i))) {
+            sp_tensor *x = before_gelu ? sp_cast(sp_gelu(before_gelu), dtype) : spi_saved_factor(op, SAVED_LEFT, dtype);
+            sp_op_add_grad(op, weight_input(i), sp_matmul(spi_transposed(spi_as_matrix(g)), spi_as_matrix(x)));
+        }
+        if (!sp_op_wants_grad(op, X)) continue;
+        g = sp_matmul(g, spi_saved_factor(op, SAVED_WEIGHTS + i, dtype));
+        sp_op_add_grad(op, X, before_gelu ? spi_recorded_gradient(SPK_OP_gelu, 0, before_gelu, NULL, g) : g);
+    }
+}
+
 // ---- Forward ----
 
 // Fills `outs`, and `gelu` unless that is NULL. `weights` are cast.
@@ -140,7 +159,8 @@ static void record_linears(sp_tensor *x, linear_call call, sp_tensor **outputs) 
     }
 
     sp_op_set_attributes(op, &dtype, sizeof dtype);
-    spi_save_factor(op, x, left, trains_weights);
+    sp_op_set_differentiable_backward(op, differentiable_linear_backward);
+    spi_save_factor(op, call.gelu_of_x ? call.gelu_of_x : x, left, trains_weights);
     sp_op_save(op, call.gelu_of_x ? x : NULL);
     for (int i = 0; i < call.count; i++)
         spi_save_factor(op, call.linears[i].weight, weights[i], sp_op_wants_grad(op, X));

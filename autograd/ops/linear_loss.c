@@ -6,7 +6,7 @@
 #include "autograd/ops/product.h"
 #include "kernels/softmax.h"
 
-enum { X, WEIGHT, BIAS, SAVED_COUNT };
+enum { X, WEIGHT, BIAS, TARGET, SAVED_COUNT = TARGET };
 enum { MOST_LOGITS = 1 << 28 };
 
 typedef struct {
@@ -50,9 +50,16 @@ static void scale_saved_gradients(sp_op *op) {
     sp_tensor *factor = sp_div(sp_op_upstream(op, 0), sp_clamp(sp_op_saved(op, SAVED_COUNT), 1, INFINITY));
     for (int input = X; input <= BIAS; input++) {
         sp_tensor *grad = sp_op_saved(op, input);
-        if (grad && factor) spi_map(SPK_OP_mul, grad, grad, factor);
-        if (grad) sp_op_add_grad(op, input, grad);
+        if (!sp_op_wants_grad(op, input) || !factor) continue;
+        sp_tensor *scaled = spi_pass_of(op)->options.retain_graph ? sp_empty(sp_shape_of(grad), sp_dtype_of(grad)) : grad;
+        spi_map(SPK_OP_mul, scaled, grad, factor);
+        sp_op_add_grad(op, input, scaled);
     }
+}
+
+static void plain_form(const sp_op *op, sp_tensor *const *inputs, sp_tensor **outputs) {
+    (void)op;
+    outputs[0] = sp_cross_entropy(sp_apply_linear(inputs[X], inputs[WEIGHT], inputs[BIAS]), inputs[TARGET]);
 }
 
 sp_tensor *spi_cross_entropy_in_chunks(sp_tensor *x, spi_affine linear, sp_tensor *target, int64_t most_logits) {
@@ -81,6 +88,7 @@ sp_tensor *spi_cross_entropy_in_chunks(sp_tensor *x, spi_affine linear, sp_tenso
     for (int64_t i = 0; i < chunks && !sp_error(); i++) add_chunk(&p, i * chunk, spi_min((i + 1) * chunk, rows));
     sp_tensor *count = sp_select(p.totals, 0, 1);
     sp_op_save(op, count);
+    sp_op_set_plain_form(op, plain_form);
     return sp_op_end(op, sp_div(sp_select(p.totals, 0, 0), sp_div(count, sp_integer(rows))));
 }
 

@@ -8,6 +8,13 @@ static void matmul_backward(sp_op *op) {
     if (sp_op_wants_grad(op, 1)) spi_multiply_into_grad(op, 1, spi_transposed(spi_saved_factor(op, 0, dtype)), g);
 }
 
+static void differentiable_matmul_backward(sp_op *op) {
+    sp_tensor *g = sp_op_upstream(op, 0);
+    sp_dtype dtype = g->view.dtype;
+    if (sp_op_wants_grad(op, 0)) sp_op_add_grad(op, 0, sp_matmul(g, spi_transposed(spi_saved_factor(op, 1, dtype))));
+    if (sp_op_wants_grad(op, 1)) sp_op_add_grad(op, 1, sp_matmul(spi_transposed(spi_saved_factor(op, 0, dtype)), g));
+}
+
 // [m, k] x [k, n], or the same with one batch axis on both.
 static sp_tensor *plain_product(sp_tensor *a, sp_tensor *b) {
     sp_dtype dtype = spi_product_dtype(SP_TENSORS(a, b));
@@ -17,6 +24,7 @@ static sp_tensor *plain_product(sp_tensor *a, sp_tensor *b) {
     shape.size[shape.ndim - 1] = sp_size(b, -1);
     sp_tensor *left = spi_cast_cached(a, dtype), *right = spi_cast_cached(b, dtype), *out = sp_empty(shape, dtype);
     spi_multiply(left, right, NULL, NULL, out);
+    sp_op_set_differentiable_backward(op, differentiable_matmul_backward);
     spi_save_factor(op, a, left, sp_op_wants_grad(op, 1));
     spi_save_factor(op, b, right, sp_op_wants_grad(op, 0));
     return sp_op_end(op, out);

@@ -42,6 +42,11 @@ static void norm_backward(sp_op *op) {
     }
 }
 
+static void plain_form(const sp_op *op, sp_tensor *const *inputs, sp_tensor **outputs) {
+    const norm_call *call = sp_op_attributes(op);
+    outputs[0] = spi_plain_norm(call->centred, inputs[X], inputs[WEIGHT], inputs[BIAS], call->eps);
+}
+
 static bool check_per_feature(const sp_tensor *vector, const char *what, const sp_tensor *x) {
     return !vector || spi_same_shape(sp_shape_of(vector), SP_SHAPE(sp_size(x, -1))) ||
            sp_fail("a %s of %s for an input of %s", what, SPI_SHAPE_TEXT(vector), SPI_SHAPE_TEXT(x));
@@ -86,9 +91,11 @@ sp_tensor *spi_normalise(bool centred, sp_tensor *x, sp_tensor *weight, sp_tenso
     spi_view y_rows = spi_as_rows(y);
     spk_kernels_for(rows.device, rows.dtype).norm->forward(&norm, &y_rows);
     sp_op_set_attributes(op, &(norm_call){centred, mixed, eps}, sizeof(norm_call));
-    sp_op_save(op, x);
-    sp_op_save(op, weight);
+    sp_op_save_input(op, X, x);
+    sp_op_save_input(op, WEIGHT, weight);
     sp_op_save(op, statistics);
+    sp_op_save_input(op, BIAS, NULL);
+    sp_op_set_plain_form(op, plain_form);
     return sp_op_end(op, sp_cast(y, dtype));
 }
 

@@ -11,7 +11,11 @@ sp_scope spi_fallback_begin(const char *name, const sp_tensor *x) {
     return spi_composite_begin(name, x);
 }
 
-void spi_pass_gradient(sp_op *op) { sp_op_add_grad(op, 0, sp_op_upstream(op, 0)); }
+sp_op *spi_differentiable_op_begin(const char *name, void (*backward)(sp_op *op), sp_tensors inputs) {
+    sp_op *op = sp_op_begin(name, backward, inputs);
+    if (op) sp_op_set_differentiable_backward(op, backward);
+    return op;
+}
 
 bool spi_check_float(const sp_tensor *x, const char *what) {
     if (!spi_present(x, what)) return false;

@@ -23,10 +23,11 @@ static inline void spi_note_bytes(const void *bytes, size_t size) {
 }
 // Records an error, and ends the op. Returns NULL.
 #define spi_op_fail(op, ...) sp_op_end(op, sp_fail(__VA_ARGS__))
-// The backward function of an op that only moves, casts or broadcasts its input, all of which sp_op_add_grad undoes.
-void spi_pass_gradient(sp_op *op);
+// sp_op_begin for an op whose backward function is made of ops.
+sp_op *spi_differentiable_op_begin(const char *name, void (*backward)(sp_op *op), sp_tensors inputs);
 // Whether the tape shows input `part` to be input `whole`, or a view of the start of its last axis. A gradient for
-// `part` then reaches the leaves just as well if it is added to that of `whole`.
+// `part` then reaches the leaves just as well if it is added to that of `whole`. It is false if the running pass is to
+// return a gradient that this would change.
 bool spi_is_first_features_of(const spi_edge *part, const spi_edge *whole);
 
 bool spi_check_float(const sp_tensor *x, const char *what);

@@ -1,6 +1,7 @@
 // The pointwise ops. Their formulas are in kernels/pointwise_ops.h; here are their dtypes, shapes and tape.
 #include <math.h>
 
+#include "autograd/ops/formula.h"
 #include "autograd/ops/operands.h"
 
 #define DESCRIBE(name, kind, value, reads_a, grad_a, reads_b, grad_b) \
@@ -105,6 +106,15 @@ static void pointwise_backward(sp_op *op) {
     }
 }
 
+static void differentiable_pointwise_backward(sp_op *op) {
+    spk_pointwise_op which = *(const spk_pointwise_op *)sp_op_attributes(op);
+    sp_tensor *a = sp_op_saved(op, 0), *b = sp_op_saved(op, 1), *g = sp_op_upstream(op, 0);
+    for (int i = 0; i < 2; i++) {
+        if (!sp_op_wants_grad(op, i)) continue;
+        sp_op_add_grad(op, i, ops[which].reads[i] == SPK_READS_SAME ? g : spi_recorded_gradient(which, i, a, b, g));
+    }
+}
+
 // Kernels widen bf16 and f16 to f32, in which 0.3 would not equal such a tensor of 0.3.
 static sp_tensor *rounded_to(sp_tensor *x, sp_dtype dtype) {
     if (!x || !x->is_number) return x ? sp_cast(x, dtype) : NULL;
@@ -139,8 +149,11 @@ static sp_tensor *pointwise(spk_pointwise_op which, sp_tensors operands) {
     sp_op_save(op, reads & SPK_READS_Y ? out : reads & SPK_READS_A ? a : NULL);
     sp_op_save(op, reads & SPK_READS_B ? b : NULL);
     sp_op_set_attributes(op, &which, sizeof which);
+    sp_op_set_differentiable_backward(op, differentiable_pointwise_backward);
     return sp_op_end(op, out);
 }
+
+sp_tensor *spi_pointwise(spk_pointwise_op which, sp_tensors operands) { return pointwise(which, operands); }
 
 // clang-format off
 #define UNARY(name) sp_tensor *sp_##name(sp_tensor *x) { return pointwise(SPK_OP_##name, SP_TENSORS(x)); }
@@ -179,7 +192,7 @@ static void where_backward(sp_op *op) {
 }
 
 sp_tensor *sp_where(sp_tensor *condition, sp_tensor *if_true, sp_tensor *if_false) {
-    sp_op *op = sp_op_begin("where", where_backward, (sp_tensors){0});
+    sp_op *op = spi_differentiable_op_begin("where", where_backward, (sp_tensors){0});
     if (!op) return NULL;
     sp_shape shape = take_operands(op, SP_TENSORS(if_true, if_false, condition));
     if (sp_error()) return sp_op_end(op, NULL);

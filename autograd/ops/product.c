@@ -67,9 +67,13 @@ void spi_multiply_into_grad(sp_op *op, int input, sp_tensor *a, sp_tensor *b) {
 // A parameter is saved itself, so that a write to it is noticed, and its bf16 copy is looked up again. Anything else is
 // saved as it was cast, which takes less memory.
 void spi_save_factor(sp_op *op, sp_tensor *given, sp_tensor *cast, bool needed) {
-    sp_op_save(op, !needed ? NULL : given->storage->bf16_thread && !given->storage->is_exposed ? given : cast);
+    sp_tensor *saved = !needed ? NULL : given->storage->bf16_thread && !given->storage->is_exposed ? given : cast;
+    int input = spi_op_find_input(op, given);
+    if (input >= 0) sp_op_save_input(op, input, saved);
+    if (input < 0) sp_op_save(op, saved);
 }
 
 sp_tensor *spi_saved_factor(const sp_op *op, int position, sp_dtype dtype) {
-    return spi_cast_cached(sp_op_saved(op, position), dtype);
+    sp_tensor *factor = sp_op_saved(op, position);
+    return sp_requires_grad(factor) ? sp_cast(factor, dtype) : spi_cast_cached(factor, dtype);
 }

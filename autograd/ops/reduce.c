@@ -80,7 +80,7 @@ static void sum_backward(sp_op *op) {
 }
 
 static sp_tensor *sum_or_mean(const char *name, sp_tensor *x, int axis, bool mean) {
-    sp_op *op = sp_op_begin(name, sum_backward, SP_TENSORS(x));
+    sp_op *op = spi_differentiable_op_begin(name, sum_backward, SP_TENSORS(x));
     if (!op) return NULL;
     sp_shape shape = without_axis(x, &axis);
     if (mean && !spi_is_float(x->view.dtype)) x = sp_cast(x, spi_current_settings()->dtype);

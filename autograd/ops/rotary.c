@@ -4,6 +4,7 @@
 #include "autograd/ops/operands.h"
 #include "kernels/rotary.h"
 
+enum { X, FREQUENCIES, POSITIONS };
 enum { SAVED_POSITIONS, SAVED_FREQUENCIES };
 
 static sp_tensor *rotated(sp_tensor *x, spk_rotation rotation, const sp_tensor *positions,
@@ -25,11 +26,25 @@ static sp_tensor *rotated(sp_tensor *x, spk_rotation rotation, const sp_tensor *
     return sp_reshape(sp_cast(to, x->view.dtype), shape);
 }
 
+static sp_tensor *end_rotation(sp_op *op, sp_tensor *x, spk_rotation rotation, sp_tensor *positions,
+                               sp_tensor *frequencies) {
+    sp_op_save_input(op, POSITIONS, positions);
+    sp_op_save_input(op, FREQUENCIES, frequencies);
+    sp_op_set_attributes(op, &rotation, sizeof rotation);
+    return sp_op_end(op, rotated(x, rotation, positions, frequencies));
+}
+
+// The gradient is the opposite rotation: the same op again, and so it can be differentiated.
 static void rotary_backward(sp_op *op) {
     spk_rotation rotation = *(const spk_rotation *)sp_op_attributes(op);
-    rotation.inverse = true;
+    rotation.inverse = !rotation.inverse;
+    sp_tensor *g = sp_op_upstream(op, 0);
     sp_tensor *positions = sp_op_saved(op, SAVED_POSITIONS), *frequencies = sp_op_saved(op, SAVED_FREQUENCIES);
-    sp_op_add_grad(op, 0, rotated(sp_op_upstream(op, 0), rotation, positions, frequencies));
+    sp_op *back = spi_differentiable_op_begin("rotary", rotary_backward, SP_TENSORS(g));
+    if (!back) return;
+    sp_op_add_input(back, frequencies);
+    sp_op_add_input(back, positions);
+    sp_op_add_grad(op, X, end_rotation(back, g, rotation, positions, frequencies));
 }
 
 static bool check_positions(const sp_tensor *positions, const sp_tensor *x) {
@@ -64,21 +79,18 @@ sp_rotary_options sp_rotary_options_defaults(int64_t width) {
 }
 
 sp_tensor *sp_rotary_with(sp_tensor *x, sp_rotary_options options) {
-    sp_op *op = sp_op_begin("rotary", rotary_backward, SP_TENSORS(x));
+    sp_op *op = spi_differentiable_op_begin("rotary", rotary_backward, SP_TENSORS(x));
     if (!op) return NULL;
     sp_tensor *positions = options.positions, *frequencies = options.frequencies;
     sp_op_add_input(op, frequencies);
-    if (sp_op_wants_grad(op, 1)) sp_fail("the frequencies want a gradient, which this op does not give; detach them");
+    if (sp_op_wants_grad(op, FREQUENCIES)) sp_fail("the frequencies want a gradient, which this op does not give; detach them");
     sp_op_add_input(op, positions);
     if (sp_error() || !check_rotation(x, &options)) return sp_op_end(op, NULL);
     spi_note_arguments((double)options.width, (double)options.first, options.base, options.interleaved);
     if (positions) positions = spi_contiguous_as(positions, SP_I64);
     if (frequencies) frequencies = spi_contiguous_as(frequencies, spi_sum_dtype(frequencies->view.dtype));
     spk_rotation rotation = {options.width, options.first, options.base, .interleaved = options.interleaved};
-    sp_op_save(op, positions);
-    sp_op_save(op, frequencies);
-    sp_op_set_attributes(op, &rotation, sizeof rotation);
-    return sp_op_end(op, rotated(x, rotation, positions, frequencies));
+    return end_rotation(op, x, rotation, positions, frequencies);
 }
 
 sp_tensor *sp_rotary(sp_tensor *x, int64_t width, int64_t first, double base) {

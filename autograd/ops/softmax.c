@@ -25,6 +25,18 @@ static void softmax_backward(sp_op *op) {
     sp_op_add_grad(op, 0, sp_transpose(dx, form->axis, -1));
 }
 
+// dx = y (g - sum(g y)), or for the logarithm g - exp(y) sum(g). The input is gone, so no plain form could run.
+static void differentiable_softmax_backward(sp_op *op) {
+    const softmax_form *form = sp_op_attributes(op);
+    sp_dtype dtype = op->inputs->dtype;
+    sp_tensor *y = spi_attached_output(op, 0, dtype, sp_transpose(op->saved->tensor, form->axis, -1));
+    sp_tensor *g = sp_cast(sp_op_upstream(op, 0), spi_sum_dtype(dtype));
+    y = sp_cast(y, spi_sum_dtype(dtype));
+    sp_tensor *sum = sp_sum(form->take_log ? g : sp_mul(g, y), form->axis);
+    if (sp_ndim(y)) sum = sp_unsqueeze(sum, form->axis);
+    sp_op_add_grad(op, 0, form->take_log ? sp_sub(g, sp_mul(sp_exp(y), sum)) : sp_mul(y, sp_sub(g, sum)));
+}
+
 static sp_tensor *softmax(const char *name, sp_tensor *x, softmax_form form) {
     if (lacks_kernels(x)) {
         sp_scope scope = spi_fallback_begin(name, x);
@@ -39,6 +51,7 @@ static sp_tensor *softmax(const char *name, sp_tensor *x, softmax_form form) {
     spi_view rows = spi_as_rows(swapped);
     spk_kernels_for(rows.device, rows.dtype).softmax->forward(&rows, form.take_log, y->view.memory);
     sp_op_save(op, y);
+    sp_op_set_differentiable_backward(op, differentiable_softmax_backward);
     sp_op_set_attributes(op, &form, sizeof form);
     return sp_op_end(op, sp_transpose(sp_cast(y, x->view.dtype), form.axis, -1));
 }
@@ -60,6 +73,11 @@ static void cross_entropy_backward(sp_op *op) {
         spk_kernels_for(rows.device, rows.dtype)
             .softmax->cross_entropy_backward(&loss, g->view.memory, dlogits->view.memory);
     sp_op_add_grad(op, 0, dlogits);
+}
+
+static void plain_cross_entropy(const sp_op *op, sp_tensor *const *inputs, sp_tensor **outputs) {
+    (void)op;
+    outputs[0] = spi_plain_cross_entropy(inputs[0], inputs[1]);
 }
 
 static bool check_targets(const sp_tensor *logits, const sp_tensor *target) {
@@ -90,8 +108,9 @@ sp_tensor *sp_cross_entropy(sp_tensor *logits, sp_tensor *target) {
     spk_cross_entropy loss = {&rows, target->view.memory, statistics->view.memory, totals->view.memory, .state = state};
     spk_kernels_for(rows.device, rows.dtype).softmax->cross_entropy(&loss);
     spi_after_checking_kernel(rows.device);
-    sp_op_save(op, logits);
-    sp_op_save(op, target);
+    sp_op_set_plain_form(op, plain_cross_entropy);
+    sp_op_save_input(op, 0, logits);
+    sp_op_save_input(op, 1, target);
     sp_op_save(op, statistics);
     sp_op_save(op, totals);
     return sp_op_end(op, sp_select(totals, 0, 0));

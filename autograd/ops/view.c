@@ -31,12 +31,12 @@ static sp_tensor *reshaped(sp_tensor *x, sp_shape shape) {
 }
 
 sp_tensor *sp_reshape(sp_tensor *x, sp_shape shape) {
-    sp_op *op = sp_op_begin("reshape", reshape_backward, SP_TENSORS(x));
+    sp_op *op = spi_differentiable_op_begin("reshape", reshape_backward, SP_TENSORS(x));
     return op ? sp_op_end(op, reshaped(x, shape)) : NULL;
 }
 
 sp_tensor *sp_squeeze(sp_tensor *x, int axis) {
-    sp_op *op = sp_op_begin("squeeze", reshape_backward, SP_TENSORS(x));
+    sp_op *op = spi_differentiable_op_begin("squeeze", reshape_backward, SP_TENSORS(x));
     if (!op) return NULL;
     sp_shape shape = sp_shape_of(x);
     if (!spi_is_scalar_axis(x, axis) && (axis = spi_axis(axis, shape.ndim)) >= 0 && shape.size[axis] == 1) {
@@ -46,7 +46,7 @@ sp_tensor *sp_squeeze(sp_tensor *x, int axis) {
 }
 
 sp_tensor *sp_unsqueeze(sp_tensor *x, int axis) {
-    sp_op *op = sp_op_begin("unsqueeze", reshape_backward, SP_TENSORS(x));
+    sp_op *op = spi_differentiable_op_begin("unsqueeze", reshape_backward, SP_TENSORS(x));
     if (!op) return NULL;
     sp_shape shape = sp_shape_of(x);
     axis = spi_axis(axis, ++shape.ndim);
@@ -58,7 +58,7 @@ sp_tensor *sp_unsqueeze(sp_tensor *x, int axis) {
 }
 
 sp_tensor *sp_expand(sp_tensor *x, sp_shape shape) {
-    sp_op *op = sp_op_begin("expand", spi_pass_gradient, SP_TENSORS(x));
+    sp_op *op = spi_differentiable_op_begin("expand", spi_pass_gradient, SP_TENSORS(x));
     if (!op) return NULL;
     spi_view view = x->view;
     for (int axis = 0, added = shape.ndim - view.ndim; axis < view.ndim && added >= 0 && shape.ndim <= SP_MAX_AXES;
@@ -95,12 +95,12 @@ static sp_tensor *end_permute(sp_op *op, sp_tensor *x, sp_shape axes) {
 }
 
 sp_tensor *sp_permute(sp_tensor *x, sp_shape axes) {
-    sp_op *op = sp_op_begin("permute", permute_backward, SP_TENSORS(x));
+    sp_op *op = spi_differentiable_op_begin("permute", permute_backward, SP_TENSORS(x));
     return op ? end_permute(op, x, axes) : NULL;
 }
 
 sp_tensor *sp_transpose(sp_tensor *x, int axis, int other_axis) {
-    sp_op *op = sp_op_begin("transpose", permute_backward, SP_TENSORS(x));
+    sp_op *op = spi_differentiable_op_begin("transpose", permute_backward, SP_TENSORS(x));
     if (!op) return NULL;
     sp_shape axes = {.ndim = x->view.ndim};
     if (spi_is_scalar_axis(x, axis) && spi_is_scalar_axis(x, other_axis)) return end_permute(op, x, axes);
@@ -125,6 +125,23 @@ static void slice_backward(sp_op *op) {
     spi_store(sp_slice_step(whole, part->axis, part->start, part->stop, part->step), sp_op_upstream(op, 0), accumulate);
 }
 
+static void unslice_backward(sp_op *op) {
+    const slice *part = sp_op_attributes(op);
+    sp_op_add_grad(op, 0, sp_slice_step(sp_op_upstream(op, 0), part->axis, part->start, part->stop, part->step));
+}
+
+// The same as one more op, whose own gradient is the slice.
+static void differentiable_slice_backward(sp_op *op) {
+    const slice *part = sp_op_attributes(op);
+    sp_tensor *g = sp_op_upstream(op, 0);
+    sp_op *unslice = spi_differentiable_op_begin("slice_backward", unslice_backward, SP_TENSORS(g));
+    if (!unslice) return;
+    sp_tensor *whole = sp_full(sp_op_input_shape(op, 0), 0, g->view.dtype);
+    spi_store(sp_slice_step(whole, part->axis, part->start, part->stop, part->step), g, false);
+    sp_op_set_attributes(unslice, part, sizeof *part);
+    sp_op_add_grad(op, 0, sp_op_end(unslice, whole));
+}
+
 static int64_t clamped_bound(int64_t bound, int64_t size) {
     return bound < 0 ? spi_max(bound + size, 0) : spi_min(bound, size);
 }
@@ -141,6 +158,7 @@ sp_tensor *sp_slice_step(sp_tensor *x, int axis, int64_t start, int64_t stop, in
     if (spi_view_numel(&view)) view.memory.offset += start * view.stride[axis] * (int64_t)sp_dtype_size(view.dtype);
     if (view.size[axis] > 1) view.stride[axis] *= step;
     sp_op_set_attributes(op, &(slice){axis, start, stop, step}, sizeof(slice));
+    sp_op_set_differentiable_backward(op, differentiable_slice_backward);
     return sp_op_end(op, spi_alias(x, &view));
 }
 
@@ -176,12 +194,13 @@ bool spi_is_first_features_of(const spi_edge *part, const spi_edge *whole) {
     if (widened.ndim) widened.size[widened.ndim - 1] = features_of(whole);
     if (!spi_same_shape(widened, whole->shape)) return false;
     while (!is_same_input(part, whole) && move_axes_alike(part, whole)) {
+        if (spi_is_target(part) || spi_is_target(whole)) return false;
         part = maker_of(part)->inputs;
         whole = maker_of(whole)->inputs;
     }
     if (is_same_input(part, whole)) return true;
     const sp_op *op = maker_of(part);
-    if (!op || op->backward != slice_backward || !is_same_input(op->inputs, whole)) return false;
+    if (!op || spi_is_target(part) || op->backward != slice_backward || !is_same_input(op->inputs, whole)) return false;
     const slice *range = op->attributes;
     return range->axis == part->shape.ndim - 1 && range->start == 0 && range->step == 1;
 }
@@ -258,7 +277,7 @@ static void join_backward(sp_op *op) {
 }
 
 static sp_tensor *join(const char *name, sp_tensors parts, int axis, bool stacked) {
-    sp_op *op = sp_op_begin(name, join_backward, parts);
+    sp_op *op = spi_differentiable_op_begin(name, join_backward, parts);
     if (!op) return NULL;
     if (parts.count < 1) return spi_op_fail(op, "there is nothing to join");
     sp_tensor *first = parts.items[0];
