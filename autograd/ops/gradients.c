@@ -178,7 +178,6 @@ static sp_tensor *in_front_of(sp_tensors outputs, sp_tensor *grad) {
         sp_op_add_input(op, outputs.items[i]);
     }
     op->device = grad->view.device;
-    op->inputs->uncomputed_storage = grad->storage;  // it may be an upstream gradient, which stays writable
     return sp_op_end(op, grad);
 }
 

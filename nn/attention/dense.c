@@ -6,7 +6,7 @@
 #include "nn/attention/reference.h"
 #include "nn/module.h"
 
-enum { MASK_INPUT = SPI_V + 1 };
+enum { MASK_INPUT = SPI_V + 1, RANGES_INPUT };
 enum { SAVED_MASK = SPI_LSE + 1, SAVED_LOG_SUMS, SAVED_RANGES };
 
 // A mask, or its gradient, as [B, H, Nq, Nk].
@@ -48,6 +48,14 @@ static void dense_backward(sp_op *op) {
     if (dmask) sp_op_add_grad(op, MASK_INPUT, dmask);
 }
 
+static void plain_form(const sp_op *op, sp_tensor *const *inputs, sp_tensor **outputs) {
+    const spk_dense_problem *problem = sp_op_attributes(op);
+    spi_heads heads;
+    if (!spi_check_heads(inputs[SPI_Q], inputs[SPI_K], inputs[SPI_V], problem->scale, &heads)) return;
+    spi_visibility seen = {heads.batch, heads.queries, heads.keys, problem->causal, inputs[RANGES_INPUT]};
+    outputs[0] = spi_reference_attention(&heads, &seen, inputs[MASK_INPUT], op->output_count > 1 ? &outputs[1] : NULL);
+}
+
 static spk_dense_problem problem_of(const spi_heads *heads, const spi_visibility *seen, int cpu_tile) {
     return (spk_dense_problem){
         .scale = heads->scale, .causal = seen->causal, .cpu_tile = cpu_tile, .ranges = spi_view_of(seen->ranges)};
@@ -76,9 +84,9 @@ static sp_tensor *fused_dense(const spi_heads *heads, const spi_visibility *seen
     problem.log_sums = spi_memory_of(log_sums);
     problem.lse = spi_memory_of(lse);
     spk_kernels_for(op->device, problem.heads.q->dtype).dense->forward(&problem);
-    for (int i = SPI_Q; i <= SPI_OUT; i++) sp_op_save(op, tensors[i]);
-    sp_op_save(op, lse);
-    sp_op_save(op, mask);
+    spi_save_heads(op, tensors, lse);
+    sp_op_set_plain_form(op, plain_form);
+    sp_op_save_input(op, MASK_INPUT, mask && op->recording ? sp_expand(mask, sp_shape_of(options.mask)) : NULL);
     sp_op_save(op, log_sums);
     sp_op_save(op, seen->ranges);
     if (options.lse) *options.lse = lse;

@@ -83,6 +83,12 @@ sp_tensor *spi_empty_lse(const spi_heads *heads, bool wanted) {
     return wanted ? sp_empty(SP_SHAPE(heads->batch, heads->heads, heads->queries), spi_sum_dtype(heads->dtype)) : NULL;
 }
 
+void spi_save_heads(sp_op *op, sp_tensor *const tensors[SPI_HEAD_TENSORS], sp_tensor *lse) {
+    for (int i = SPI_Q; i <= SPI_V; i++) sp_op_save_input(op, i, tensors[i]);
+    sp_op_save(op, tensors[SPI_OUT]);
+    sp_op_save(op, lse);
+}
+
 sp_tensor *spi_end_attention(sp_op *op, sp_tensor *out, sp_tensor **lse, sp_tensor **weights) {
     sp_tensor **last = weights ? weights : lse;
     if (!last) return sp_op_end(op, out);

@@ -30,6 +30,8 @@ enum { SPI_Q, SPI_K, SPI_V, SPI_OUT, SPI_HEAD_TENSORS, SPI_LSE = SPI_HEAD_TENSOR
 void spi_keys_for_kernel(const spi_heads *heads, sp_tensor *tensors[SPI_HEAD_TENSORS]);
 // Room for the log-sum-exp, if it is wanted.
 sp_tensor *spi_empty_lse(const spi_heads *heads, bool wanted);
+// Saves q, k and v as the kernel took them, the output, and the log-sum-exp or NULL.
+void spi_save_heads(sp_op *op, sp_tensor *const tensors[SPI_HEAD_TENSORS], sp_tensor *lse);
 // Ends a node with `out`, and then with *lse and *weights, of which either may be missing, and which it replaces.
 sp_tensor *spi_end_attention(sp_op *op, sp_tensor *out, sp_tensor **lse, sp_tensor **weights);
 

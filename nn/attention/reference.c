@@ -117,3 +117,10 @@ sp_dsa_result spi_reference_dsa(const spi_heads *heads, const spi_selector *sele
         result.selector_loss = selector_loss(options, sp_slice(weights, -1, 1, SP_END), sp_slice(mask, -1, 1, SP_END));
     return result;
 }
+
+sp_dsa_result spi_reference_over_lists(const spi_heads *heads, spi_key_lists lists, sp_dsa_options options) {
+    spi_selector selector = {options, {heads->batch, heads->queries, heads->keys, false, lists.ranges},
+                             .blocks.keys = spi_ceil_div(heads->keys, lists.key_block)};
+    selector.options.key_block = lists.key_block;
+    return spi_reference_dsa(heads, &selector, lists.index);
+}

@@ -14,5 +14,7 @@ sp_tensor *spi_reference_scores(const sp_dsa_options *options);
 sp_tensor *spi_reference_select(const spi_selector *selector, sp_tensor *scores);
 // Over the keys in `index`. `out` is [B, H, Nq, Dv], and the loss is a mean over all queries.
 sp_dsa_result spi_reference_dsa(const spi_heads *heads, const spi_selector *selector, sp_tensor *index);
+// The same over the lists that a fused node was given, with the factors and the wishes in `options`.
+sp_dsa_result spi_reference_over_lists(const spi_heads *heads, spi_key_lists lists, sp_dsa_options options);
 
 #endif

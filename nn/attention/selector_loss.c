@@ -4,9 +4,17 @@
 
 #include <math.h>
 
+#include "nn/attention/reference.h"
 #include "nn/attention/sparse.h"
 
-enum { SQ, SK, SW, INPUTS };
+// The node's inputs: the factors, and then those that get no gradient.
+enum { SQ, SK, SW, INPUTS, Q = INPUTS, K, INDEX, RANGES };
+
+typedef struct {
+    double scale;
+    bool causal;
+    int64_t key_block;
+} loss_call;
 
 typedef struct {
     sp_tensor *q, *k;  // ready for kernels, if the weights have to be found
@@ -104,6 +112,17 @@ static void selector_loss_backward(sp_op *op) {
     for (int i = SQ; i < count_factors(op); i++) sp_op_add_grad(op, i, part_of(all, op, i));
 }
 
+static void plain_form(const sp_op *op, sp_tensor *const *inputs, sp_tensor **outputs) {
+    const loss_call *call = sp_op_attributes(op);
+    spi_heads heads;
+    if (!spi_check_heads(inputs[Q], inputs[K], NULL, call->scale, &heads)) return;
+    spi_visibility seen = {heads.batch, heads.queries, heads.keys, call->causal, inputs[RANGES]};
+    spi_key_lists lists = {inputs[INDEX], false, call->key_block, spi_ranges_of(&seen)};
+    if (!lists.index) lists = spi_all_keys(&seen, call->key_block);
+    sp_dsa_options options = {.sq = inputs[SQ], .sk = inputs[SK], .sw = inputs[SW], .return_loss = true};
+    outputs[0] = spi_reference_over_lists(&heads, lists, options).selector_loss;
+}
+
 sp_tensor *spi_fused_selector_loss(const spi_heads *heads, const spi_selector *selector, spi_key_lists lists,
                                    sp_tensor *mean_weights) {
     sp_tensor *sq = selector->options.sq, *sk = selector->options.sk, *sw = selector->options.sw;
@@ -129,6 +148,9 @@ sp_tensor *spi_fused_selector_loss(const spi_heads *heads, const spi_selector *s
         for (int i = SQ; i < count_factors(op); i++) parts.gradients[i] = part_of(all, op, i);
         spi_store(parts.gradients[SK], sp_number(0), false);
         sp_op_save(op, all);
+        loss_call call = {heads->scale, selector->keys.causal, selector->options.key_block};
+        sp_op_set_attributes(op, &call, sizeof call);
+        sp_op_set_plain_form(op, plain_form);
     }
     if (lists.index) {
         add_losses(&parts, lists, mean_weights);

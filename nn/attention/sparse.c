@@ -2,7 +2,9 @@
 #include "nn/attention/sparse.h"
 
 #include "kernels/sparse.h"
+#include "nn/attention/reference.h"
 
+enum { INDEX_INPUT = SPI_V + 1, RANGES_INPUT };
 enum { SAVED_INDEX = SPI_LSE + 1, SAVED_BY_KERNEL, SAVED_RANGES };
 
 static spk_sparse_problem problem_of(spk_heads heads, double scale, spi_key_lists lists) {
@@ -43,6 +45,18 @@ static void sparse_backward(sp_op *op) {
     for (int i = SPI_Q; i <= (joined ? SPI_K : SPI_V); i++) sp_op_add_grad(op, i, gradients[i]);
 }
 
+static void plain_form(const sp_op *op, sp_tensor *const *inputs, sp_tensor **outputs) {
+    const spk_sparse_problem *problem = sp_op_attributes(op);
+    spi_heads heads;
+    if (!spi_check_heads(inputs[SPI_Q], inputs[SPI_K], inputs[SPI_V], problem->scale, &heads)) return;
+    spi_key_lists lists = {inputs[INDEX_INPUT], problem->ordered, problem->key_block, inputs[RANGES_INPUT]};
+    // The weights, which may be the second output, get no gradient.
+    sp_dsa_options options = {.return_lse = op->output_count > 1 && sp_op_upstream(op, 1)};
+    sp_dsa_result result = spi_reference_over_lists(&heads, lists, options);
+    outputs[0] = result.out;
+    if (options.return_lse) outputs[1] = result.lse;
+}
+
 // Whether k and v are bf16, and the queries list fewer rows of them than there are, as in a decoding step.
 static bool reads_few_bf16_rows(const spi_heads *heads, spi_key_lists lists) {
     const spi_view *k = &heads->k->view, *v = &heads->v->view;
@@ -72,8 +86,8 @@ sp_tensor *spi_fused_sparse(const spi_heads *heads, spi_key_lists lists, sp_tens
     problem.saved = spi_memory_of(saved_by_kernel);
     problem.lse = spi_memory_of(log_sum_exp);
     if (!sp_error()) kernels->forward(&problem, spi_memory_of(mean_weights));
-    for (int i = SPI_Q; i <= SPI_OUT; i++) sp_op_save(op, tensors[i]);
-    sp_op_save(op, log_sum_exp);
+    sp_op_set_plain_form(op, plain_form);
+    spi_save_heads(op, tensors, log_sum_exp);
     sp_op_save(op, lists.index);
     sp_op_save(op, saved_by_kernel);
     sp_op_save(op, lists.ranges);

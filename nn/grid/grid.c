@@ -61,18 +61,19 @@ static sp_shape context_shape(const sp_tensor *q, const sp_tensor *v) {
 
 // ---- The reference executor ----
 
-static sp_tensor *edge_ends(const sp_grid_plan *plan, spi_table_part part) {
-    const int64_t first = spi_table_offset(plan->cells, plan->edges, part);
-    return sp_slice(spi_grid_table(plan, sp_current_device()), 0, first, first + plan->edges);
+static sp_tensor *edge_ends(sp_tensor *table, int64_t cells, int64_t edges, spi_table_part part) {
+    const int64_t first = spi_table_offset(cells, edges, part);
+    return sp_slice(table, 0, first, first + edges);
 }
 
 // It copies a state for each edge, where a mask over all pairs of cells would rule out large grids.
-static sp_grid_result by_plain_ops(const sp_grid_plan *plan, sp_tensor *q, sp_tensor *v, sp_tensor *state,
+static sp_grid_result by_plain_ops(sp_tensor *table, int64_t edges, sp_tensor *q, sp_tensor *v, sp_tensor *state,
                                    sp_tensor *decay, sp_dtype dtype) {
+    const int64_t cells = sp_size(q, 2);
     sp_tensor *zeros = sp_full(state_shape(q, v), 0, dtype), *column = sp_unsqueeze(sp_cast(q, dtype), -1);
     state = state ? sp_cast(state, dtype) : zeros;
-    sp_tensor *sent = sp_index_select(state, 2, edge_ends(plan, SPI_SOURCES));  // [B, H, edges, L, E]
-    sp_tensor *targets = sp_reshape(edge_ends(plan, SPI_TARGETS), SP_SHAPE(plan->edges, 1, 1));
+    sp_tensor *sent = sp_index_select(state, 2, edge_ends(table, cells, edges, SPI_SOURCES));  // [B, H, edges, L, E]
+    sp_tensor *targets = sp_reshape(edge_ends(table, cells, edges, SPI_TARGETS), SP_SHAPE(edges, 1, 1));
     sp_tensor *pooled = sp_scatter_add(zeros, 2, sp_expand(targets, sp_shape_of(sent)), sent);
     sp_tensor *kept = sp_mul(state, sp_reshape(sp_cast(decay, dtype), SP_SHAPE(sp_numel(decay), 1, 1, 1)));
     return (sp_grid_result){sp_sum(sp_mul(column, pooled), 3), sp_add(kept, sp_mul(column, sp_unsqueeze(v, 3)))};
@@ -132,6 +133,13 @@ static void grid_backward(sp_op *op) {
     }
 }
 
+static void plain_form(const sp_op *op, sp_tensor *const *x, sp_tensor **outputs) {
+    const int64_t edges = *(const int64_t *)sp_op_attributes(op);
+    const sp_grid_result result = by_plain_ops(x[TABLE], edges, x[Q], x[V], x[STATE], x[DECAY], sp_dtype_of(x[Q]));
+    outputs[0] = result.out;
+    outputs[1] = result.state;
+}
+
 // The kernels take f32 and f64, so bf16 goes through f32.
 static sp_grid_result by_kernel(const sp_grid_plan *plan, sp_tensor *q, sp_tensor *v, sp_tensor *state,
                                 sp_tensor *decay, sp_dtype dtype) {
@@ -149,7 +157,8 @@ static sp_grid_result by_kernel(const sp_grid_plan *plan, sp_tensor *q, sp_tenso
         spk_kernels_for(sp_current_device(), p.dtype).grid->forward(&p, spi_memory_of(context), spi_memory_of(next));
     // Only the gradients of q and decay read the old state, which is by far the largest input.
     if (!sp_op_wants_grad(op, Q) && !sp_op_wants_grad(op, DECAY)) inputs[STATE] = NULL;
-    for (int i = Q; i <= TABLE; i++) sp_op_save(op, inputs[i]);
+    for (int i = Q; i <= TABLE; i++) sp_op_save_input(op, i, inputs[i]);
+    sp_op_set_plain_form(op, plain_form);
     sp_op_set_attributes(op, &plan->edges, sizeof plan->edges);
     context = sp_op_add_output(op, sp_cast(context, dtype));
     return (sp_grid_result){context, sp_op_end(op, sp_cast(next, dtype))};
@@ -182,5 +191,7 @@ sp_grid_result sp_grid_memory(const sp_grid_plan *plan, sp_tensor *q, sp_tensor 
     sp_use_device(sp_device_of(q));
     const sp_dtype dtype = result_dtype(q, v, state, decay);
     if (decay->is_number) decay = sp_full(SP_NO_AXES, sp_item(decay), spi_sum_dtype(dtype));
-    return spi_return_grid_result(scope, (fused ? by_kernel : by_plain_ops)(plan, q, v, state, decay, dtype));
+    if (fused) return spi_return_grid_result(scope, by_kernel(plan, q, v, state, decay, dtype));
+    sp_tensor *table = spi_grid_table(plan, sp_current_device());
+    return spi_return_grid_result(scope, by_plain_ops(table, plan->edges, q, v, state, decay, dtype));
 }

@@ -31,7 +31,20 @@ static sp_tensor *prepare_input(const sp_archive *file, const char *name, settin
     return wants_grad ? sp_set_requires_grad(x, true) : x;
 }
 
-// The backward pass of sum(out * upstream) + sum(out1 * upstream1), for the upstreams that are present.
+// Half the sum of the squares of the recorded gradients of all inputs that want one.
+static sp_tensor *gradient_penalty(const replay_case *c, sp_tensors outputs, sp_tensors upstreams) {
+    sp_gradients_options options = sp_gradients_options_defaults();
+    options.create_graph = options.allow_unused = true;
+    sp_tensor *sum = sp_number(0), *grad = NULL;
+    for (int i = 0; i < sp_archive_count(c->file); i++) {
+        if (sp_requires_grad(c->inputs[i]) && sp_gradients(outputs, upstreams, SP_TENSORS(c->inputs[i]), &grad, options))
+            sum = sp_add(sum, sp_sum(sp_mul(grad, grad), SP_ALL_AXES));
+    }
+    return sp_mul_scalar(sum, 0.5);
+}
+
+// The backward pass of sum(out * upstream) + sum(out1 * upstream1), for the upstreams that are present; or with the
+// attribute `twice`, that of the penalty on its gradients.
 static void run_backward(const replay_case *c) {
     sp_tensor *outputs[2], *upstreams[2];
     int count = 0;
@@ -41,7 +54,12 @@ static void run_backward(const replay_case *c) {
         outputs[count] = output;
         upstreams[count++] = sp_cast(upstream, sp_dtype_of(output));
     }
-    if (count) sp_backward_from((sp_tensors){count, outputs}, (sp_tensors){count, upstreams});
+    const char *twice = sp_archive_text(c->file, "twice");
+    if (count && twice && strcmp(twice, "0") != 0) {
+        sp_backward(gradient_penalty(c, (sp_tensors){count, outputs}, (sp_tensors){count, upstreams}));
+    } else if (count) {
+        sp_backward_from((sp_tensors){count, outputs}, (sp_tensors){count, upstreams});
+    }
 }
 
 static void add_result(sp_archive *results, const char *prefix, const char *name, sp_tensor *x) {
