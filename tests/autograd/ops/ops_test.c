@@ -241,6 +241,101 @@ START_TEST(dtypes_strides_and_devices_agree) {
 }
 END_TEST
 
+// ---- Second and third derivatives ----
+
+typedef struct {
+    trial *t;
+    int order;
+} derivative;
+
+// The inputs' gradients end to end. The upstream gradient depends on `out`, so that a linear op has something to show.
+static sp_tensor *joined_gradients(const trial *t, sp_tensor *out, sp_tensor *const *inputs, bool recorded) {
+    sp_tensor *leaves[MAX_INPUTS], *grads[MAX_INPUTS];
+    int count = 0;
+    for (int i = 0; i < t->count; i++) {
+        if (sp_requires_grad(inputs[i])) leaves[count++] = inputs[i];
+    }
+    if (!out) return NULL;
+    sp_tensor *upstream = sp_to_device(fill(t->file, "upstream", sp_shape_of(out)), sp_device_of(out));
+    upstream = sp_mul(sp_cast(upstream, sp_dtype_of(out)), sp_add_scalar(sp_mul_scalar(out, 0.125), 1));
+    sp_gradients_options options = {.create_graph = recorded, .allow_unused = true};
+    sp_gradients(SP_TENSORS(out), SP_TENSORS(upstream), (sp_tensors){count, leaves}, grads, options);
+    for (int i = 0; i < count; i++) grads[i] = sp_reshape(grads[i], SP_SHAPE(sp_numel(grads[i])));
+    return sp_concat((sp_tensors){count, grads}, 0);
+}
+
+// With gradients off, as for finite differences, the last pass is not recorded, and runs the ops' own kernels.
+static sp_tensor *differentiate(sp_tensor *const *inputs, void *context) {
+    const derivative *d = context;
+    bool recorded = sp_current_settings().grad;
+    sp_scope scope = sp_scope_open();
+    sp_use_grad(true);
+    sp_tensor *out = call(inputs, d->t);
+    for (int order = 1; order <= d->order; order++) out = joined_gradients(d->t, out, inputs, recorded || order < d->order);
+    return sp_scope_return(scope, out);
+}
+
+static sp_tensor *derivative_in(derivative d, sp_device device, sp_dtype dtype, bool strided, bool recorded) {
+    sp_scope scope = sp_scope_open();
+    sp_use_device(device);
+    sp_use_dtype(dtype);
+    sp_tensor *inputs[MAX_INPUTS] = {0};
+    for (int i = 0; i < d.t->count; i++) {
+        inputs[i] = place(d.t->inputs[i], dtype, strided);
+        if (is_float(inputs[i])) sp_set_requires_grad(inputs[i], true);
+    }
+    sp_use_grad(recorded);
+    sp_tensor *result = differentiate(inputs, &d);
+    ck_assert_msg(result, "%s: %s", d.t->label, sp_error());
+    return sp_scope_return(scope, result);
+}
+
+// Whether the inputs are few enough, and the result is finite and has a gradient.
+static bool can_be_differentiated(trial *t) {
+    for (int i = 0; i < t->count; i++) {
+        if (sp_numel(t->inputs[i]) > 100) return false;
+    }
+    sp_scope scope = sp_scope_open();
+    sp_tensor *out = run(t, SP_CPU, SP_F64, false).out;
+    bool can = sp_requires_grad(out) && isfinite(sp_item(sp_sum(out, SP_ALL_AXES)));
+    sp_scope_close(scope);
+    return can;
+}
+
+START_TEST(higher_derivatives_match_finite_differences) {
+    trial t = start_trials(&CASES[_i]);
+    for (int most = 2; next_inputs(&t);) {
+        if (!can_be_differentiated(&t)) continue;
+        derivative d = {&t, 1};
+        assert_same(&t, "the recorded gradient", derivative_in(d, SP_CPU, SP_F64, false, true),
+                    derivative_in(d, SP_CPU, SP_F64, false, false), tolerance_of(t.row->rounded ? SP_BF16 : SP_F64));
+        for (; t.smooth && d.order <= most; d.order++) {
+            ck_assert_msg(sp_check_grad(differentiate, (sp_tensors){t.count, t.inputs}, &d), "%s, at order %d: %s",
+                          t.label, d.order + 1, sp_error());
+        }
+        if (t.smooth) most = 1;  // one set of inputs is enough for the third order
+    }
+}
+END_TEST
+
+START_TEST(second_derivatives_agree_in_dtypes_strides_and_devices) {
+    sp_device device = sp_current_device();
+    trial t = start_trials(&CASES[_i]);
+    while (next_inputs(&t)) {
+        if (!(t.smooth || t.row->rounded) || !can_be_differentiated(&t)) continue;
+        derivative d = {&t, 2};
+        sp_tensor *want = derivative_in(d, SP_CPU, SP_F64, false, false);
+        for (sp_dtype dtype = SP_F32; dtype <= SP_BF16; dtype++) {
+            // The errors of the result and of the first pass carry over into the second.
+            double tolerance = 4 * tolerance_of(t.row->rounded ? SP_BF16 : dtype);
+            assert_same(&t, sp_dtype_name(dtype), derivative_in(d, device, dtype, dtype != SP_F32, false), want, tolerance);
+        }
+    }
+}
+END_TEST
+
+// ---- Errors ----
+
 START_TEST(does_nothing_while_an_error_is_pending) {
     trial t = start_trials(&CASES[_i]);
     next_inputs(&t);
@@ -261,6 +356,9 @@ END_TEST
 static void forward_and_backward(void *context) {
     trial *t = context;
     sp_tensor *out = call(t->inputs, t);
+    if (sp_requires_grad(out) && sp_requires_grad(t->inputs[0]))
+        sp_gradients(SP_TENSORS(out), SP_TENSORS(out), SP_TENSORS(t->inputs[0]), (sp_tensor *[1]){0},
+                     (sp_gradients_options){.create_graph = true, .allow_unused = true});
     if (sp_requires_grad(out)) sp_backward_from(SP_TENSORS(out), SP_TENSORS(sp_detach(out)));
     if (sp_error()) ck_assert_msg(!out || sp_requires_grad(out), "%s gave a result and an error", t->label);
 }
@@ -293,6 +391,8 @@ void add_tests(void) {
     int count = sizeof CASES / sizeof *CASES;
     add_cpu_test(matches_pytorch, count);
     add_device_test(dtypes_strides_and_devices_agree, count);
+    add_cpu_test(higher_derivatives_match_finite_differences, count);
+    add_device_test(second_derivatives_agree_in_dtypes_strides_and_devices, count);
     add_cpu_test(does_nothing_while_an_error_is_pending, count);
     add_cpu_test(survives_the_failure_of_any_allocation, count);
     add_device_test(refuses_with_a_message, sizeof REFUSALS / sizeof *REFUSALS);
