@@ -156,7 +156,8 @@ static void choose_ops(const walk *walk) {
         for (int input = 0; input < op->input_count; input++) visit->runs |= is_wanted(&op->inputs[input]);
         if (visit->runs && op->freed) freed = op;
     }
-    if (freed) sp_fail("the graph was freed by an earlier backward pass, at %s; run the forward pass again", freed->name);
+    if (freed)
+        sp_fail("the graph was freed by an earlier backward pass, at %s; run the forward pass again", freed->name);
 }
 
 // ---- Running them ----

@@ -60,9 +60,9 @@ typedef struct {
 } spi_edge;
 
 typedef struct {
-    sp_tensor *tensor;  // retained, or NULL
-    uint64_t version;   // of its storage, when the op ended
-    int input, output;  // which of the op's it stands for, or -1
+    sp_tensor *tensor;          // retained, or NULL
+    uint64_t version;           // of its storage, when the op ended
+    int input, output;          // which of the op's it stands for, or -1
     bool is_for_plain_form;     // no other pass reads it
     const sp_tensor *original;  // forward pass only
 } spi_saved;
@@ -75,7 +75,7 @@ struct sp_op {
     // For a pass that records; either may be NULL.
     void (*differentiable_backward)(sp_op *op);
     sp_plain_form *plain_form;
-    uint64_t serial;              // later ops and storages have higher ones
+    uint64_t serial;  // later ops and storages have higher ones
     sp_device device;
     bool has_device, recording, freed;
     int input_count, saved_count, output_count;

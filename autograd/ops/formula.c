@@ -14,18 +14,17 @@
 
 #define TEXT(formula) #formula
 #define DESCRIBE(name, kind, value, reads_a, grad_a, reads_b, grad_b) {#name, {TEXT(grad_a), TEXT(grad_b)}},
-static const struct {
-    const char *name, *gradients[2];
-} ops[] = {SPK_POINTWISE_OPS(DESCRIBE)};
+static const struct { const char *name, *gradients[2]; } ops[] = {SPK_POINTWISE_OPS(DESCRIBE)};
 
 // As in C, a higher rank binds more tightly.
 static const struct {
     const char *sign;
     int rank;
     spk_pointwise_op op;
-} operators[] = {{"*", 6, SPK_OP_mul}, {"/", 6, SPK_OP_div}, {"+", 5, SPK_OP_add},          {"-", 5, SPK_OP_sub},
-                 {"<=", 4, SPK_OP_le}, {">=", 4, SPK_OP_ge}, {"<", 4, SPK_OP_lt},           {">", 4, SPK_OP_gt},
-                 {"==", 3, SPK_OP_eq}, {"!=", 3, SPK_OP_ne}, {"&&", 2, SPK_OP_logical_and}, {"||", 1, SPK_OP_logical_or}};
+} operators[] = {{"*", 6, SPK_OP_mul}, {"/", 6, SPK_OP_div},          {"+", 5, SPK_OP_add},
+                 {"-", 5, SPK_OP_sub}, {"<=", 4, SPK_OP_le},          {">=", 4, SPK_OP_ge},
+                 {"<", 4, SPK_OP_lt},  {">", 4, SPK_OP_gt},           {"==", 3, SPK_OP_eq},
+                 {"!=", 3, SPK_OP_ne}, {"&&", 2, SPK_OP_logical_and}, {"||", 1, SPK_OP_logical_or}};
 
 typedef struct {
     const char *text;  // what is left to read
@@ -60,7 +59,8 @@ static sp_tensor *as_real(sp_tensor *x) {
 static sp_tensor *call(const char *name, sp_tensor *const x[3]) {
     if (sp_error()) return NULL;
     if (strcmp(name, "T") == 0) return as_real(x[0]);
-    if (strcmp(name, "where") == 0) return x[0]->is_number ? x[value_of(x[0]) != 0 ? 1 : 2] : sp_where(x[0], x[1], x[2]);
+    if (strcmp(name, "where") == 0)
+        return x[0]->is_number ? x[value_of(x[0]) != 0 ? 1 : 2] : sp_where(x[0], x[1], x[2]);
     if (strcmp(name, "gauss") == 0) return sp_exp(sp_neg(sp_mul(x[0], x[0])));
     for (int op = 0; op < SPK_OP_COUNT; op++) {
         if (strcmp(name, ops[op].name) == 0) return apply(op, x[0], x[1]);
@@ -100,7 +100,8 @@ static sp_tensor *read_operand(reader *r) {
     if (is_digit(*r->text)) return sp_number(read_number(r));
     char name[32] = "";
     take(r, "spk_");
-    for (size_t i = 0; i + 1 < sizeof name && *r->text && !strchr(" (),*/+-<>=!&|", *r->text); i++) name[i] = *r->text++;
+    for (size_t i = 0; i + 1 < sizeof name && *r->text && !strchr(" (),*/+-<>=!&|", *r->text); i++)
+        name[i] = *r->text++;
     if (!take(r, "(")) {
         sp_tensor *x = name[1] ? NULL : *name == 'g' ? r->g : *name == 'b' ? r->b : r->a;
         return x ? x : sp_fail("the formula of its gradient reads %s, which was not saved", name);

@@ -1,5 +1,5 @@
-// The calls that start a backward pass or set a gradient, and the sums that such a pass makes: in place where it can, or
-// recorded.
+// The calls that start a backward pass or set a gradient, and the sums that such a pass makes: in place where it can,
+// or recorded.
 #include "autograd/ops/operands.h"
 
 // ---- Sums ----

@@ -51,7 +51,8 @@ static void scale_saved_gradients(sp_op *op) {
     for (int input = X; input <= BIAS; input++) {
         sp_tensor *grad = sp_op_saved(op, input);
         if (!sp_op_wants_grad(op, input) || !factor) continue;
-        sp_tensor *scaled = spi_pass_of(op)->options.retain_graph ? sp_empty(sp_shape_of(grad), sp_dtype_of(grad)) : grad;
+        sp_tensor *scaled =
+            spi_pass_of(op)->options.retain_graph ? sp_empty(sp_shape_of(grad), sp_dtype_of(grad)) : grad;
         spi_map(SPK_OP_mul, scaled, grad, factor);
         sp_op_add_grad(op, input, scaled);
     }

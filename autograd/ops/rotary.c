@@ -83,7 +83,8 @@ sp_tensor *sp_rotary_with(sp_tensor *x, sp_rotary_options options) {
     if (!op) return NULL;
     sp_tensor *positions = options.positions, *frequencies = options.frequencies;
     sp_op_add_input(op, frequencies);
-    if (sp_op_wants_grad(op, FREQUENCIES)) sp_fail("the frequencies want a gradient, which this op does not give; detach them");
+    if (sp_op_wants_grad(op, FREQUENCIES))
+        sp_fail("the frequencies want a gradient, which this op does not give; detach them");
     sp_op_add_input(op, positions);
     if (sp_error() || !check_rotation(x, &options)) return sp_op_end(op, NULL);
     spi_note_arguments((double)options.width, (double)options.first, options.base, options.interleaved);

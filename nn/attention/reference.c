@@ -119,7 +119,8 @@ sp_dsa_result spi_reference_dsa(const spi_heads *heads, const spi_selector *sele
 }
 
 sp_dsa_result spi_reference_over_lists(const spi_heads *heads, spi_key_lists lists, sp_dsa_options options) {
-    spi_selector selector = {options, {heads->batch, heads->queries, heads->keys, false, lists.ranges},
+    spi_selector selector = {options,
+                             {heads->batch, heads->queries, heads->keys, false, lists.ranges},
                              .blocks.keys = spi_ceil_div(heads->keys, lists.key_block)};
     selector.options.key_block = lists.key_block;
     return spi_reference_dsa(heads, &selector, lists.index);

@@ -109,7 +109,8 @@ static void give_sound_argument(void *argument, const char *declaration) {
 
 static bool takes_an_object(const char *declaration) {
     if (starts_with(declaration, "const ")) declaration += strlen("const ");
-    const char *const plain[] = {"sp_run *", "sp_shape *", "sp_dsa_config *", "sp_recomputed_function *", "sp_plain_form *"};
+    const char *const plain[] = {"sp_run *", "sp_shape *", "sp_dsa_config *", "sp_recomputed_function *",
+                                 "sp_plain_form *"};
     for (size_t i = 0; i < sizeof plain / sizeof *plain; i++) {
         if (starts_with(declaration, plain[i])) return false;
     }

@@ -37,7 +37,8 @@ static sp_tensor *gradient_penalty(const replay_case *c, sp_tensors outputs, sp_
     options.create_graph = options.allow_unused = true;
     sp_tensor *sum = sp_number(0), *grad = NULL;
     for (int i = 0; i < sp_archive_count(c->file); i++) {
-        if (sp_requires_grad(c->inputs[i]) && sp_gradients(outputs, upstreams, SP_TENSORS(c->inputs[i]), &grad, options))
+        if (sp_requires_grad(c->inputs[i]) &&
+            sp_gradients(outputs, upstreams, SP_TENSORS(c->inputs[i]), &grad, options))
             sum = sp_add(sum, sp_sum(sp_mul(grad, grad), SP_ALL_AXES));
     }
     return sp_mul_scalar(sum, 0.5);

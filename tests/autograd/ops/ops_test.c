@@ -271,7 +271,8 @@ static sp_tensor *differentiate(sp_tensor *const *inputs, void *context) {
     sp_scope scope = sp_scope_open();
     sp_use_grad(true);
     sp_tensor *out = call(inputs, d->t);
-    for (int order = 1; order <= d->order; order++) out = joined_gradients(d->t, out, inputs, recorded || order < d->order);
+    for (int order = 1; order <= d->order; order++)
+        out = joined_gradients(d->t, out, inputs, recorded || order < d->order);
     return sp_scope_return(scope, out);
 }
 
@@ -328,7 +329,8 @@ START_TEST(second_derivatives_agree_in_dtypes_strides_and_devices) {
         for (sp_dtype dtype = SP_F32; dtype <= SP_BF16; dtype++) {
             // The errors of the result and of the first pass carry over into the second.
             double tolerance = 4 * tolerance_of(t.row->rounded ? SP_BF16 : dtype);
-            assert_same(&t, sp_dtype_name(dtype), derivative_in(d, device, dtype, dtype != SP_F32, false), want, tolerance);
+            assert_same(&t, sp_dtype_name(dtype), derivative_in(d, device, dtype, dtype != SP_F32, false), want,
+                        tolerance);
         }
     }
 }
