@@ -1,9 +1,12 @@
 #include "kernels/fallback.h"
 
+#include "kernels/batch_norm.h"
+#include "kernels/conv.h"
 #include "kernels/index.h"
 #include "kernels/matmul.h"
 #include "kernels/optimizer.h"
 #include "kernels/pointwise.h"
+#include "kernels/pool.h"
 #include "kernels/random.h"
 #include "kernels/reduce.h"
 #include "kernels/rotary.h"
@@ -177,6 +180,101 @@ static void clip(sp_dtype dtype, const spk_parameter *parameters, int count, dou
     send(out, norm, 1, dtype);
 }
 
+static int64_t inner_pixels(const spk_window *window) { return window->batch * window->h.in * window->w.in; }
+static int64_t outer_pixels(const spk_window *window) { return window->batch * window->h.out * window->w.out; }
+
+typedef enum { CONV_X, CONV_WEIGHT, CONV_Y, CONV_ARRAYS } conv_array;
+
+// Computes one of the three arrays from the other two.
+static void convolve(const spk_convolution *conv, const spi_memory *given, spi_memory bias, conv_array result,
+                     bool accumulate) {
+    const int64_t in = conv->groups * conv->in, out = conv->groups * conv->out;
+    const int64_t counts[] = {inner_pixels(&conv->window) * in,
+                              out * conv->in * conv->window.h.taps * conv->window.w.taps,
+                              outer_pixels(&conv->window) * out};
+    spi_memory host[CONV_ARRAYS];
+    for (int i = 0; i < CONV_ARRAYS; i++) host[i] = fetch(given[i], counts[i], conv->dtype);
+    bias = fetch(bias, result == CONV_Y ? out : in, conv->dtype);
+    const spk_table *cpu = on_cpu(conv->dtype);
+    if (!cpu) return;
+    const spk_gradient to = {host[result], accumulate};
+    if (result == CONV_Y) cpu->conv->forward(conv, host[CONV_X], host[CONV_WEIGHT], bias, to.memory);
+    if (result == CONV_X) cpu->conv->input_gradient(conv, host[CONV_Y], host[CONV_WEIGHT], bias, to);
+    if (result == CONV_WEIGHT) cpu->conv->weight_gradient(conv, host[CONV_X], host[CONV_Y], to);
+    send(given[result], to.memory, counts[result], conv->dtype);
+}
+
+static void conv_forward(const spk_convolution *conv, spi_memory x, spi_memory weight, spi_memory bias, spi_memory y) {
+    convolve(conv, (spi_memory[]){x, weight, y}, bias, CONV_Y, false);
+}
+
+static void conv_input(const spk_convolution *conv, spi_memory dy, spi_memory weight, spi_memory bias,
+                       spk_gradient dx) {
+    convolve(conv, (spi_memory[]){dx.memory, weight, dy}, bias, CONV_X, dx.accumulate);
+}
+
+static void conv_weight(const spk_convolution *conv, spi_memory x, spi_memory dy, spk_gradient dweight) {
+    convolve(conv, (spi_memory[]){x, dweight.memory, dy}, spi_memory_at(NULL), CONV_WEIGHT, dweight.accumulate);
+}
+
+static void pool_on_cpu(const spk_pooling *given, spi_memory x, spi_memory y, bool backwards) {
+    spk_pooling host = *given;
+    const int64_t inner = inner_pixels(&host.window) * host.channels,
+                  outer = outer_pixels(&host.window) * host.channels;
+    host.winners = fetch(given->winners, outer, SP_I32);
+    spi_memory host_x = fetch(x, inner, host.dtype), host_y = fetch(y, outer, host.dtype);
+    const spk_table *cpu = on_cpu(host.dtype);
+    if (cpu && backwards) {
+        cpu->pool->backward(&host, host_y, host_x);
+        send(x, host_x, inner, host.dtype);
+    } else if (cpu) {
+        cpu->pool->forward(&host, host_x, host_y);
+        send(y, host_y, outer, host.dtype);
+        send(given->winners, host.winners, outer, SP_I32);
+    }
+}
+
+static void pool_forward(const spk_pooling *pool, spi_memory x, spi_memory y) { pool_on_cpu(pool, x, y, false); }
+static void pool_backward(const spk_pooling *pool, spi_memory dy, spi_memory dx) { pool_on_cpu(pool, dx, dy, true); }
+
+static spk_batch_normalisation fetch_batch_norm(spk_batch_normalisation norm) {
+    norm.x = fetch(norm.x, norm.rows * norm.channels, norm.dtype);
+    norm.weight = fetch(norm.weight, norm.channels, norm.dtype);
+    norm.bias = fetch(norm.bias, norm.channels, norm.dtype);
+    norm.statistics = fetch(norm.statistics, SPK_BATCH_NORM_STATISTICS * norm.channels, norm.dtype);
+    return norm;
+}
+
+static void batch_norm_forward(const spk_batch_normalisation *given, const spk_running_statistics *running,
+                               spi_memory residual, spi_memory y) {
+    const spk_batch_normalisation host = fetch_batch_norm(*given);
+    const int64_t width = host.channels, size = host.rows * width;
+    const spk_running_statistics moved = {fetch(running->mean, width, host.dtype),
+                                          fetch(running->variance, width, host.dtype), running->momentum};
+    spi_memory host_residual = fetch(residual, size, host.dtype), host_y = fetch(y, size, host.dtype);
+    const spk_table *cpu = on_cpu(host.dtype);
+    if (cpu) cpu->batch_norm->forward(&host, &moved, host_residual, host_y);
+    send(y, host_y, size, host.dtype);
+    send(given->statistics, host.statistics, SPK_BATCH_NORM_STATISTICS * width, host.dtype);
+    send(running->mean, moved.mean, width, host.dtype);
+    send(running->variance, moved.variance, width, host.dtype);
+}
+
+static void batch_norm_backward(const spk_batch_normalisation *given, const spk_batch_norm_gradients *to) {
+    const spk_batch_normalisation host = fetch_batch_norm(*given);
+    const int64_t width = host.channels, size = host.rows * width;
+    const spk_batch_norm_gradients found = {
+        fetch(to->dy, size, host.dtype),       fetch(to->y, size, host.dtype),
+        fetch(to->dx, size, host.dtype),       fetch(to->dresidual, size, host.dtype),
+        fetch(to->dweight, width, host.dtype), fetch(to->dbias, width, host.dtype)};
+    const spk_table *cpu = on_cpu(host.dtype);
+    if (cpu) cpu->batch_norm->backward(&host, &found);
+    send(to->dx, found.dx, size, host.dtype);
+    send(to->dresidual, found.dresidual, size, host.dtype);
+    send(to->dweight, found.dweight, width, host.dtype);
+    send(to->dbias, found.dbias, width, host.dtype);
+}
+
 const spk_table spk_fallbacks = {
     .pointwise = &(const spk_pointwise_kernels){map},
     .reduce = &(const spk_reduce_kernels){sum, arg_extreme},
@@ -186,4 +284,7 @@ const spk_table spk_fallbacks = {
     .matmul = &(const spk_matmul_kernels){.multiply = multiply},
     .rotary = &(const spk_rotary_kernels){rotate},
     .optimizer = &(const spk_optimizer_kernels){step, clip},
+    .conv = &(const spk_conv_kernels){conv_forward, conv_input, conv_weight},
+    .pool = &(const spk_pool_kernels){pool_forward, pool_backward},
+    .batch_norm = &(const spk_batch_norm_kernels){batch_norm_forward, batch_norm_backward},
 };

@@ -19,6 +19,9 @@ spk_table spk_kernels_for(sp_device device, sp_dtype dtype) {
     if (!table.matmul) table.matmul = spk_fallbacks.matmul;
     if (!table.rotary) table.rotary = spk_fallbacks.rotary;
     if (!table.optimizer) table.optimizer = spk_fallbacks.optimizer;
+    if (!table.conv) table.conv = spk_fallbacks.conv;
+    if (!table.pool) table.pool = spk_fallbacks.pool;
+    if (!table.batch_norm) table.batch_norm = spk_fallbacks.batch_norm;
     return table;
 }
 

@@ -18,9 +18,9 @@ typedef struct {
     const struct spk_optimizer_kernels *optimizer;
     const struct spk_conv_kernels *conv;
     const struct spk_pool_kernels *pool;
+    const struct spk_batch_norm_kernels *batch_norm;
     // These are fused. Where a device lacks one, the op runs as its plain ops.
     const struct spk_norm_kernels *norm;
-    const struct spk_batch_norm_kernels *batch_norm;
     const struct spk_softmax_kernels *softmax;
     const struct spk_ranges_kernels *ranges;
     const struct spk_dense_kernels *dense;

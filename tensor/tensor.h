@@ -13,6 +13,7 @@ typedef struct spi_storage {
     uint64_t version;      // bumped by every write after the first
     int computed_tensors;  // live tensors over it that are `is_computed`; changed atomically
     bool is_exposed;       // the program holds a pointer through which it may write without a new version
+    bool holds_images;     // an op on images laid it out with the channels last, and pointwise ops follow suit
     uint64_t last_watch;   // the watch that noted it last; changed atomically
     uint64_t fingerprint;  // of how a recomputed function made it; else 0
     // The elements in bf16 too, for mixed precision. A parameter keeps them for the thread that made it. In other

@@ -11,6 +11,9 @@ extern CPU_KERNELS(random);
 extern CPU_KERNELS(matmul);
 extern CPU_KERNELS(rotary);
 extern CPU_KERNELS(optimizer);
+extern CPU_KERNELS(conv);
+extern CPU_KERNELS(pool);
+extern CPU_KERNELS(batch_norm);
 extern CPU_KERNELS(norm);
 extern CPU_KERNELS(softmax);
 extern CPU_KERNELS(dense);
@@ -29,6 +32,9 @@ const spk_table CPU_NAME(spk_table) = {
     .matmul = &CPU_NAME(spk_matmul),
     .rotary = &CPU_NAME(spk_rotary),
     .optimizer = &CPU_NAME(spk_optimizer),
+    .conv = &CPU_NAME(spk_conv),
+    .pool = &CPU_NAME(spk_pool),
+    .batch_norm = &CPU_NAME(spk_batch_norm),
     .norm = &CPU_NAME(spk_norm),
     .softmax = &CPU_NAME(spk_softmax),
     .dense = &CPU_NAME(spk_dense),

@@ -1,0 +1,185 @@
+// Any sweep, as a matrix product. The left factor has a row for each pixel, with the channels of all its taps side by
+// side. It never exists whole: each block is gathered just before the tiles use it.
+#include "kernels/cpu/sweep.h"
+
+enum {
+    ROWS = 16 * TILE_ROWS,
+    DEPTH = 256,
+    BREADTH = 1024 / sizeof(real),
+    PATCH_ROW = DEPTH + LINE_REALS,  // with room for a vector past the end, and no power of two
+    PATCHES = ROWS * PATCH_ROW,
+};
+
+// Some successive pixels of the grid.
+typedef struct {
+    int64_t first, count;
+    int64_t y[ROWS], x[ROWS], from[ROWS];  // where the first tap reads, and the same as a pixel of the whole source
+    int64_t to_first;
+    int32_t to[ROWS];  // the pixels of the result, counted from `to_first`
+} pixels;
+
+static void locate(const sweep *s, int64_t first, int64_t count, pixels *p) {
+    const sweep_axis *h = &s->h, *w = &s->w;
+    int64_t j = first % w->count, i = first / w->count % h->count, b = first / w->count / h->count;
+    p->first = first, p->count = count;
+    for (int64_t r = 0; r < count; r++) {
+        p->y[r] = h->from_first + i * h->from_step, p->x[r] = w->from_first + j * w->from_step;
+        p->from[r] = (b * h->from_size + p->y[r]) * w->from_size + p->x[r];
+        const int64_t to = (b * h->to_size + h->to_first + i * h->to_step) * w->to_size + w->to_first + j * w->to_step;
+        if (r == 0) p->to_first = to;
+        p->to[r] = (int32_t)(to - p->to_first);
+        if (++j == w->count) j = 0, i++;
+        if (i == h->count) i = 0, b++;
+    }
+}
+
+static bool reads_in_order(const sweep_axis *a) {
+    return a->taps == 1 && a->from_first == 0 && a->from_step == 1 && a->count == a->from_size;
+}
+
+// Columns `first` to `first + depth` of the pixels' rows, which are *row apart.
+static const real *gather(const sweep *s, const pixels *p, int64_t group, int64_t first, int64_t depth, real *patches,
+                          int64_t *row) {
+    const int64_t channels = s->groups * s->in;
+    const real *source = s->from + group * s->in;
+    *row = channels;
+    if (reads_in_order(&s->h) && reads_in_order(&s->w)) return source + p->first * channels + first;
+    const int64_t stride = *row = spi_round_up(depth, LINE_REALS) + LINE_REALS;
+    for (int64_t done = 0, count = 0; done < depth; done += count) {
+        const int64_t tap = (first + done) / s->in, channel = (first + done) % s->in;
+        const int64_t dy = tap / s->w.taps * s->h.from_tap, dx = tap % s->w.taps * s->w.from_tap;
+        const int64_t shift = (dy * s->w.from_size + dx) * channels + channel;
+        count = spi_min(s->in - channel, depth - done);
+        const int64_t whole = count / LANES * LANES, rest = count - whole;
+        // The last vector runs over into the next tap's place, which is filled later.
+        for (int64_t r = 0; r < p->count; r++) {
+            real *to = patches + r * stride + done;
+            const bool inside = sweep_reads(s, p->y[r] + dy, p->x[r] + dx);
+            const real *from = inside ? source + (p->from[r] * channels + shift) : NULL;
+            for (int64_t c = 0; c < whole; c += LANES) {
+                vector x = inside ? vector_load(from + c) : (vector){0};
+                KEEP_VECTOR(x);  // or this becomes a call of memcpy
+                vector_store(to + c, x);
+            }
+            if (rest) vector_store(to + whole, inside ? vector_load_first(from + whole, rest) : (vector){0});
+        }
+    }
+    return patches;
+}
+
+// The size of nearly equal blocks.
+static int64_t even_depth(int64_t size) {
+    return size ? spi_round_up(spi_ceil_div(size, spi_ceil_div(size, DEPTH)), LINE_REALS) : 1;
+}
+
+// ---- The sweep ----
+
+// [groups, count, depth, width]: the right factor, in panels of columns.
+typedef struct {
+    real *values;
+    int64_t count, depth, width;
+} panels;
+
+// Row k of every panel of a group.
+static void pack_row(const sweep *s, const panels *b, int64_t group, int64_t k) {
+    const int64_t tap = sweep_tap(s, k / s->in / s->w.taps, k / s->in % s->w.taps);
+    const real *from = s->weights + ((group * s->in + k % s->in) * s->h.all_taps * s->w.all_taps + tap) * s->out;
+    for (int64_t panel = 0; panel < b->count; panel++) {
+        memcpy(b->values + ((group * b->count + panel) * b->depth + k) * b->width, from + panel * b->width,
+               (size_t)spi_min(b->width, s->out - panel * b->width) * sizeof(real));
+    }
+}
+
+static void multiply_block(const sweep *s, const panels *b, const pixels *p, int64_t group, int64_t j, real *patches) {
+    const int64_t depth = even_depth(b->depth), column = group * s->out + j;
+    tile t = {p->count,
+              spi_min(BREADTH, s->out - j),
+              .a_step = 1,
+              .b_row = b->width,
+              .b_panel = b->depth * b->width,
+              .c = s->to + p->to_first * s->groups * s->out + column,
+              .c_row = s->groups * s->out,
+              .c_index = p->to};
+    // With no tap at all, one empty product still writes the bias.
+    for (int64_t k = 0; k == 0 || k < b->depth; k += depth) {
+        t.k = spi_min(depth, b->depth - k);
+        t.a = gather(s, p, group, k, t.k, patches, &t.a_row);
+        t.b = b->values + ((group * b->count + j / b->width) * b->depth + k) * b->width;
+        t.accumulate = s->accumulate || k > 0;
+        t.bias = s->bias && k == 0 ? s->bias + column : NULL;
+        tile_product(&t);
+    }
+}
+
+void patch_sweep(const sweep *s) {
+    const int64_t team = sweep_team(s), count = sweep_pixels(s), breadths = spi_ceil_div(s->out, BREADTH);
+    panels b = {NULL, spi_ceil_div(s->out, TILE_COLUMNS), s->h.taps * s->w.taps * s->in, spi_min(s->out, TILE_COLUMNS)};
+    real *patches =
+        spk_scratch(SP_CPU, (size_t)(team * PATCHES + s->groups * b.count * b.depth * b.width) * sizeof(real));
+    if (!patches) return;
+    b.values = patches + team * PATCHES;
+    // The results of a block are to be under 2^31 pixels apart.
+    const int64_t most = spi_max(1, spi_min(ROWS, INT32_MAX / (s->h.to_size * s->w.to_size) - 1));
+    const int64_t even = spi_ceil_div(count, spi_round_up(spi_ceil_div(count, most), team));
+    const int64_t rows = spi_min(most, spi_round_up(even, TILE_ROWS)), blocks = spi_ceil_div(count, rows);
+#pragma omp parallel if (team > 1)
+    {
+#pragma omp for
+        for (int64_t row = 0; row < s->groups * b.depth; row++) pack_row(s, &b, row / b.depth, row % b.depth);
+#pragma omp for schedule(guided) nowait
+        for (int64_t task = 0; task < blocks * breadths; task++) {
+            const int64_t first = task % blocks * rows;
+            pixels p;
+            locate(s, first, spi_min(rows, count - first), &p);
+            for (int64_t group = 0; group < s->groups; group++)
+                multiply_block(s, &b, &p, group, task / blocks * BREADTH, patches + omp_get_thread_num() * PATCHES);
+        }
+    }
+}
+
+// ---- The weights' gradient: the left factor, transposed, times the upstream ----
+
+// A block of the gradient of one group's weights, over some pixels.
+typedef struct {
+    int64_t group, k, depth, j, first, end;
+} gradient_task;
+
+static void sum_block(const sweep *s, gradient_task task, real *gradient, real *patches) {
+    const int64_t taps = s->h.taps * s->w.taps, channels = s->groups * s->out;
+    real *packed = patches + PATCHES;
+    int32_t rows[DEPTH];
+    for (int64_t i = 0; i < task.depth; i++) rows[i] = (int32_t)((task.k + i) % s->in * taps + (task.k + i) / s->in);
+    tile t = {task.depth,      spi_min(BREADTH, s->out - task.j),
+              .a_row = 1,      .c = gradient + task.group * s->in * taps * s->out + task.j,
+              .c_row = s->out, .c_index = rows};
+    for (int64_t first = task.first; first < task.end; first += ROWS) {
+        pixels p;
+        locate(s, first, t.k = spi_min(ROWS, task.end - first), &p);
+        t.a = gather(s, &p, task.group, task.k, task.depth, patches, &t.a_step);
+        t.b = s->to + first * channels + task.group * s->out + task.j, t.b_row = channels;
+        if (t.n > TILE_COLUMNS && t.m > 2 * TILE_ROWS) {
+            tile_pack(packed, t.b, channels, 1, t.k, t.n);
+            t.b = packed, t.b_row = TILE_COLUMNS, t.b_panel = t.k * TILE_COLUMNS;
+        }
+        t.accumulate = first > task.first;
+        tile_product(&t);
+    }
+}
+
+weight_parts patch_weight_gradient(const sweep *s) {
+    const int64_t team = sweep_team(s), count = sweep_pixels(s), all = s->h.taps * s->w.taps * s->in;
+    const int64_t depth = even_depth(all), depths = spi_ceil_div(all, depth), breadths = spi_ceil_div(s->out, BREADTH);
+    const int64_t blocks = s->groups * depths * breadths, own = PATCHES + ROWS * BREADTH;
+    const weight_parts sums = new_weight_parts(s, count_parts(team, blocks, spi_ceil_div(count, ROWS)));
+    real *scratch = spk_scratch(SP_CPU, (size_t)(team * own) * sizeof(real));
+    if (!scratch || !sums.parts) return (weight_parts){0};
+#pragma omp parallel for schedule(dynamic) if (team > 1)
+    for (int64_t task = 0; task < blocks * sums.count; task++) {
+        const int64_t part = task % sums.count, block = task / sums.count, k = block / breadths % depths * depth;
+        sum_block(s,
+                  (gradient_task){block / breadths / depths, k, spi_min(depth, all - k), block % breadths * BREADTH,
+                                  count * part / sums.count, count * (part + 1) / sums.count},
+                  sums.parts + part * sweep_weight_count(s), scratch + omp_get_thread_num() * own);
+    }
+    return sums;
+}
