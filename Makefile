@@ -104,7 +104,7 @@ $(BUILD)/dependencies.mk: packaging/dependencies
 
 # Each CPU kernel is compiled once for each variant of kernels/cpu/real.h.
 CPU_KERNELS := $(filter-out %/backend %/threads,$(basename $(wildcard kernels/cpu/*.c)))
-INTEGER_KERNELS := $(addprefix kernels/cpu/,pointwise reduce sort index random table)
+INTEGER_KERNELS := $(addprefix kernels/cpu/,pointwise reduce statistics sort index random table)
 IS_CLANG := $(findstring clang,$(shell $(CC) --version))
 KERNEL_FLAGS := $(KERNEL_OPTIMIZATION) -fno-math-errno -fno-trapping-math -ffp-contract=fast -fwrapv
 # clang warns of each `omp simd` loop that stays scalar, as those that divide integers must.

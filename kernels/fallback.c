@@ -11,6 +11,7 @@
 #include "kernels/reduce.h"
 #include "kernels/rotary.h"
 #include "kernels/sort.h"
+#include "kernels/statistics.h"
 
 // The CPU's kernels, to run on what has been fetched; NULL if that has failed.
 static const spk_table *on_cpu(sp_dtype dtype) {
@@ -86,6 +87,23 @@ static void arg_extreme(const spk_reduction *given, bool smallest, spi_memory ou
     const spk_table *cpu = on_cpu(host.dtype);
     if (cpu) cpu->reduce->arg_extreme(&host, smallest, positions);
     send(out, positions, host.outer * host.inner, SP_I64);
+}
+
+static void cumsum(const spk_reduction *given, bool reverse, spi_memory out) {
+    spk_reduction host = fetch_reduction(*given);
+    int64_t count = host.outer * host.length * host.inner;
+    spi_memory sums = fetch(out, count, host.dtype);
+    const spk_table *cpu = on_cpu(host.dtype);
+    if (cpu) cpu->statistics->cumsum(&host, reverse, sums);
+    send(out, sums, count, host.dtype);
+}
+
+static void spread(const spk_reduction *given, spk_spread form, spi_memory out) {
+    spk_reduction host = fetch_reduction(*given);
+    spi_memory spreads = fetch(out, host.outer * host.inner, host.dtype);
+    const spk_table *cpu = on_cpu(host.dtype);
+    if (cpu) cpu->statistics->spread(&host, form, spreads);
+    send(out, spreads, host.outer * host.inner, host.dtype);
 }
 
 typedef enum { GATHER, SCATTER, SCATTER_ADD } indexing_kind;
@@ -278,6 +296,7 @@ static void batch_norm_backward(const spk_batch_normalisation *given, const spk_
 const spk_table spk_fallbacks = {
     .pointwise = &(const spk_pointwise_kernels){map},
     .reduce = &(const spk_reduce_kernels){sum, arg_extreme},
+    .statistics = &(const spk_statistics_kernels){cumsum, spread},
     .index = &(const spk_index_kernels){gather, scatter, scatter_add},
     .sort = &(const spk_sort_kernels){argsort},
     .random = &(const spk_random_kernels){fill},

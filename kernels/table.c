@@ -13,6 +13,7 @@ spk_table spk_kernels_for(sp_device device, sp_dtype dtype) {
     spk_table table = *spk_backends[device]->table_for(spk_kernel_dtype(device, dtype));
     if (!table.pointwise) table.pointwise = spk_fallbacks.pointwise;
     if (!table.reduce) table.reduce = spk_fallbacks.reduce;
+    if (!table.statistics) table.statistics = spk_fallbacks.statistics;
     if (!table.index) table.index = spk_fallbacks.index;
     if (!table.sort) table.sort = spk_fallbacks.sort;
     if (!table.random) table.random = spk_fallbacks.random;

@@ -10,6 +10,7 @@ typedef struct {
     // All else is made of these. Where a device lacks one, the CPU runs it on copies.
     const struct spk_pointwise_kernels *pointwise;
     const struct spk_reduce_kernels *reduce;
+    const struct spk_statistics_kernels *statistics;
     const struct spk_index_kernels *index;
     const struct spk_sort_kernels *sort;
     const struct spk_random_kernels *random;

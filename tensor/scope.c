@@ -13,6 +13,7 @@ typedef struct {
     const char *name;
     size_t first_owned;
     spi_settings settings_outside;
+    bool is_opaque;
 } frame;
 
 // The open scopes are a stack, and so is what they own. Below the first frame is what was made outside any scope.
@@ -59,7 +60,7 @@ static void release_down_to(size_t count) {
 
 sp_scope sp_scope_open_named(const char *name) {
     if (!thread.frames) spi_thread_enter();
-    frame opened = {++thread.scopes_opened, name, thread.owned_count, thread.settings};
+    frame opened = {++thread.scopes_opened, name, thread.owned_count, thread.settings, false};
     if (spi_grow(&thread.frames, thread.depth, sizeof(frame))) {
         thread.frames[thread.depth++] = opened;
     } else if (!thread.spare.id) {
@@ -71,6 +72,13 @@ sp_scope sp_scope_open_named(const char *name) {
 }
 
 sp_scope sp_scope_open(void) { return sp_scope_open_named(NULL); }
+
+sp_scope spi_scope_open_opaque(const char *name) {
+    size_t depth = thread.depth;
+    sp_scope scope = sp_scope_open_named(name);
+    if (thread.depth > depth) thread.frames[depth].is_opaque = name != NULL;
+    return scope;
+}
 
 sp_scope spi_scope_open_for_op(const char *name, spi_key *layer, sp_device device) {
     sp_scope scope = sp_scope_open_named(name);
@@ -120,6 +128,7 @@ size_t spi_scope_names(char *text, size_t capacity) {
     for (size_t i = 0; i < thread.depth; i++) {
         if (layer && i + 1 == outside_layer) length = append_name(text, capacity, length, layer->text);
         length = append_name(text, capacity, length, thread.frames[i].name);
+        if (thread.frames[i].is_opaque) break;
     }
     return length;
 }

@@ -31,6 +31,8 @@ bool spi_check_outside_step(const char *what);
 
 // The scope of an op's forward or backward function, in which nothing is recorded, cast or searched for NaNs.
 sp_scope spi_scope_open_for_op(const char *name, spi_key *layer, sp_device device);
+// A named scope whose errors leave out the names of the scopes inside it.
+sp_scope spi_scope_open_opaque(const char *name);
 // Writes the names of the open scopes, outermost first, and among them the key of the innermost layer. Each is followed
 // by ": ". Returns their length.
 size_t spi_scope_names(char *text, size_t capacity);

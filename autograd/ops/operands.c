@@ -1,7 +1,7 @@
 #include "autograd/ops/operands.h"
 
 sp_scope spi_composite_begin(const char *name, const sp_tensor *x) {
-    sp_scope scope = sp_scope_open_named(name);
+    sp_scope scope = spi_scope_open_opaque(name);
     if (spi_present(x, "the input")) spi_current_settings()->device = x->view.device;
     return scope;
 }

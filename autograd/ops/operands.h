@@ -10,7 +10,8 @@
 #include "kernels/table.h"
 #include "spool_ops.h"
 
-// Opens a named scope for a function made of recorded ops, on the device of x. Check sp_error() before using x.
+// Opens a scope for a function made of recorded ops, on the device of x. Errors name that function, and not those ops.
+// Check sp_error() before using x.
 sp_scope spi_composite_begin(const char *name, const sp_tensor *x);
 // The same for the plain form of a fused op.
 sp_scope spi_fallback_begin(const char *name, const sp_tensor *x);
@@ -36,6 +37,13 @@ static inline bool spi_is_scalar_axis(const sp_tensor *x, int axis) {
     return x && !sp_ndim(x) && (axis == 0 || axis == -1);
 }
 
+// A row of the table that has no public call, as a recorded op.
+sp_tensor *spi_binary(spk_pointwise_op op, sp_tensor *a, sp_tensor *b);
+// x in the dtype in which it is summed: f32, or f64 for f64.
+static inline sp_tensor *spi_widened(sp_tensor *x) { return sp_cast(x, spi_sum_dtype(sp_dtype_of(x))); }
+// The largest of x along an axis, which stays, detached; 0 where there is none, or it is not finite.
+sp_tensor *spi_finite_peak(sp_tensor *x, int axis);
+
 // ---- Unrecorded writes ----
 
 // Why sp_copy_into would refuse this destination, or NULL.
@@ -44,8 +52,6 @@ const char *spi_write_obstacle(const sp_tensor *x);
 void spi_map(spk_pointwise_op op, sp_tensor *out, sp_tensor *a, sp_tensor *b);
 // Turns g, the gradient of op(a), into that of a.
 void spi_map_gradient(spk_pointwise_op op, sp_tensor *g, sp_tensor *a);
-// The op scale x^2, which is finite wherever its true value is.
-sp_tensor *spi_scaled_square(sp_tensor *x, double scale);
 // Copies or adds `source` into `out`, on one device, broadcasting and casting.
 void spi_store(sp_tensor *out, sp_tensor *source, bool accumulate);
 // Writes the slices of `source` to these places along an axis of a contiguous table. `index` is i64 with one axis.

@@ -161,6 +161,7 @@ sp_tensor *spi_pointwise(spk_pointwise_op which, sp_tensors operands) { return p
 
 UNARY(neg) UNARY(abs) UNARY(exp) UNARY(log) UNARY(sqrt) UNARY(sin) UNARY(cos) UNARY(tanh) UNARY(sigmoid)
 UNARY(relu) UNARY(silu) UNARY(gelu) UNARY(gelu_tanh) UNARY(logical_not)
+UNARY(rsqrt) UNARY(log1p) UNARY(expm1) UNARY(erf) UNARY(softplus) UNARY(sign)
 BINARY(add) BINARY(sub) BINARY(mul) BINARY(div) BINARY(floor_div) BINARY(remainder) BINARY(pow)
 BINARY(minimum) BINARY(maximum)
 BINARY(eq) BINARY(ne) BINARY(lt) BINARY(le) BINARY(gt) BINARY(ge) BINARY(logical_and) BINARY(logical_or)
@@ -169,8 +170,22 @@ sp_tensor *sp_add_scalar(sp_tensor *x, double value) { return sp_add(x, sp_numbe
 sp_tensor *sp_mul_scalar(sp_tensor *x, double value) { return sp_mul(x, sp_number(value)); }
 // clang-format on
 
-sp_tensor *spi_scaled_square(sp_tensor *x, double scale) {
-    return pointwise(SPK_OP_scaled_square, SP_TENSORS(x, sp_number(scale)));
+sp_tensor *spi_binary(spk_pointwise_op op, sp_tensor *a, sp_tensor *b) { return pointwise(op, SP_TENSORS(a, b)); }
+
+sp_tensor *sp_leaky_relu(sp_tensor *x, double negative_slope) {
+    return spi_binary(SPK_OP_leaky_relu, x, sp_number(negative_slope));
+}
+
+static sp_tensor *whole(spk_pointwise_op which, sp_tensor *x) {
+    return x && !spi_is_float(sp_dtype_of(x)) ? sp_clone(x) : pointwise(which, SP_TENSORS(x));
+}
+
+sp_tensor *sp_floor(sp_tensor *x) { return whole(SPK_OP_floor, x); }
+sp_tensor *sp_round(sp_tensor *x) { return whole(SPK_OP_round, x); }
+
+sp_tensor *sp_isnan(sp_tensor *x) {
+    sp_scope scope = spi_composite_begin("isnan", x);
+    return sp_scope_return(scope, sp_ne(x, x));
 }
 
 static sp_tensor *bound(double value) {
@@ -203,5 +218,29 @@ sp_tensor *sp_where(sp_tensor *condition, sp_tensor *if_true, sp_tensor *if_fals
     sp_tensor *out = sp_empty(shape, dtype);
     run_map(SPK_OP_where, SPK_VALUE, dtype, out, SP_TENSORS(if_true, if_false, condition));
     sp_op_save(op, condition);
+    return sp_op_end(op, out);
+}
+
+static void lerp_backward(sp_op *op) {
+    sp_tensor *g = sp_op_upstream(op, 0), *weight = sp_op_saved(op, 2);
+    if (sp_op_wants_grad(op, 0)) sp_op_add_grad(op, 0, sp_lerp(g, sp_number(0), weight));
+    if (sp_op_wants_grad(op, 1)) sp_op_add_grad(op, 1, sp_mul(g, weight));
+    if (!sp_op_wants_grad(op, 2)) return;
+    sp_tensor *half = spi_binary(SPK_OP_half_gap, sp_op_saved(op, 1), sp_op_saved(op, 0));
+    sp_op_add_grad(op, 2, sp_mul_scalar(sp_mul(g, half), 2));
+}
+
+sp_tensor *sp_lerp(sp_tensor *start, sp_tensor *end, sp_tensor *weight) {
+    sp_op *op = sp_op_begin("lerp", lerp_backward, (sp_tensors){0});
+    if (!op) return NULL;
+    sp_shape shape = take_operands(op, SP_TENSORS(start, end, weight));
+    if (sp_error()) return sp_op_end(op, NULL);
+    sp_dtype dtype = result_dtype(result_dtype(start, end) == start->view.dtype ? start : end, weight);
+    if (!spi_is_float(dtype)) dtype = spi_current_settings()->dtype;
+    sp_tensor *out = sp_empty(shape, dtype);
+    run_map(SPK_OP_lerp, SPK_VALUE, dtype, out, SP_TENSORS(start, end, weight));
+    sp_op_save(op, sp_op_wants_grad(op, 2) ? start : NULL);
+    sp_op_save(op, sp_op_wants_grad(op, 2) ? end : NULL);
+    sp_op_save(op, weight);
     return sp_op_end(op, out);
 }

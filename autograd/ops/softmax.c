@@ -1,4 +1,4 @@
-// Softmax and the losses.
+// Softmax, and the fused cross-entropy.
 #include "kernels/softmax.h"
 #include "autograd/ops/operands.h"
 #include "autograd/ops/plain.h"
@@ -59,7 +59,7 @@ static sp_tensor *softmax(const char *name, sp_tensor *x, softmax_form form) {
 sp_tensor *sp_softmax(sp_tensor *x, int axis) { return softmax("softmax", x, (softmax_form){axis, false}); }
 sp_tensor *sp_log_softmax(sp_tensor *x, int axis) { return softmax("log_softmax", x, (softmax_form){axis, true}); }
 
-// ---- Losses ----
+// ---- Cross-entropy ----
 
 _Static_assert(SP_IGNORE == SPK_IGNORED_TARGET, "the kernels ignore the public value");
 
@@ -89,6 +89,8 @@ static bool check_targets(const sp_tensor *logits, const sp_tensor *target) {
 }
 
 sp_tensor *sp_cross_entropy(sp_tensor *logits, sp_tensor *target) {
+    if (target && spi_is_float(sp_dtype_of(target)))
+        return sp_cross_entropy_with(logits, target, sp_cross_entropy_options_defaults());
     if (lacks_kernels(logits)) {
         sp_scope scope = spi_fallback_begin("cross_entropy", logits);
         return sp_scope_return(
@@ -114,16 +116,4 @@ sp_tensor *sp_cross_entropy(sp_tensor *logits, sp_tensor *target) {
     sp_op_save(op, statistics);
     sp_op_save(op, totals);
     return sp_op_end(op, sp_select(totals, 0, 0));
-}
-
-sp_tensor *sp_mse(sp_tensor *prediction, sp_tensor *target) {
-    sp_scope scope = spi_composite_begin("mse", prediction);
-    if (spi_present(target, "the target") && !spi_same_shape(sp_shape_of(prediction), sp_shape_of(target))) {
-        sp_fail("a prediction of %s and a target of %s", SPI_SHAPE_TEXT(prediction), SPI_SHAPE_TEXT(target));
-    }
-    sp_tensor *difference = sp_sub(sp_cast(prediction, spi_sum_dtype(sp_dtype_of(prediction))), target);
-    int64_t count = sp_numel(difference);
-    if (count <= 0) return sp_scope_return(scope, sp_mean(difference, SP_ALL_AXES));
-    // Each term is divided before it is squared or added, so nothing overflows unless the mean does.
-    return sp_scope_return(scope, sp_sum(spi_scaled_square(difference, 1 / (double)count), SP_ALL_AXES));
 }

@@ -16,6 +16,9 @@ sp_tensor *sp_zeros(sp_shape shape);
 sp_tensor *sp_ones(sp_shape shape);
 sp_tensor *sp_full(sp_shape shape, double value, sp_dtype dtype);  // refuses a value that an integer dtype cannot hold
 sp_tensor *sp_arange(int64_t start, int64_t stop, int64_t step);   // i64, without `stop`; the step is not 0
+sp_tensor *sp_linspace(double start, double stop, int64_t count);  // evenly spaced, with both ends
+// index [...] -> i64 [..., classes], on the device of the index, which is checked as in sp_gather.
+sp_tensor *sp_one_hot(sp_tensor *index, int64_t classes);
 
 // A plain number for the pointwise ops, like a Python float or int in PyTorch: it suits any device, and does not
 // widen the other operand. sp_gt(x, sp_number(0.5)); sp_floor_div(cell, sp_integer(9)).
@@ -25,6 +28,7 @@ sp_tensor *sp_integer(int64_t value);
 // ---- Random tensors ----
 
 sp_tensor *sp_rand(sp_shape shape);                                // uniform in [0, 1)
+sp_tensor *sp_uniform(sp_shape shape, double low, double high);    // uniform in [low, high)
 sp_tensor *sp_randn(sp_shape shape);                               // standard normal
 sp_tensor *sp_randint(sp_shape shape, int64_t low, int64_t high);  // i64, from low to high - 1
 sp_tensor *sp_randperm(int64_t count);                             // i64 [count]
@@ -94,6 +98,30 @@ sp_tensor *sp_concat(sp_tensors parts, int axis);
 // Parts of one shape, along a new axis.
 sp_tensor *sp_stack(sp_tensors parts, int axis);
 
+// ---- Rearranging: these copy ----
+
+sp_tensor *sp_flip(sp_tensor *x, int axis);
+sp_tensor *sp_roll(sp_tensor *x, int64_t shift, int axis);  // element i goes to i + shift, and round the end
+sp_tensor *sp_repeat(sp_tensor *x, sp_shape counts);        // tiles x; counts beyond its axes add axes in front
+// x [..., rows, columns] with zeros above a diagonal, or below it: 0 is the main one, and 1 the one above that.
+sp_tensor *sp_tril(sp_tensor *x, int64_t diagonal);
+sp_tensor *sp_triu(sp_tensor *x, int64_t diagonal);
+// x with `source`, broadcast and cast, in place of sp_slice_step(x, axis, start, stop, step). Unlike sp_copy_into, it
+// is recorded.
+sp_tensor *sp_slice_scatter(sp_tensor *x, sp_tensor *source, int axis, int64_t start, int64_t stop, int64_t step);
+
+// What two places before 1 2 3 4 get. Reflection fills fewer places than the axis has, and a circle at most as many.
+typedef enum {
+    SP_PAD_CONSTANT,   // the value, which in the other modes must be 0
+    SP_PAD_REFLECT,    // 3 2
+    SP_PAD_REPLICATE,  // 1 1
+    SP_PAD_CIRCULAR    // 3 4
+} sp_pad_mode;
+
+// The amounts go before and after the last axis, then the one before it, and so on for up to four axes. A negative
+// amount crops. sp_pad(image, SP_SHAPE(left, right, top, bottom), SP_PAD_CONSTANT, 0).
+sp_tensor *sp_pad(sp_tensor *x, sp_shape amounts, sp_pad_mode mode, double value);
+
 // ---- Pointwise: the result has the shape that the inputs broadcast to ----
 
 sp_tensor *sp_add(sp_tensor *a, sp_tensor *b);
@@ -111,22 +139,33 @@ sp_tensor *sp_maximum(sp_tensor *a, sp_tensor *b);
 // An infinite bound is no bound. Integers stay integers if the bounds are whole.
 sp_tensor *sp_clamp(sp_tensor *x, double low, double high);
 sp_tensor *sp_where(sp_tensor *condition, sp_tensor *if_true, sp_tensor *if_false);  // the condition is bool
+sp_tensor *sp_lerp(sp_tensor *start, sp_tensor *end, sp_tensor *weight);  // start + weight * (end - start), in floats
 
 sp_tensor *sp_neg(sp_tensor *x);
 sp_tensor *sp_abs(sp_tensor *x);
+sp_tensor *sp_sign(sp_tensor *x);  // 0 for NaN
+sp_tensor *sp_floor(sp_tensor *x);
+sp_tensor *sp_round(sp_tensor *x);  // halves go to the even neighbour
 sp_tensor *sp_exp(sp_tensor *x);
+sp_tensor *sp_expm1(sp_tensor *x);
 sp_tensor *sp_log(sp_tensor *x);
+sp_tensor *sp_log1p(sp_tensor *x);
 sp_tensor *sp_sqrt(sp_tensor *x);
+sp_tensor *sp_rsqrt(sp_tensor *x);
+sp_tensor *sp_erf(sp_tensor *x);
 sp_tensor *sp_sin(sp_tensor *x);
 sp_tensor *sp_cos(sp_tensor *x);
 sp_tensor *sp_tanh(sp_tensor *x);
 sp_tensor *sp_sigmoid(sp_tensor *x);
 sp_tensor *sp_relu(sp_tensor *x);
+sp_tensor *sp_leaky_relu(sp_tensor *x, double negative_slope);
+sp_tensor *sp_softplus(sp_tensor *x);  // log(1 + e^x); above 20, x
 sp_tensor *sp_silu(sp_tensor *x);
 sp_tensor *sp_gelu(sp_tensor *x);       // with erf
 sp_tensor *sp_gelu_tanh(sp_tensor *x);  // GPT-2's approximation
 
 // These give bool. For the last three, whatever is not zero is true.
+sp_tensor *sp_isnan(sp_tensor *x);
 sp_tensor *sp_eq(sp_tensor *a, sp_tensor *b);
 sp_tensor *sp_ne(sp_tensor *a, sp_tensor *b);
 sp_tensor *sp_lt(sp_tensor *a, sp_tensor *b);
@@ -149,6 +188,28 @@ sp_tensor *sp_argmax(sp_tensor *x, int axis);  // i64
 sp_tensor *sp_argmin(sp_tensor *x, int axis);
 sp_tensor *sp_any(sp_tensor *x, int axis);  // bool
 sp_tensor *sp_all(sp_tensor *x, int axis);
+// These four give floats, as sp_mean does. Where std or norm is 0, so is its gradient.
+sp_tensor *sp_var(sp_tensor *x, int axis);  // over count - 1
+sp_tensor *sp_std(sp_tensor *x, int axis);
+sp_tensor *sp_norm(sp_tensor *x, int axis);       // the root of the sum of squares
+sp_tensor *sp_logsumexp(sp_tensor *x, int axis);  // of nothing but -inf it is -inf, with a gradient of NaN
+
+// Any of these, or a function of your own, over one axis or more as if they were one. With `keepdim` they stay, with a
+// size of 1: sp_reduce(images, sp_mean, SP_SHAPE(2, 3), true). SP_SHAPE(SP_ALL_AXES) names them all.
+sp_tensor *sp_reduce(sp_tensor *x, sp_tensor *(*reduction)(sp_tensor *x, int axis), sp_shape axes, bool keepdim);
+
+typedef struct {
+    sp_shape axes;      // as in sp_reduce
+    bool keepdim;       // false
+    double correction;  // 1. The sum of squares is divided by the count less this.
+} sp_var_options;
+
+sp_var_options sp_var_options_defaults(sp_shape axes);
+sp_tensor *sp_var_with(sp_tensor *x, sp_var_options options);
+sp_tensor *sp_std_with(sp_tensor *x, sp_var_options options);
+
+// Running sums, of the shape of x; for SP_ALL_AXES, in row-major order. Integers and bools give i64.
+sp_tensor *sp_cumsum(sp_tensor *x, int axis);
 
 // ---- Sorting: stable, with NaN above every number ----
 
@@ -202,13 +263,34 @@ typedef struct {
 sp_rotary_options sp_rotary_options_defaults(int64_t width);
 sp_tensor *sp_rotary_with(sp_tensor *x, sp_rotary_options options);
 
-// ---- Losses: means without axes, in f32 (f64 for f64) ----
+// ---- Losses, in f32 (f64 for f64) ----
 
-sp_tensor *sp_mse(sp_tensor *prediction, sp_tensor *target);  // of one shape: broadcasting here is nearly always a slip
-// logits [..., classes], target [...]. Targets of SP_IGNORE count for nothing; if all are, the loss is NaN. Any
-// other target is an index into the classes.
+// The mean or the sum, without axes; or one loss for each element, to weight or mask as you like.
+typedef enum { SP_REDUCE_MEAN, SP_REDUCE_SUM, SP_REDUCE_NONE } sp_reduction;
+
+// The target has the shape of the prediction, since broadcasting here is nearly always a slip, or is an sp_number.
+sp_tensor *sp_mse(sp_tensor *prediction, sp_tensor *target);  // the mean
+sp_tensor *sp_mse_loss(sp_tensor *prediction, sp_tensor *target, sp_reduction reduction);
+sp_tensor *sp_l1_loss(sp_tensor *prediction, sp_tensor *target, sp_reduction reduction);
+// d^2 / 2 for a difference d within delta, and delta (|d| - delta / 2) beyond.
+sp_tensor *sp_huber_loss(sp_tensor *prediction, sp_tensor *target, double delta, sp_reduction reduction);
+// The binary cross-entropy of sigmoid(logits) against targets from 0 to 1.
+sp_tensor *sp_bce_with_logits(sp_tensor *logits, sp_tensor *target, sp_reduction reduction);
+
+// The mean for logits [..., classes]. Targets of floats are probabilities of that shape. Integers [...] are indices
+// into the classes, or SP_IGNORE, which counts for nothing; if all are that, the mean is NaN.
 #define SP_IGNORE (-100)
 sp_tensor *sp_cross_entropy(sp_tensor *logits, sp_tensor *target);
+
+typedef struct {
+    sp_tensor *weight;       // NULL, or [classes]. With indices as targets, the mean is over their weights.
+    double label_smoothing;  // 0. The share of each target that is spread evenly over the classes.
+    sp_reduction reduction;  // SP_REDUCE_MEAN. SP_REDUCE_NONE gives [...], with 0 where a target is ignored.
+} sp_cross_entropy_options;
+
+sp_cross_entropy_options sp_cross_entropy_options_defaults(void);
+sp_tensor *sp_cross_entropy_with(sp_tensor *logits, sp_tensor *target, sp_cross_entropy_options options);
+
 // sp_cross_entropy(sp_apply_linear(x, weight, bias), target) for a large vocabulary: it holds 2^28 logits at most, and
 // finds the gradients in the forward pass.
 sp_tensor *sp_cross_entropy_of_linear(sp_tensor *x, sp_tensor *weight, sp_tensor *bias, sp_tensor *target);

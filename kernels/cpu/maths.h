@@ -66,6 +66,36 @@ ALWAYS_INLINE float spk_tanh(float x) {
 #define spk_sin LIBM(sin)
 #define spk_cos LIBM(cos)
 
+#define spk_floor LIBM(floor)
+#define spk_round LIBM(rint)
+
+#ifdef REAL_IS_FLOAT
+
+// x / (u - 1) makes up for the rounding of u (Kahan).
+ALWAYS_INLINE float spk_log1p(float x) {
+    float u = 1 + x, scaled = spk_log(u) * (x / (u - 1));
+    return u == 1 || u == INFINITY ? x : scaled;
+}
+
+// These two take their Taylor series near zero.
+ALWAYS_INLINE float spk_expm1(float x) {
+    float tail = 1.0F / 24 + x * (1.0F / 120 + x * (1.0F / 720 + x * (1.0F / 5040 + x * (1.0F / 40320))));
+    return fabsf(x) < 0.5F ? x * (1 + x * (0.5F + x * (1.0F / 6 + x * tail))) : spk_exp(x) - 1;
+}
+
+ALWAYS_INLINE float spk_precise_erf(float x) {
+    float s = x * x, tail = -1.0F / 42 + s * (1.0F / 216 + s * (-1.0F / 1320 + s * (1.0F / 9360)));
+    return s < 0.4F ? 1.12837917F * x * (1 + s * (-1.0F / 3 + s * (0.1F + s * tail))) : spk_erf(x);
+}
+
+#else
+
+#define spk_log1p log1p
+#define spk_expm1 expm1
+#define spk_precise_erf erf
+
+#endif
+
 #ifdef SPK_VARIANT_i64
 
 #define spk_remainder spk_integer_remainder

@@ -5,6 +5,7 @@
 
 extern CPU_KERNELS(pointwise);
 extern CPU_KERNELS(reduce);
+extern CPU_KERNELS(statistics);
 extern CPU_KERNELS(index);
 extern CPU_KERNELS(sort);
 extern CPU_KERNELS(random);
@@ -25,6 +26,7 @@ extern CPU_KERNELS(grid);
 const spk_table CPU_NAME(spk_table) = {
     .pointwise = &CPU_NAME(spk_pointwise),
     .reduce = &CPU_NAME(spk_reduce),
+    .statistics = &CPU_NAME(spk_statistics),
     .index = &CPU_NAME(spk_index),
     .sort = &CPU_NAME(spk_sort),
     .random = &CPU_NAME(spk_random),

@@ -13,6 +13,11 @@
 #define spk_sin sin
 #define spk_cos cos
 #define spk_tanh tanh
+#define spk_floor floor
+#define spk_round rint
+#define spk_log1p log1p
+#define spk_expm1 expm1
+#define spk_precise_erf erf
 
 __device__ inline double spk_gauss(double x) { return exp(-x * x); }
 __device__ inline float spk_gauss(float x) { return exp2_approx(-1.44269504f * x * x); }

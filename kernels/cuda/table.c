@@ -3,6 +3,7 @@
 static const spk_table table = {
     .pointwise = &spk_pointwise_cuda,
     .reduce = &spk_reduce_cuda,
+    .statistics = &spk_statistics_cuda,
     .index = &spk_index_cuda,
     .sort = &spk_sort_cuda,
     .random = &spk_random_cuda,

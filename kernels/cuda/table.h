@@ -8,6 +8,7 @@ SPK_BEGIN
 
 extern const struct spk_pointwise_kernels spk_pointwise_cuda;
 extern const struct spk_reduce_kernels spk_reduce_cuda;
+extern const struct spk_statistics_kernels spk_statistics_cuda;
 extern const struct spk_index_kernels spk_index_cuda;
 extern const struct spk_sort_kernels spk_sort_cuda;
 extern const struct spk_random_kernels spk_random_cuda;

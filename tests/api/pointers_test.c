@@ -81,6 +81,7 @@ static void give_sound_argument(void *argument, const char *declaration) {
     GIVE(int64_t, (int64_t)1) GIVE(double, 0.5) GIVE(sp_shape, SP_SHAPE(1)) GIVE(sp_scope, sp_scope_open())
     GIVE(char *path, scratch_path("file")) GIVE(char *json, &"{\"hidden\": 1}"[0]) GIVE(char *, &"weight"[0])
     GIVE(sp_linear *const *, (linear = (sp_linear *)module(), &linear)) GIVE(sp_tensor *(*activation), &sp_relu)
+    GIVE(sp_tensor *(*reduction), &sp_sum)
     GIVE(void *layer, module()) GIVE(sp_step *, sp_step_new(do_nothing, NULL))
     GIVE(sp_tensor **, &room[0]) GIVE(sp_tensors, (listed = tensor(), (sp_tensors){1, &listed}))
     GIVE(sp_tensor *(*function), &negate) GIVE(sp_recomputed_function, &negate_into) GIVE(void (*function), &do_nothing)

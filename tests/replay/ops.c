@@ -66,6 +66,45 @@ static sp_tensor *rms_norm(replay_case *c) {
 
 static sp_tensor *topk(replay_case *c) { return sp_topk(input(c, "x"), integer(c, "k"), integer(c, "axis"), &c->out1); }
 
+static sp_tensor *cross_entropy(replay_case *c) {
+    sp_cross_entropy_options options = sp_cross_entropy_options_defaults();
+    options.weight = optional_input(c, "class_weight");
+    options.label_smoothing = real_or(c, "smoothing", 0);
+    if (integer_or(c, "each", false)) options.reduction = SP_REDUCE_NONE;
+    return sp_cross_entropy_with(input(c, "logits"), input(c, "target"), options);
+}
+
+static sp_tensor *bce_with_logits(replay_case *c) {
+    return sp_bce_with_logits(input(c, "logits"), input(c, "target"), SP_REDUCE_MEAN);
+}
+
+static sp_tensor *huber(replay_case *c) {
+    return sp_huber_loss(input(c, "prediction"), input(c, "target"), real(c, "delta"), SP_REDUCE_MEAN);
+}
+
+static sp_tensor *var(replay_case *c) {
+    sp_var_options options = sp_var_options_defaults(SP_SHAPE(integer(c, "axis")));
+    options.correction = real(c, "correction");
+    return sp_var_with(input(c, "x"), options);
+}
+
+static sp_tensor *slice_scatter(replay_case *c) {
+    int axis = integer(c, "axis");
+    int64_t start = integer(c, "start"), stop = start + sp_size(input(c, "source"), axis);
+    return sp_slice_scatter(input(c, "x"), input(c, "source"), axis, start, stop, 1);
+}
+
+static sp_tensor *pad(replay_case *c) {
+    const char *const modes[] = {"constant", "reflect", "replicate", "circular"};
+    int axis = integer(c, "axis");
+    sp_tensor *x = sp_transpose(input(c, "x"), axis, -1);
+    for (sp_pad_mode mode = SP_PAD_CONSTANT; mode <= SP_PAD_CIRCULAR; mode++) {
+        if (strcmp(text(c, "mode"), modes[mode]) != 0) continue;
+        return sp_transpose(sp_pad(x, SP_SHAPE(integer(c, "before"), integer(c, "after")), mode, 0), axis, -1);
+    }
+    return sp_fail("no padding has the mode \"%s\"", text(c, "mode"));
+}
+
 // One step for each grads[i].
 static sp_tensor *adamw(replay_case *c) {
     sp_module *module = sp_module_new(NULL, "model");
@@ -205,11 +244,18 @@ static const struct {
     {"div", .binary = sp_div, "a", "b"},
     {"matmul", .binary = sp_matmul, "a", "b"},
     {"embedding", .binary = sp_apply_embedding, "weight", "index"},
-    {"cross_entropy", .binary = sp_cross_entropy, "logits", "target"},
     {"sum", .along_axis = sp_sum},
     {"mean", .along_axis = sp_mean},
     {"softmax", .along_axis = sp_softmax},
     {"log_softmax", .along_axis = sp_log_softmax},
+    {"cumsum", .along_axis = sp_cumsum},
+    {"logsumexp", .along_axis = sp_logsumexp},
+    {"var", .run = var},
+    {"pad", .run = pad},
+    {"slice_scatter", .run = slice_scatter},
+    {"cross_entropy", .run = cross_entropy},
+    {"bce_with_logits", .run = bce_with_logits},
+    {"huber", .run = huber},
     {"gelu", .run = gelu},
     {"linear", .run = linear},
     {"layer_norm", .run = layer_norm},
