@@ -36,8 +36,8 @@
                            (T(1.59576912160573071176) +                \
                             T(1.59576912160573071176 * 0.134145) * spk_where((x) * (x) < 1000, (x) * (x), 1000)))
 // Exact at both ends, and constant if a = b. Only with unlike signs could b - a overflow.
-#define SPK_LERP(a, b, w)                                       \
-    spk_where((a) * (b) < 0, (a) * (1 - (w)) + (b) * (w),       \
+#define SPK_LERP(a, b, w)                                 \
+    spk_where((a) * (b) < 0, (a) * (1 - (w)) + (b) * (w), \
               spk_where((w) < T(0.5), (a) + (w) * ((b) - (a)), (b) - (1 - (w)) * ((b) - (a))))
 
 // clang-format off

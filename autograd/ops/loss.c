@@ -42,7 +42,8 @@ static sp_tensor *end_loss(sp_scope scope, sp_tensor *terms, double factor, sp_r
 sp_tensor *sp_mse_loss(sp_tensor *prediction, sp_tensor *target, sp_reduction reduction) {
     sp_scope scope = begin_loss("mse", prediction, target, reduction);
     sp_tensor *difference = sp_sub(spi_widened(prediction), target);
-    sp_tensor *terms = spi_binary(SPK_OP_scaled_square, difference, sp_number(share_of(reduction, sp_numel(difference))));
+    sp_tensor *terms =
+        spi_binary(SPK_OP_scaled_square, difference, sp_number(share_of(reduction, sp_numel(difference))));
     return sp_scope_return(scope, reduced(terms, reduction));
 }
 
@@ -81,7 +82,8 @@ static sp_tensor *against_probabilities(sp_tensor *x, sp_tensor *target, sp_cros
     int64_t classes = sp_size(x, -1);
     sp_tensor *peak = spi_finite_peak(x, -1), *shares = sp_cast(target, sp_dtype_of(x));
     sp_tensor *half_log_sum = sp_mul_scalar(sp_log(row_sums(spi_binary(SPK_OP_exp_gap, x, peak))), 0.5);
-    if (options.label_smoothing) shares = sp_lerp(shares, sp_number(1 / (double)classes), sp_number(options.label_smoothing));
+    if (options.label_smoothing)
+        shares = sp_lerp(shares, sp_number(1 / (double)classes), sp_number(options.label_smoothing));
     sp_tensor *factor = sp_number(2 * share_of(options.reduction, sp_numel(peak)));
     shares = sp_mul(shares, options.weight ? sp_mul(options.weight, factor) : factor);
     return reduced(sp_squeeze(half_surprise(x, peak, half_log_sum, shares), -1), options.reduction);

@@ -136,7 +136,8 @@ sp_tensor *sp_pad(sp_tensor *x, sp_shape amounts, sp_pad_mode mode, double value
 
 sp_tensor *sp_repeat(sp_tensor *x, sp_shape counts) {
     sp_scope scope = spi_composite_begin("repeat", x);
-    if (counts.ndim < sp_ndim(x)) sp_fail("%s has fewer counts than %s has axes", spi_shape_text(counts).text, SPI_SHAPE_TEXT(x));
+    if (counts.ndim < sp_ndim(x))
+        sp_fail("%s has fewer counts than %s has axes", spi_shape_text(counts).text, SPI_SHAPE_TEXT(x));
     if (sp_error() || spi_checked_numel(counts) < 0) return sp_scope_return(scope, NULL);
     while (x && x->view.ndim < counts.ndim) x = sp_unsqueeze(x, 0);
     // Each count is an axis in front of the one that it repeats. Where that makes too many, they take several turns.

@@ -37,7 +37,8 @@ static merged merge_axes(sp_tensor *x, sp_shape axes, bool keepdim) {
     int last = all ? shape.ndim - 1 : 0;
     for (int i = 0; !all && !sp_error() && i < axes.ndim; i++) {
         int axis = spi_axis((int)spi_max(-INT32_MAX, spi_min(axes.size[i], INT32_MAX)), (int)spi_max(shape.ndim, 1));
-        if (axis < 0 || reduced[axis]) return (merged){.x = sp_fail("%s names an axis twice", spi_shape_text(axes).text)};
+        if (axis < 0 || reduced[axis])
+            return (merged){.x = sp_fail("%s names an axis twice", spi_shape_text(axes).text)};
         reduced[axis] = true;
         last = (int)spi_max(last, axis);
     }

@@ -79,8 +79,8 @@ void scan(const T *x, T *out, int64_t outer, int64_t length, int64_t inner, bool
     int64_t chunk_length = ceil_div(batches, chunks) * rows * kScanBatch;
     chunks = ceil_div(length, chunk_length);
 
-    ScanPass pass = {length,          inner, chunk_length, outer * chunks * tiles, Divisor(tiles),
-                     Divisor(chunks), rows,  columns,      reverse};
+    ScanPass pass = {length, inner,   chunk_length, outer * chunks * tiles, Divisor(tiles), Divisor(chunks),
+                     rows,   columns, reverse};
     unsigned grid = grid_for(pass.items, kScanThreads / (rows * columns));
     Acc<T> *totals = nullptr;
     if (chunks > 1) {

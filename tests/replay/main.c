@@ -25,7 +25,7 @@ static sp_tensor *prepare_input(const sp_archive *file, const char *name, settin
     sp_tensor *x = sp_to_device(sp_archive_get(file, name), how.device);
     if (!x) return NULL;
     bool wants_grad = is_float(x) && strcmp(name, "mask") != 0 && strcmp(name, "frequencies") != 0 &&
-                      strncmp(name, "upstream", strlen("upstream")) != 0;
+                      strcmp(name, "class_weight") != 0 && strncmp(name, "upstream", strlen("upstream")) != 0;
     if (is_float(x)) x = sp_cast(x, how.dtype);
     if (how.strided) x = strided_copy(x);
     return wants_grad ? sp_set_requires_grad(x, true) : x;

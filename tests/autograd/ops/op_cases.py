@@ -10,10 +10,11 @@ f64 and bf16, its number of axes and sizes, and then digests of the f64 result a
 import ast
 import math
 import subprocess
+import warnings
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F  # noqa: F401 (the table uses it)
+import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -44,10 +45,12 @@ PATTERNS = {
     "moderate": torch.tensor([-80.0, -40.0, -10.0, -3.0, 3.0, 10.0, 40.0, 80.0]),
     "tiny": torch.tensor([1.0, -3.0, 5.0, -7.0]) * 2**-20,
     "offset": torch.tensor([200.0, 201.0, 203.0, 202.0]),
+    "shares": torch.tensor([0.25, 0.0, 0.75, 1.0, 0.125, 0.5, 0.0]),
     "ones": torch.ones(1),
     "ints": torch.tensor([-7, 3, 0, 7, -1, 3, 2]),
     "ints32": torch.tensor([5, -4, 1, 0, 5, -9, 2], dtype=torch.int32),
     "divisors": torch.tensor([2, -3, 1, -1]),
+    "weights": torch.tensor([2, 1, 3, 0, 1]),
     "flags": torch.tensor([True, False, True, True, False, False, False]),
     "index": torch.tensor([0, 2, 1, 2, 2, 0, 1]),
     "index32": torch.tensor([2, 0, 0, 1, 2], dtype=torch.int32),
@@ -61,6 +64,19 @@ def real(x: Tensor) -> Tensor:
 
 def wide(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def like(x: Tensor, target: Tensor) -> Tensor:
+    return target.to(wide(x).dtype)
+
+
+def cross_entropy(logits: Tensor, target: Tensor, weight: Tensor | None, smoothing: float, reduction: str) -> Tensor:
+    """With the classes on the last axis."""
+    rows = wide(logits).reshape(-1, logits.shape[-1])
+    target = wide(target).reshape(rows.shape) if target.is_floating_point() else target.flatten().long()
+    weight = None if weight is None else weight.to(rows.dtype)
+    losses = F.cross_entropy(rows, target, weight, reduction=reduction, label_smoothing=smoothing)
+    return losses.view(logits.shape[:-1]) if reduction == "none" else losses
 
 
 def top(x: Tensor, k: int, axis: int) -> list[Tensor]:
@@ -120,6 +136,7 @@ def rows() -> list[tuple[str, str]]:
 
 
 def main() -> None:
+    warnings.filterwarnings("ignore", ".*degrees of freedom")
     tensors = dict(PATTERNS)
     assert all(x.float().allclose(x.bfloat16().float(), 0, 0, equal_nan=True) for x in tensors.values())
     for inputs, expression in rows():

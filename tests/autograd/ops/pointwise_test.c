@@ -72,6 +72,13 @@ static truth true_gelu(double x) {
     OP(silu, (truth){a * logistic(a), logistic(a) * (1 + a * logistic(-a)), 0, 0, 1})       \
     OP(abs, (truth){fabs(a), (a > 0) - (a < 0), 0, 0, 0})                                   \
     OP(relu, (truth){fmax(a, 0), a > 0, 0, 0, 0})                                           \
+    OP(rsqrt, (truth){1 / sqrt(a), -0.5 / (a * sqrt(a)), 0, 0, 0})                          \
+    OP(log1p, (truth){log1p(a), 1 / (1 + a), 0, 0, 0})                                      \
+    OP(expm1, (truth){expm1(a), exp(a), 0, 0, 0})                                           \
+    OP(erf, (truth){erf(a), M_2_SQRTPI * exp(-a * a), 0, 0, 0})                             \
+    OP(softplus, (truth){a > 20 ? a : log1p(exp(a)), a > 20 ? 1 : logistic(a), 0, 0, 0})    \
+    OP(floor, (truth){floor(a), 0, 0, 0, 0})                                                \
+    OP(round, (truth){rint(a), 0, 0, 0, 0})                                                 \
     OP(gelu, true_gelu(a))                                                                  \
     OP(gelu_tanh, true_gelu_tanh(a))
 #define BINARY_OPS(OP)                                                                      \
@@ -127,6 +134,39 @@ START_TEST(a_divisors_gradient_overflows_in_no_step) {
     sp_tensor *b = leaf_copy(sp_cast(VALUES(SP_SHAPE(4), 1e5, 1e-20, 1e-10, 1e-30), SP_F32));
     sp_backward_from(SP_TENSORS(sp_div(a, b)), SP_TENSORS(sp_cast(VALUES(SP_SHAPE(4), 1e10, 1e-10, 1e30, 0), SP_F32)));
     ck_assert_int_eq(assert_elements("div", sp_grad(b), (double[]){-1e38, -1e30, -1e20, 0}, NULL, SP_F32), 4);
+}
+END_TEST
+
+// Where a series hands over to another formula, and on both sides.
+START_TEST(functions_keep_their_digits_near_zero) {
+    enum { COUNT = 4001 };
+    const struct {
+        sp_tensor *(*op)(sp_tensor *);
+        double (*truth)(double);
+    } functions[] = {{sp_log1p, log1p}, {sp_expm1, expm1}, {sp_erf, erf}};
+    sp_tensor *x = sp_pow(sp_linspace(-0.99, 1.5, COUNT), sp_integer(3));
+    const double *xs = values_of(x), *ys = values_of(functions[_i].op(x));
+    for (int i = 0; i < COUNT; i++) {
+        double want = functions[_i].truth(xs[i]);
+        if (!(fabs(ys[i] - want) <= 1e-6 * fabs(want))) ck_abort_msg("at %.9g: %.9g, not %.9g", xs[i], ys[i], want);
+    }
+}
+END_TEST
+
+START_TEST(lerp_is_exact_at_its_ends_and_never_overflows_between) {
+    sp_seed(_i);
+    sp_tensor *a = draw_far_rows(256, 8, float_dtype(_i)), *b = draw_far_rows(256, 8, float_dtype(_i));
+    sp_tensor *weight = sp_cast(sp_rand(SP_SHAPE(256, 8)), float_dtype(_i));
+    ck_assert(sp_item(sp_all(sp_eq(sp_lerp(a, b, sp_number(0)), a), SP_ALL_AXES)) == 1);
+    ck_assert(sp_item(sp_all(sp_eq(sp_lerp(a, b, sp_number(1)), b), SP_ALL_AXES)) == 1);
+    ck_assert(sp_item(sp_all(sp_eq(sp_lerp(a, a, weight), a), SP_ALL_AXES)) == 1);
+    const double *as = values_of(a), *bs = values_of(b), *w = values_of(weight);
+    double *want = doubles(2048), *slack = doubles(2048);
+    for (int i = 0; i < 2048; i++) {
+        want[i] = as[i] * (1 - w[i]) + bs[i] * w[i];
+        slack[i] = fabs(as[i] * (1 - w[i])) + fabs(bs[i] * w[i]);
+    }
+    ck_assert_int_gt(assert_elements("lerp", sp_lerp(a, b, weight), want, slack, float_dtype(_i)), 1500);
 }
 END_TEST
 
@@ -222,6 +262,8 @@ void add_tests(void) {
     add_device_test(gradients_read_what_the_table_says, SPK_OP_COUNT);
     add_device_test(values_and_gradients_far_from_zero, 3 * sizeof ops / sizeof *ops);
     add_device_test(a_divisors_gradient_overflows_in_no_step, 1);
+    add_device_test(functions_keep_their_digits_near_zero, 3);
+    add_device_test(lerp_is_exact_at_its_ends_and_never_overflows_between, 3);
     add_device_test(floats_divide_as_in_python, 3);
     add_device_test(large_quotients_are_exact, 1);
     add_device_test(integers_divide_as_in_python, 2);

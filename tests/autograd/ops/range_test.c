@@ -1,4 +1,4 @@
-// Softmax, losses, sampling and norms, shifted and scaled across the range of f32, against plain f64 loops.
+// Softmax, losses, sampling, norms and statistics, shifted and scaled across the range of f32, against plain f64 loops.
 #include <math.h>
 
 #include "autograd/ops/linear.h"
@@ -133,6 +133,69 @@ START_TEST(mean_squared_error) {
 }
 END_TEST
 
+// Differences reach twice the range, and single losses overflow where their mean does not.
+START_TEST(l1_huber_and_binary_cross_entropy) {
+    enum { L1, HUBER, BINARY, WIDTH = 8, COUNT = ROWS * WIDTH };
+    sp_seed(_i);
+    sp_dtype dtype = float_dtype(_i);
+    for (int turn = 0; turn < 6; turn++) {
+        int kind = turn / 2;
+        sp_reduction reduction = turn % 2 ? SP_REDUCE_MEAN : SP_REDUCE_NONE;
+        double delta = draw_power_of_ten(-3, 0.5), share = turn % 2 ? 1.0 / COUNT : 1;
+        sp_tensor *x = leaf_copy(draw_far_rows(ROWS, WIDTH, dtype)), *target = draw_far_rows(ROWS, WIDTH, dtype);
+        if (kind == BINARY) target = sp_cast(sp_clamp(sp_randn(sp_shape_of(x)), 0, 1), dtype);
+        sp_tensor *loss = kind == HUBER ? sp_huber_loss(x, target, delta, reduction)
+                                        : (kind == L1 ? sp_l1_loss : sp_bce_with_logits)(x, target, reduction);
+        sp_backward(sp_sum(loss, SP_ALL_AXES));
+        const double *a = values_of(x), *b = values_of(target);
+        double *want = doubles(COUNT), *grad = doubles(COUNT), *slack = doubles(COUNT);
+        for (int i = 0; i < COUNT; i++) {
+            double d = a[i] - b[i], slope = kind == L1 ? (d > 0) - (d < 0) : fmax(-delta, fmin(d, delta));
+            double each = slope * (kind == L1 ? d : d - slope / 2);
+            if (kind == BINARY) {
+                each = (a[i] > 0 ? a[i] * (1 - b[i]) : -a[i] * b[i]) + log1p(exp(-fabs(a[i])));
+                slope = 1 / (1 + exp(-a[i])) - b[i];
+                slack[i] = b[i] * share;
+            }
+            want[turn % 2 ? 0 : i] += each * share;
+            grad[i] = slope * share;
+        }
+        ck_assert_int_gt(assert_elements("the loss", loss, want, NULL, sp_dtype_of(loss)), sp_numel(loss) / 2);
+        ck_assert_int_eq(assert_elements("the gradient", sp_grad(x), grad, slack, dtype), COUNT);
+    }
+}
+END_TEST
+
+START_TEST(cross_entropy_with_options) {
+    for (int turn = 0; turn < 4; turn++) {
+        bool each = turn % 2, has_probabilities = turn / 2;
+        sp_tensor *x = draw_input(_i);
+        sp_dtype dtype = sp_dtype_of(x);
+        int64_t width = sp_size(x, 1), count = ROWS * width;
+        sp_tensor *target = sp_randint(SP_SHAPE(ROWS), 0, width), *shares = sp_cast(sp_one_hot(target, width), dtype);
+        if (has_probabilities) target = shares = sp_cast(sp_softmax(sp_randn(sp_shape_of(x)), -1), dtype);
+        sp_cross_entropy_options options = {sp_uniform(SP_SHAPE(width), 0.1, 2), 0.125,
+                                            each ? SP_REDUCE_NONE : SP_REDUCE_MEAN};
+        sp_tensor *loss = sp_cross_entropy_with(x, target, options);
+        sp_backward(sp_sum(loss, SP_ALL_AXES));
+        const double *log_p = log_softmax_of(values_of(x), ROWS, width);
+        const double *t = values_of(shares), *w = values_of(options.weight);
+        double *want = doubles(ROWS), *slack = doubles(ROWS), *grad = doubles(count), *grad_slack = doubles(count);
+        double divisor = each ? 1 : has_probabilities ? ROWS : 0, *totals = doubles(ROWS);
+        for (int64_t i = 0; !each && !has_probabilities && i < count; i++) divisor += t[i] * w[i % width];
+        for (int64_t i = 0; i < count; i++) {
+            grad_slack[i] = (0.875 * t[i] + 0.125 / (double)width) * w[i % width] / divisor;
+            totals[i / width] += grad_slack[i];
+            want[each ? i / width : 0] -= grad_slack[i] * log_p[i];
+        }
+        for (int64_t i = 0; i < count; i++) grad[i] = exp(log_p[i]) * totals[i / width] - grad_slack[i];
+        fill(slack, ROWS, 1);
+        ck_assert_int_gt(assert_elements("the loss", loss, want, slack, sp_dtype_of(loss)), sp_numel(loss) / 2);
+        ck_assert_int_eq(assert_elements("the gradient", sp_grad(x), grad, grad_slack, dtype), count);
+    }
+}
+END_TEST
+
 START_TEST(samples_follow_the_softmax) {
     sp_seed(_i);
     enum { CLASSES = 4, DRAWS = 1500 };
@@ -210,12 +273,112 @@ START_TEST(norms_at_the_ends_of_each_dtype) {
 }
 END_TEST
 
+// Every other turn reduces the first axis, of a transposed copy.
+static sp_tensor *along_rows(int turn, sp_tensor *(*reduction)(sp_tensor *, int), sp_tensor *x) {
+    return turn % 2 ? reduction(sp_contiguous(sp_transpose(x, 0, 1)), 0) : reduction(x, 1);
+}
+
+START_TEST(var_std_and_norm) {
+    for (int form = 0; form < 3; form++) {
+        bool centred = form<2, root = form> 0;
+        sp_tensor *x = draw_input(_i);
+        int64_t width = sp_size(x, 1), count = ROWS * width;
+        if (centred && width == 1) continue;
+        sp_tensor *y = along_rows(_i, !root ? sp_var : centred ? sp_std : sp_norm, x);
+        const double *g = backward_from_noise(y), *values = values_of(x), divisor = centred ? (double)width - 1 : 1;
+        double *want = doubles(ROWS), *grad = doubles(count), *slack = doubles(count), *n = doubles(width);
+        for (int64_t row = 0; row < ROWS; row++) {
+            double deviation = 1 / normalise(values + row * width, width, centred, 0, n);
+            double square = deviation * deviation * (double)width / divisor;
+            want[row] = root ? sqrt(square) : square;
+            double slope = deviation ? g[row] * deviation * (root ? 1 / want[row] : 2) / divisor : 0;
+            for (int64_t i = 0; deviation && i < width; i++)
+                grad[row * width + i] = want[row] < 3e38 ? n[i] * slope : NAN;
+            fill(slack + row * width, width, fabs(slope));
+        }
+        ck_assert_int_gt(assert_elements("the result", y, want, NULL, sp_dtype_of(x)), ROWS / 4);
+        ck_assert_int_gt(assert_elements("the gradient", sp_grad(x), grad, slack, sp_dtype_of(x)), count / 4);
+    }
+}
+END_TEST
+
+START_TEST(std_and_norm_at_the_ends_of_each_dtype) {
+    sp_dtype dtype = float_dtype(_i);
+    const int powers[][2] = {{125, -140}, {125, -130}, {1021, -1060}};
+    for (int end = 0; end < 2; end++) {
+        double unit = ldexp(1, powers[_i][end]);
+        sp_tensor *x = sp_cast(sp_mul_scalar(VALUES(SP_SHAPE(3), -1, 3, 7), unit), dtype);
+        ck_assert_double_eq(sp_item(sp_std(x, 0)), 4 * unit);
+        x = sp_cast(sp_mul_scalar(VALUES(SP_SHAPE(2), 3, -4), unit), dtype);
+        ck_assert_double_eq(sp_item(sp_norm(x, 0)), 5 * unit);
+    }
+}
+END_TEST
+
+START_TEST(log_sum_exp) {
+    sp_tensor *x = draw_input(_i), *y = along_rows(_i, sp_logsumexp, x);
+    int64_t width = sp_size(x, 1), count = ROWS * width;
+    const double *g = backward_from_noise(y), *values = values_of(x), *log_p = log_softmax_of(values, ROWS, width);
+    double *want = doubles(ROWS), *slack = doubles(ROWS), *grad = doubles(count);
+    for (int64_t i = 0; i < count; i++) {
+        if (log_p[i] >= -log((double)width) - 1e-9)
+            want[i / width] = values[i] - log_p[i];  // a large one cancels least
+        grad[i] = g[i / width] * exp(log_p[i]);
+    }
+    fill(slack, ROWS, 1);
+    ck_assert_int_gt(assert_elements("the result", y, want, slack, sp_dtype_of(x)), ROWS / 2);
+    ck_assert_int_eq(assert_elements("the gradient", sp_grad(x), grad, NULL, sp_dtype_of(x)), count);
+}
+END_TEST
+
+// One long row, many short ones, and leading axes of each width that the kernels tell apart.
+START_TEST(long_running_sums_lose_nothing) {
+    const int64_t shapes[][3] = {{1, 300007, 1}, {5003, 3, 1},  {70, 61, 1}, {2, 9001, 2},
+                                 {3, 700, 13},   {1, 4200, 45}, {2, 5, 700}};
+    const int64_t *size = shapes[_i / 3], count = size[0] * size[1] * size[2];
+    sp_dtype dtype = float_dtype(_i);
+    sp_tensor *x = leaf_copy(sp_cast(sp_uniform(sp_make_shape(3, size), 0.1, 0.1001), dtype)), *y = sp_cumsum(x, 1);
+    sp_backward_from(SP_TENSORS(y), SP_TENSORS(sp_detach(x)));
+    const double *values = values_of(x);
+    double *sums = doubles(count), *from_end = doubles(count);
+    for (int64_t i = 0, j = count - 1; i < count; i++, j--) {
+        bool is_first = i / size[2] % size[1] == 0;
+        sums[i] = values[i] + (is_first ? 0 : sums[i - size[2]]);
+        from_end[j] = values[j] + (is_first ? 0 : from_end[j + size[2]]);
+    }
+    ck_assert_int_eq(assert_elements("the sums", y, sums, NULL, dtype), count);
+    ck_assert_int_eq(assert_elements("the gradient", sp_grad(x), from_end, NULL, dtype), count);
+}
+END_TEST
+
+START_TEST(uniform_numbers_stay_within_their_bounds) {
+    sp_use_dtype(float_dtype(_i));
+    const double bounds[][2] = {{-2, 6}, {-0x1.8p127, 0x1.8p127}, {0x1p24, 0x1p24 + 0x1p17}, {-0x1p-99, 0}};
+    for (int i = 0; i < 4; i++) {
+        double low = bounds[i][0], high = bounds[i][1];
+        sp_tensor *x = sp_cast(sp_uniform(SP_SHAPE(8000), low, high), SP_F64);
+        ck_assert(sp_item(sp_min(x, 0)) >= low && sp_item(sp_max(x, 0)) < high);
+        if (i == 2) continue;  // one step of bf16
+        ck_assert_double_eq_tol((sp_item(sp_mean(x, 0)) - low) / (high - low), 0.5, 0.02);
+        ck_assert_double_eq_tol(sp_item(sp_std(x, 0)) / (high - low), sqrt(1.0 / 12), 0.01);
+    }
+    ck_assert_double_eq(sp_item(sp_uniform(SP_NO_AXES, 3, 3)), 3);
+}
+END_TEST
+
 void add_tests(void) {
     add_device_test(softmax_and_its_log, TURNS);
     add_device_test(cross_entropy_alone_and_with_a_linear, 9);
     add_device_test(a_mean_loss_is_finite_where_the_sum_is_not, 3);
     add_device_test(mean_squared_error, TURNS);
+    add_device_test(l1_huber_and_binary_cross_entropy, 9);
+    add_device_test(cross_entropy_with_options, TURNS);
     add_device_test(samples_follow_the_softmax, 3);
     add_device_test(layer_norm_and_rms_norm, 21);
     add_device_test(norms_at_the_ends_of_each_dtype, 9);
+    add_device_test(var_std_and_norm, 21);
+    add_device_test(std_and_norm_at_the_ends_of_each_dtype, 3);
+    add_device_test(log_sum_exp, 21);
+    add_device_test(long_running_sums_lose_nothing, 21);
+    add_device_test(uniform_numbers_stay_within_their_bounds, 3);
 }
