@@ -231,7 +231,7 @@ static void lerp_backward(sp_op *op) {
 }
 
 sp_tensor *sp_lerp(sp_tensor *start, sp_tensor *end, sp_tensor *weight) {
-    sp_op *op = sp_op_begin("lerp", lerp_backward, (sp_tensors){0});
+    sp_op *op = spi_differentiable_op_begin("lerp", lerp_backward, (sp_tensors){0});
     if (!op) return NULL;
     sp_shape shape = take_operands(op, SP_TENSORS(start, end, weight));
     if (sp_error()) return sp_op_end(op, NULL);

@@ -8,7 +8,7 @@ static void flip_backward(sp_op *op) {
 }
 
 sp_tensor *sp_flip(sp_tensor *x, int axis) {
-    sp_op *op = sp_op_begin("flip", flip_backward, SP_TENSORS(x));
+    sp_op *op = spi_differentiable_op_begin("flip", flip_backward, SP_TENSORS(x));
     if (!op) return NULL;
     sp_op_set_attributes(op, &axis, sizeof axis);
     if (spi_is_scalar_axis(x, axis)) return sp_op_end(op, sp_clone(x));
@@ -26,7 +26,7 @@ static void roll_backward(sp_op *op) {
 }
 
 sp_tensor *sp_roll(sp_tensor *x, int64_t shift, int axis) {
-    sp_op *op = sp_op_begin("roll", roll_backward, SP_TENSORS(x));
+    sp_op *op = spi_differentiable_op_begin("roll", roll_backward, SP_TENSORS(x));
     if (!op) return NULL;
     shift %= spi_max(sp_size(x, axis), 1);
     spi_note_arguments(axis, (double)shift);
@@ -66,7 +66,7 @@ static void frame_backward(sp_op *op) {
 
 // x with the constant around it, by the positive amounts.
 static sp_tensor *framed(sp_tensor *x, sp_shape amounts, double value) {
-    sp_op *op = sp_op_begin("pad", frame_backward, SP_TENSORS(x));
+    sp_op *op = spi_differentiable_op_begin("pad", frame_backward, SP_TENSORS(x));
     if (!op) return NULL;
     spi_note_bytes(amounts.size, (size_t)amounts.ndim * sizeof *amounts.size);
     sp_shape shape = sp_shape_of(x);
@@ -187,7 +187,7 @@ static void slice_scatter_backward(sp_op *op) {
 }
 
 sp_tensor *sp_slice_scatter(sp_tensor *x, sp_tensor *source, int axis, int64_t start, int64_t stop, int64_t step) {
-    sp_op *op = sp_op_begin("slice_scatter", slice_scatter_backward, SP_TENSORS(x));
+    sp_op *op = spi_differentiable_op_begin("slice_scatter", slice_scatter_backward, SP_TENSORS(x));
     if (!op) return NULL;
     if (!spi_present(source, "the source")) return sp_op_end(op, NULL);
     sp_op_add_input(op, source->is_number ? NULL : source);

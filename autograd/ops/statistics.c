@@ -102,7 +102,7 @@ static sp_tensor *unit_for_squares(sp_tensor *x, int axis) {
 
 // x is f32 or f64. The axis stays, with a size of 1.
 static sp_tensor *spread_op(const char *name, sp_tensor *x, spread_along how) {
-    sp_op *op = sp_op_begin(name, spread_backward, SP_TENSORS(x));
+    sp_op *op = spi_differentiable_op_begin(name, spread_backward, SP_TENSORS(x));
     if (!op) return NULL;
     spi_note_arguments(how.axis, how.form.divisor);
     sp_shape shape = sp_shape_of(x);
@@ -176,7 +176,7 @@ static void cumsum_backward(sp_op *op) {
 }
 
 static sp_tensor *running_sums(sp_tensor *x, scan how) {
-    sp_op *op = sp_op_begin("cumsum", cumsum_backward, SP_TENSORS(x));
+    sp_op *op = spi_differentiable_op_begin("cumsum", cumsum_backward, SP_TENSORS(x));
     if (!op) return NULL;
     if (spi_is_scalar_axis(x, how.axis)) how.axis = SP_ALL_AXES;
     int axis = how.axis;
