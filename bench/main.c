@@ -22,7 +22,7 @@ static workload *find_workload(const char *name) {
         {"indexer", bench_indexer},   {"blocks", bench_blocks},
         {"packed", bench_packed},     {"patterns", bench_patterns},
         {"sweep", bench_sweep},       {"selector-loss", bench_selector_loss},
-        {"ceilings", bench_ceilings},
+        {"ceilings", bench_ceilings}, {"conv", bench_conv},
     };
     for (int i = 0; i < COUNT_OF(workloads); i++) {
         if (strcmp(name, workloads[i].name) == 0) return workloads[i].run;
@@ -46,7 +46,7 @@ int main(int argc, char **argv) {
     const flag_command command = {
         "bench", "[FLAG]... WORKLOAD...",
         "Workloads: dsa, dsa-variants, scaling, block, dense, rho, gpt2, llama, ops, mla, grouped, decode, indexer,\n"
-        "blocks, packed, patterns, selector-loss, sweep, ceilings. sweep also gives its share of the roofline.\n"
+        "blocks, conv, packed, patterns, selector-loss, sweep, ceilings. sweep also gives its share of the roofline.\n"
         "Each JSON line gives the median milliseconds and, on a GPU, the peak MiB including the inputs. A time is of\n"
         "forward and backward together, except in ops, decode, indexer, ceilings and the lines that say \"forward\".",
         flags, &names};

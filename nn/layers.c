@@ -18,8 +18,7 @@ static bool check_sizes(const char *layer, const char *first_name, int64_t first
 
 // ---- Linear ----
 
-// Gives the module a parameter, uniform within 1 / sqrt(in).
-static sp_tensor *add_uniform(sp_module *module, const char *name, sp_shape shape, int64_t in) {
+sp_tensor *spi_add_uniform(sp_module *module, const char *name, sp_shape shape, int64_t in) {
     sp_scope scope = sp_scope_open();
     double bound = 1 / sqrt((double)in);
     sp_tensor *value = sp_add_scalar(sp_mul_scalar(sp_rand(shape), 2 * bound), -bound);
@@ -31,8 +30,8 @@ static sp_linear *linear_new(sp_module *parent, const char *name, int64_t in, in
     sp_module *module = sp_layer_new(parent, name, "linear", sizeof(spi_affine));
     spi_affine *linear = sp_layer_fields(module, "linear");
     if (!linear) return NULL;
-    linear->weight = add_uniform(module, "weight", SP_SHAPE(out, in), in);
-    if (with_bias) linear->bias = add_uniform(module, "bias", SP_SHAPE(out), in);
+    linear->weight = spi_add_uniform(module, "weight", SP_SHAPE(out, in), in);
+    if (with_bias) linear->bias = spi_add_uniform(module, "bias", SP_SHAPE(out), in);
     return sp_error() ? NULL : (sp_linear *)module;
 }
 

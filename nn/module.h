@@ -36,6 +36,9 @@ struct sp_module {
 // The position of this tensor among the module's parameters, or -1.
 int spi_parameter_position(const sp_module *module, const sp_tensor *parameter);
 
+// Gives the module a parameter, uniform within 1 / sqrt(in).
+sp_tensor *spi_add_uniform(sp_module *module, const char *name, sp_shape shape, int64_t in);
+
 // These are false, with an error that names the field, for a value that is too small or not finite.
 bool spi_check_count(const char *field, int64_t value, int64_t least);
 bool spi_check_real(const char *field, double value, double least);

@@ -13,13 +13,15 @@
 
 #include "spool_tensor.h"  // errors, scopes, settings, devices, tensors
 
-#include "spool_inspect.h"  // the gradient check, pictures, the profiler
-#include "spool_modes.h"    // recomputation, captured steps
-#include "spool_ops.h"      // the ops
-#include "spool_tape.h"     // gradients, custom ops
+#include "spool_conv_ops.h"  // convolution, pooling, batch norm
+#include "spool_inspect.h"   // the gradient check, pictures, the profiler
+#include "spool_modes.h"     // recomputation, captured steps
+#include "spool_ops.h"       // the ops
+#include "spool_tape.h"      // gradients, custom ops
 
 #include "spool_archive.h"    // checkpoints
 #include "spool_attention.h"  // dense and sparse attention, and their layers
+#include "spool_conv.h"       // the layers of convolutional networks
 #include "spool_data.h"       // .npy files, batches
 #include "spool_grid.h"       // grid memory and its layer
 #include "spool_nn.h"         // modules, layers, optimisers

@@ -1,6 +1,8 @@
 // Activation checkpointing. The function's ops are recorded as ever, but then let go of the activations that they
 // saved. When the backward pass reaches one of them, the function runs again, and each op takes what its replay saved.
 // So the graph is the ordinary one, with its hooks and its errors.
+#include "autograd/modes/recompute.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -41,6 +43,12 @@ typedef struct {
 } note;
 
 static _Thread_local segment *innermost;  // of those that are running
+
+bool spi_is_recomputing(void) {
+    const segment *s = innermost;
+    while (s && !s->first_op_count) s = s->outer;
+    return s;
+}
 
 static void release_ops(segment *s) {
     while (s->op_count) sp_release(s->ops[--s->op_count].op);

@@ -1,6 +1,7 @@
 // Constants, and moving data: in and out of C arrays, between devices and dtypes, and into existing tensors.
 #include <math.h>
 
+#include "autograd/ops/channels_last.h"
 #include "autograd/ops/operands.h"
 #include "spool_modes.h"
 
@@ -101,7 +102,8 @@ static sp_tensor *copy(const char *name, sp_tensor *x, sp_dtype dtype) {
 sp_tensor *sp_clone(sp_tensor *x) { return copy("clone", x, x ? sp_dtype_of(x) : SP_F32); }
 
 sp_tensor *sp_cast(sp_tensor *x, sp_dtype dtype) {
-    return x && sp_dtype_of(x) == dtype && !sp_error() ? spi_share(x) : copy("cast", x, dtype);
+    if (x && sp_dtype_of(x) == dtype && !sp_error()) return spi_share(x);
+    return x && !sp_error() && spi_is_image(x) ? spi_channels_last_as(x, dtype) : copy("cast", x, dtype);
 }
 
 sp_tensor *sp_autocast(sp_tensor *x) {

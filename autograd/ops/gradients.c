@@ -1,5 +1,6 @@
 // The calls that start a backward pass or set a gradient, and the sums that such a pass makes: in place where it can,
 // or recorded.
+#include "autograd/ops/channels_last.h"
 #include "autograd/ops/operands.h"
 
 // ---- Sums ----
@@ -18,7 +19,7 @@ static void add_to(sp_tensor **sum, sp_tensor *grad, sp_dtype dtype) {
     } else if (spi_is_private(*sum) && (*sum)->view.dtype == dtype) {
         spi_store(*sum, grad, true);
     } else if (grad) {
-        sp_tensor *total = sp_empty(sp_shape_of(grad), dtype);
+        sp_tensor *total = spi_empty_like(sp_shape_of(grad), dtype, SP_TENSORS(*sum, grad));
         spi_map(SPK_OP_add, total, *sum, grad);
         replace(sum, sp_error() ? NULL : total);
     }

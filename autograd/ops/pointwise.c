@@ -1,6 +1,7 @@
 // The pointwise ops. Their formulas are in kernels/pointwise_ops.h; here are their dtypes, shapes and tape.
 #include <math.h>
 
+#include "autograd/ops/channels_last.h"
 #include "autograd/ops/formula.h"
 #include "autograd/ops/operands.h"
 
@@ -99,8 +100,9 @@ static void pointwise_backward(sp_op *op) {
         if (!sp_op_wants_grad(op, i)) continue;
         sp_tensor *grad = g;
         if (ops[which].reads[i] != SPK_READS_SAME) {
-            grad = sp_empty(sp_shape_of(g), g->view.dtype);
-            run_map(which, SPK_GRAD_A + i, g->view.dtype, grad, SP_TENSORS(sp_op_saved(op, 0), sp_op_saved(op, 1), g));
+            sp_tensors operands = SP_TENSORS(sp_op_saved(op, 0), sp_op_saved(op, 1), g);
+            grad = spi_empty_like(sp_shape_of(g), g->view.dtype, operands);
+            run_map(which, SPK_GRAD_A + i, g->view.dtype, grad, operands);
         }
         sp_op_add_grad(op, i, grad);
     }
@@ -140,7 +142,7 @@ static sp_tensor *pointwise(spk_pointwise_op which, sp_tensors operands) {
         b = rounded_to(b, dtype);
     }
 
-    sp_tensor *out = sp_empty(shape, kind == SPK_KIND_TEST ? SP_BOOL : dtype);
+    sp_tensor *out = spi_empty_like(shape, kind == SPK_KIND_TEST ? SP_BOOL : dtype, operands);
     run_map(which, SPK_VALUE, dtype, out, SP_TENSORS(a, b));
 
     // Only what the wanted gradients read is kept.
@@ -215,7 +217,7 @@ sp_tensor *sp_where(sp_tensor *condition, sp_tensor *if_true, sp_tensor *if_fals
         return spi_op_fail(op, "the condition is %s, but must be bool", sp_dtype_name(condition->view.dtype));
     }
     sp_dtype dtype = result_dtype(if_true, if_false);
-    sp_tensor *out = sp_empty(shape, dtype);
+    sp_tensor *out = spi_empty_like(shape, dtype, SP_TENSORS(if_true, if_false, condition));
     run_map(SPK_OP_where, SPK_VALUE, dtype, out, SP_TENSORS(if_true, if_false, condition));
     sp_op_save(op, condition);
     return sp_op_end(op, out);

@@ -1,5 +1,6 @@
 // Sums, extremes and sorting.
 #include "kernels/reduce.h"
+#include "autograd/ops/channels_last.h"
 #include "autograd/ops/operands.h"
 #include "kernels/sort.h"
 
@@ -40,6 +41,12 @@ sp_tensor *spi_sum_to_shape(sp_tensor *x, sp_shape shape) {
     sp_shape sizes = sp_shape_of(x), joint;
     if (!spi_broadcast(sizes, shape, &joint) || !spi_same_shape(joint, sizes)) {
         return sp_fail("a gradient of %s for an input of %s", SPI_SHAPE_TEXT(x), spi_shape_text(shape).text);
+    }
+    if (spi_is_image(x) && !sp_is_contiguous(x) && spi_is_channels_last(x)) {  // is summed where it lies
+        sp_shape kept = {.ndim = sizes.ndim};
+        for (int axis = 0, added = sizes.ndim - shape.ndim; axis < sizes.ndim; axis++)
+            kept.size[axis == 1 ? sizes.ndim - 1 : axis - (axis > 1)] = axis < added ? 1 : shape.size[axis - added];
+        return sp_reshape(spi_channels_from_end(spi_sum_to_shape(spi_channels_to_end(x), kept)), shape);
     }
     // Each run of neighbouring axes that has to go takes one pass.
     for (int axis = 0, added = sizes.ndim - shape.ndim; axis < sizes.ndim; axis++) {

@@ -1,4 +1,5 @@
 // Views, and the ops that join tensors.
+#include "autograd/ops/channels_last.h"
 #include "autograd/ops/operands.h"
 
 // ---- Reshaping ----
@@ -296,7 +297,7 @@ static sp_tensor *join(const char *name, sp_tensors parts, int axis, bool stacke
         }
         dtype = spi_promote(dtype, parts.items[i]->view.dtype);
     }
-    sp_tensor *out = sp_empty(shape, dtype);
+    sp_tensor *out = spi_empty_like(shape, dtype, parts);
     int64_t start = 0;
     for (int i = 0; i < parts.count; i++) {
         spi_store(place_in(out, &how, sp_shape_of(parts.items[i]), &start), parts.items[i], false);

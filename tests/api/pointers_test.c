@@ -14,7 +14,8 @@ static const char *const may_be_null[] = {
     "sp_module *parent", "void *context", "sp_tensor *bias", "sp_tensor *state", "sp_set_grad: sp_tensor *grad",
     "sp_set_grad_hook: void", "sp_wrap_array: void (*release)", "sp_op_begin: void", "sp_split: const int64_t",
     "sp_topk: sp_tensor **", "sp_apply_layer_norm: sp_tensor *weight", "sp_apply_rms_norm: sp_tensor *weight",
-    "sp_grid_plan_new_from_lists: const int64_t *neighbours",
+    "sp_apply_batch_norm: sp_tensor *weight", "sp_apply_group_norm: sp_tensor *weight",
+    "sp_batch_norm_forward_relu: sp_tensor *residual", "sp_grid_plan_new_from_lists: const int64_t *neighbours",
     // These do nothing, answer no, or pass the NULL on to a call that refuses it.
     "void *object", "sp_scope_return:", "sp_module_of:", "sp_make_shape:", "sp_requires_grad:", "sp_op_wants_grad:",
     "sp_op_add_grad:", "sp_op_grad_buffer:", "sp_step_reset:", "sp_step_is_captured:", "sp_cache_commit:",
@@ -90,6 +91,11 @@ static void give_sound_argument(void *argument, const char *declaration) {
     GIVE(sp_embedding *, sp_embedding_new(NULL, "layer", 1, 1))
     GIVE(sp_layer_norm *, sp_layer_norm_new(NULL, "layer", 1, 1))
     GIVE(sp_rms_norm *, sp_rms_norm_new(NULL, "layer", 1, 1))
+    GIVE(sp_conv *, sp_conv_new(NULL, "layer", sp_conv_defaults(1, 1, 1, 1, 0)))
+    GIVE(sp_conv_config, sp_conv_defaults(1, 1, 1, 1, 0)) GIVE(sp_conv_options, sp_conv_options_defaults(1, 0))
+    GIVE(sp_batch_norm *, sp_batch_norm_new(NULL, "layer", 1, 1, 1))
+    GIVE(sp_group_norm *, sp_group_norm_new(NULL, "layer", 1, 1, 1))
+    GIVE(sp_pool_options, sp_pool_options_defaults(1, 1, 0))
     GIVE(sp_mlp *, sp_mlp_new(NULL, "layer", 1, 1))
     GIVE(sp_dsa_block *, block()) GIVE(sp_cache *, sp_dsa_block_cache_new(block(), 1, 1))
     GIVE(sp_multihead *, sp_multihead_new(NULL, "layer", sp_multihead_defaults(1, 1)))

@@ -231,6 +231,48 @@ static sp_tensor *grid_rho(replay_case *c) {
     return result.out;
 }
 
+// One number for both axes, or one for each with a comma between. `pair` keeps its values if the case has none.
+static void read_pair(const replay_case *c, const char *name, int64_t pair[2]) {
+    const char *given = sp_archive_text(c->file, name);
+    char *end = NULL;
+    if (!given) return;
+    pair[0] = pair[1] = strtoll(given, &end, 10);
+    if (end != given && *end == ',' && end[1]) pair[1] = strtoll(end + 1, &end, 10);
+    if (end == given || *end) sp_fail("the attribute \"%s\" is not one or two integers: \"%s\"", name, given);
+}
+
+static sp_tensor *conv(replay_case *c) {
+    sp_conv_options options = sp_conv_options_defaults(1, 0);
+    read_pair(c, "stride", options.stride);
+    read_pair(c, "padding", options.padding);
+    read_pair(c, "dilation", options.dilation);
+    read_pair(c, "output_padding", options.output_padding);
+    options.groups = integer_or(c, "groups", 1);
+    sp_tensor *x = input(c, "x"), *weight = input(c, "weight"), *bias = optional_input(c, "bias");
+    return (strcmp(text(c, "op"), "conv") == 0 ? sp_apply_conv : sp_apply_conv_transpose)(x, weight, bias, options);
+}
+
+static sp_tensor *pool(replay_case *c) {
+    sp_pool_options options = sp_pool_options_defaults(0, 0, 0);
+    read_pair(c, "kernel_size", options.kernel_size);
+    read_pair(c, sp_archive_text(c->file, "stride") ? "stride" : "kernel_size", options.stride);
+    read_pair(c, "padding", options.padding);
+    return (strcmp(text(c, "op"), "max_pool") == 0 ? sp_max_pool_with : sp_avg_pool_with)(input(c, "x"), options);
+}
+
+// The second result is the running mean and variance afterwards.
+static sp_tensor *batch_norm(replay_case *c) {
+    sp_batch_norm_options options = sp_batch_norm_options_defaults(integer(c, "training"));
+    options.momentum = real(c, "momentum");
+    options.eps = real(c, "eps");
+    options.running_mean = sp_detach(input(c, "running_mean"));
+    options.running_var = sp_detach(input(c, "running_var"));
+    sp_tensor *out =
+        sp_apply_batch_norm(input(c, "x"), optional_input(c, "weight"), optional_input(c, "bias"), options);
+    c->out1 = sp_stack(SP_TENSORS(options.running_mean, options.running_var), 0);
+    return out;
+}
+
 // Each op has one of the three functions.
 static const struct {
     const char *name;
@@ -269,6 +311,11 @@ static const struct {
     {"selector_loss", .run = selector_loss},
     {"dsa_block", .run = dsa_block},
     {"grid_rho", .run = grid_rho},
+    {"conv", .run = conv},
+    {"conv_transpose", .run = conv},
+    {"max_pool", .run = pool},
+    {"avg_pool", .run = pool},
+    {"batch_norm", .run = batch_norm},
 };
 
 void run_op(replay_case *c) {
