@@ -177,7 +177,8 @@ TRAINING := $(call objects,$(wildcard examples/training/*.c))
 SUDOKU := $(call objects,$(wildcard examples/sudoku/*.c examples/sudoku/*/*.c)) $(TRAINING)
 TEXT := $(call objects,$(wildcard examples/text/*.c)) $(TRAINING)
 GPT2 := $(call objects,$(wildcard examples/lm/*.c examples/huggingface/*.c))
-PROGRAMS := first custom_op classify sudoku text replay bench $(if $(PCRE2_LIBS),gpt2) $(if $(LINK_CFLAGS),rank)
+PROGRAMS := first custom_op classify sudoku text replay resnet bench $(if $(PCRE2_LIBS),gpt2) $(if $(LINK_CFLAGS),rank)
+PROGRAMS += $(if $(ZLIB_LIBS),images)
 
 $(BUILD)/first: $(call objects,examples/first.c)
 $(BUILD)/custom_op: $(call objects,examples/custom_op/main.c examples/cli/flags.c $(if $(COMPILE_CUDA),examples/custom_op/softplus.cu))
@@ -185,6 +186,7 @@ $(BUILD)/classify: $(call objects,examples/classify/main.c) $(CLI)
 $(BUILD)/sudoku: $(SUDOKU) $(CLI)
 $(BUILD)/text: $(TEXT) $(CLI)
 $(BUILD)/replay: $(call objects,$(wildcard tests/replay/*.c) tests/support/strided_copy.c) $(CLI)
+$(BUILD)/resnet: $(call objects,tests/resnet/main.c)
 $(BUILD)/rank: $(call objects,tests/rank/main.c)
 $(BUILD)/bench: $(call objects,$(wildcard bench/*.c) examples/lm/gpt2.c) $(CLI)
 $(addprefix $(BUILD)/,$(PROGRAMS)): $(BUILD)/libspool.a
@@ -192,7 +194,7 @@ $(addprefix $(BUILD)/,$(PROGRAMS)): $(BUILD)/libspool.a
 
 # Programs see the public headers only.
 USER_OBJECTS := $(call objects,$(wildcard examples/*.c examples/*/*.c examples/*/*/*.c examples/*/*.cu bench/*.c \
-                                         tests/replay/*.c))
+                                         tests/replay/*.c tests/resnet/*.c))
 $(USER_OBJECTS): INCLUDES := $(filter-out $(PUBLIC_INCLUDES),$(INCLUDES)) -I$(BUILD)/include
 $(USER_OBJECTS): $(HEADERS)
 
@@ -210,6 +212,20 @@ no-pcre2:
 	      "pcre2-devel (Fedora), pcre2 (Arch) or pcre2-dev (Alpine), and delete $(BUILD)/dependencies.mk." >&2
 endif
 
+# So it is with zlib, which reads gzipped images.
+ifneq ($(ZLIB_LIBS),)
+$(BUILD)/images: $(call objects,examples/images/main.c) $(CLI)
+$(BUILD)/images: private LIBS += $(ZLIB_LIBS)
+$(call objects,examples/images/main.c): INCLUDES += $(ZLIB_CFLAGS)
+$(BUILD)/tests/examples/images_test: | $(BUILD)/images
+else
+all test $(BUILD)/images: no-zlib
+$(BUILD)/images: ; @false
+no-zlib:
+	@echo "Without zlib, $(BUILD)/images and its tests are left out. To get them, install zlib1g-dev (Debian, Ubuntu)," \
+	      "zlib-devel (Fedora), zlib (Arch) or zlib-dev (Alpine), and delete $(BUILD)/dependencies.mk." >&2
+endif
+
 all: $(BUILD)/libspool.a $(BUILD)/libspool.so $(addprefix $(BUILD)/,$(PROGRAMS))
 
 run: $(BUILD)/sudoku
@@ -221,5 +237,5 @@ clean:
 
 include tests/tests.mk packaging/install.mk
 
-.PHONY: all run clean no-pcre2
+.PHONY: all run clean no-pcre2 no-zlib
 -include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)

@@ -4,6 +4,7 @@
 SUITES := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/*/*_test.c tests/*/*/*_test.c))
 SUITES := $(filter-out $(if $(SANITIZE)$(filter emulated --coverage,$(CUDA) $(CFLAGS)),%/huge_test),$(SUITES))  # it would take minutes there
 SUITES := $(filter-out $(if $(PCRE2_LIBS),,%/gpt2_test),$(SUITES))
+SUITES := $(filter-out $(if $(ZLIB_LIBS),,%/images_test),$(SUITES))
 SUITES := $(filter-out $(if $(LINK_CFLAGS),,%/jobs_test),$(SUITES))
 $(BUILD)/tests/examples/jobs_test: | $(BUILD)/rank
 $(BUILD)/libsupport.a: $(call objects,$(wildcard tests/support/*.c))
