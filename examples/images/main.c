@@ -124,6 +124,8 @@ static void train(const network *net, data_set data, const options *o, double de
     sp_adamw_config adamw = sp_adamw_defaults(o->rate);
     adamw.weight_decay = 0.1;
     sp_optimizer *optimizer = sp_adamw_new(net->module, adamw);
+    sp_cross_entropy_options smoothed = sp_cross_entropy_options_defaults();
+    smoothed.label_smoothing = 0.1;  // against learning the labels by heart
     sp_loader_config batches = sp_loader_defaults((int64_t)fmin((double)o->batch, (double)sp_numel(data.labels)));
     batches.drop_last = true;  // batch norm needs more than a stray image
     batches.seed = o->seed;
@@ -136,7 +138,7 @@ static void train(const network *net, data_set data, const options *o, double de
         // The rate rises in a line for the first tenth of the run, and then falls to zero.
         sp_optimizer_set_rate(optimizer, o->rate * fmin(10 * progress, (1 - progress) / 0.9));
         sp_tensor *logits = predict(net, sp_loader_batch(loader, data.images, step - 1), true);
-        sp_tensor *loss = sp_cross_entropy(logits, sp_loader_batch(loader, data.labels, step - 1));
+        sp_tensor *loss = sp_cross_entropy_with(logits, sp_loader_batch(loader, data.labels, step - 1), smoothed);
         sp_zero_grad(net->module);
         sp_backward(loss);
         sp_optimizer_step(optimizer);
