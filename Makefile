@@ -35,7 +35,7 @@ C_FLAGS = -std=c11 -D_GNU_SOURCE -fopenmp -fPIC -fvisibility=hidden $(WARNINGS) 
 PUBLIC_HEADERS := $(wildcard $(foreach folder,tensor autograd autograd/* nn nn/*,$(folder)/spool*.h))
 PUBLIC_INCLUDES := $(addprefix -I,$(sort $(dir $(PUBLIC_HEADERS))))
 INCLUDES := -I. $(PUBLIC_INCLUDES)
-LIBS = $(DEPS_LDFLAGS) $(JANSSON_LIBS) -fopenmp -lm $(BACKEND_LIBS)
+LIBS = $(DEPS_LDFLAGS) $(JANSSON_LIBS) -fopenmp -lm -ldl $(BACKEND_LIBS) $(LIBZIP_PATH)
 
 SOURCES := $(wildcard tensor/*.c kernels/*.c autograd/*.c autograd/*/*.c nn/*.c nn/*/*.c) tensor/drivers/cpu.c \
            kernels/cpu/backend.c kernels/cpu/threads.c kernels/collectives/communicator.c
@@ -88,7 +88,7 @@ BACKEND_LIBS += -L$(NCCL_HOME)/lib -Wl,-rpath,$(NCCL_HOME)/lib -l:libnccl.so.2
 endif
 endif
 
-# Check, Jansson and PCRE2: the system's, or unpacked into .deps/. Everything is rebuilt when the configuration changes.
+# Check, Jansson, libzip and PCRE2: the system's, or unpacked into .deps/. A new configuration rebuilds everything.
 ifneq ($(MAKECMDGOALS),clean)
 include $(BUILD)/dependencies.mk
 CONFIGURATION := $(CC) $(C_FLAGS) $(INCLUDES) $(COMPILE_CUDA) $(KERNEL_OPTIMIZATION)
@@ -145,11 +145,19 @@ MPI_OBJECTS := $(call objects,$(wildcard kernels/collectives/*.c) tests/rank/mai
 $(MPI_OBJECTS): C_FLAGS += $(LINK_CFLAGS)
 $(MPI_OBJECTS): $(BUILD)/links
 
+# A libzip that was unpacked is found by a run path. Under a sanitizer, dlopen heeds only the older kind.
+$(call objects,nn/formats/zip_file.c): C_FLAGS += $(LIBZIP_CFLAGS)
+$(call objects,nn/formats/zip_file.c): $(BUILD)/dependencies.mk
+ifneq ($(OWN_LIBZIP),)
+LIBZIP_PATH := -Wl,-rpath,'$(CURDIR)/$(dir $(OWN_LIBZIP))' $(if $(SANITIZE),-Xlinker --disable-new-dtags)
+$(BUILD)/libspool.so: private LIBZIP_PATH := -Wl,-rpath,'$$ORIGIN/spool'
+endif
+
 $(BUILD)/libspool.a: $(OBJECTS)
 	@rm -f $@
 	@$(AR) rcs $@ $^
 
-# It is never unloaded, since it cleans up after each thread that ends. A Jansson that was unpacked goes beside it.
+# It is never unloaded, since it cleans up after each thread that ends. Libraries that were unpacked go beside it.
 OWN_JANSSON := $(patsubst %.a,%,$(filter %.a,$(JANSSON_LIBS)))
 ifneq ($(OWN_JANSSON),)
 $(BUILD)/libspool.so: JANSSON_LIBS = $(OWN_JANSSON).so.4 -Wl,-rpath,'$$ORIGIN/spool'
@@ -161,6 +169,7 @@ SHARED_FLAGS := -Wl,-install_name,@rpath/libspool.so.$(SOVERSION)
 endif
 $(BUILD)/libspool.so: $(OBJECTS) packaging/exports.map
 	@$(if $(OWN_JANSSON),install -D -t $(BUILD)/spool $(OWN_JANSSON).so.4)
+	@$(if $(OWN_LIBZIP),install -D -t $(BUILD)/spool $(OWN_LIBZIP))
 	@$(CC) -shared $(SANITIZERS) $(LDFLAGS) $(SHARED_FLAGS) $(OBJECTS) $(LIBS) -o $@.$(SOVERSION)
 	ln -sf libspool.so.$(SOVERSION) $@
 

@@ -8,7 +8,7 @@ libdir = $(call absolute,$(LIBDIR))
 includedir = $(call absolute,$(INCLUDEDIR))
 
 SHARED_FILE := libspool.so.$(SOVERSION)$(suffix $(basename $(VERSION)))$(suffix $(VERSION))
-PRIVATE_LIBS := $(if $(OWN_JANSSON),-lspool_jansson,$(JANSSON_LIBS)) -fopenmp -lm $(BACKEND_LIBS)
+PRIVATE_LIBS := $(if $(OWN_JANSSON),-lspool_jansson,$(JANSSON_LIBS)) -fopenmp -lm -ldl $(BACKEND_LIBS)
 # Outside /usr the loader may not find the library by itself.
 RUN_PATH := -Wl,-rpath,$${libdir}
 
@@ -17,6 +17,7 @@ escaped = $(shell echo '$(1)' | sed 's/ /\\\\ /g')
 fill_in = sed -e 's|@VERSION@|$(VERSION)|; s|@SHARED_FILE@|$(SHARED_FILE)|; s|@PRIVATE_LIBS@|$(strip $(PRIVATE_LIBS))|' \
               -e 's|@LIBDIR@|$(call escaped,$(libdir))|; s|@INCLUDEDIR@|$(call escaped,$(includedir))|' \
               -e 's|@RUN_PATH@|$(if $(filter /usr/lib%,$(libdir)),,$(RUN_PATH))|' \
+              -e 's|@LIBZIP_PATH@|$(if $(OWN_LIBZIP),$(RUN_PATH)/spool)|' \
               -e 's|@HEADERS_FROM_LIBDIR@|$(shell realpath -ms --relative-to="$(libdir)" "$(includedir)")|' \
               packaging/$(1).in | install -D -m 644 /dev/stdin "$(DESTDIR)$(libdir)/$(2)/$(1)"
 
@@ -26,6 +27,9 @@ install: $(BUILD)/libspool.a $(BUILD)/libspool.so $(HEADERS)
 ifneq ($(OWN_JANSSON),)
 	install -m 644 $(OWN_JANSSON).a "$(DESTDIR)$(libdir)/libspool_jansson.a"
 	install -D -t "$(DESTDIR)$(libdir)/spool" $(OWN_JANSSON).so.4
+endif
+ifneq ($(OWN_LIBZIP),)
+	install -D -t "$(DESTDIR)$(libdir)/spool" $(OWN_LIBZIP)
 endif
 	install -m 755 $(BUILD)/libspool.so "$(DESTDIR)$(libdir)/$(SHARED_FILE)"
 	ln -sf $(SHARED_FILE) "$(DESTDIR)$(libdir)/libspool.so.$(SOVERSION)"
@@ -38,7 +42,8 @@ uninstall:
 	rm -f $(foreach file,$(notdir $(HEADERS)),"$(DESTDIR)$(includedir)/$(file)")
 	rm -f $(foreach file,libspool.a libspool_jansson.a libspool.so libspool.so.$(SOVERSION) $(SHARED_FILE) \
 	                     pkgconfig/spool.pc,"$(DESTDIR)$(libdir)/$(file)")
-	rm -f "$(DESTDIR)$(libdir)/spool/libjansson.so.4" "$(DESTDIR)$(libdir)"/cmake/spool/spoolConfig*.cmake
+	rm -f "$(DESTDIR)$(libdir)/spool/libjansson.so.4" "$(DESTDIR)$(libdir)"/spool/libzip.so.?
+	rm -f "$(DESTDIR)$(libdir)"/cmake/spool/spoolConfig*.cmake
 	rmdir "$(DESTDIR)$(libdir)/spool" "$(DESTDIR)$(libdir)/cmake/spool" 2>/dev/null || true
 
 # It needs no git, so a tarball can make the next one.

@@ -52,7 +52,9 @@ static sp_tensor *moment(data_set data, sp_tensor *centre, bool squared) {
 
 // Only the first error is kept, so a check needs no early return.
 static data_set load(const options *o) {
-    sp_tensor *features = sp_npy_load(o->features), *labels = sp_npy_load(o->labels);
+    sp_load_options as_stored = sp_load_options_defaults();
+    as_stored.keep_dtypes = true;  // an image's pixel stays one byte
+    sp_tensor *features = sp_npy_load_with(o->features, as_stored), *labels = sp_npy_load(o->labels);
     const int64_t rows = sp_ndim(features) ? sp_size(features, 0) : 0;
     if (rows < 2 || !sp_numel(features)) sp_fail("%s: wanted at least 2 rows of features", o->features);
     if (sp_numel(labels) != rows) {

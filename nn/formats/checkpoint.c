@@ -172,7 +172,7 @@ bool sp_archive_restore_module(const sp_archive *archive, sp_module *module, sp_
 bool sp_module_load(sp_module *module, const char *path) {
     if (!spi_present_object(module, "a module", "the module")) return false;
     sp_scope scope = sp_scope_open();
-    const sp_archive *archive = sp_archive_load(path);
+    const sp_archive *archive = sp_archive_load_with(path, (sp_load_options){.keep_dtypes = true});
     if (archive) sp_scope_open_named(path);
     bool loaded = sp_archive_restore_module(archive, module, sp_restore_options_defaults());
     sp_scope_close(scope);

@@ -8,7 +8,6 @@
 #include "nn/formats/replace_file.h"
 #include "spool_ops.h"
 #include "tensor/tensor.h"
-#include "tensor/text.h"
 
 #define MAGIC "\x93NUMPY"
 enum { MAGIC_BYTES = 6, MAX_HEADER_BYTES = 1000 * 1000, HEADER_ALIGNMENT = 64 };
@@ -107,57 +106,59 @@ static bool take_dict(const char **at, description *array) {
 // ---- Reading ----
 
 // Finds where the header starts and ends.
-static bool locate_header(FILE *file, int64_t file_size, int64_t *start, int64_t *end) {
-    unsigned char prefix[12] = {0};
-    if (!spi_read_bytes(file, 0, prefix, spi_min(file_size, sizeof prefix))) return false;
-    if (memcmp(prefix, MAGIC, spi_min(file_size, MAGIC_BYTES)) != 0) {
+static bool locate_header(const spi_input *input, int64_t *start, int64_t *end) {
+    unsigned char prefix[12] = {0};  // version 1 has only 10 of them
+    if (!spi_read_bytes(input, 0, prefix, spi_min(input->size, 10))) return false;
+    if (memcmp(prefix, MAGIC, spi_min(input->size, MAGIC_BYTES)) != 0) {
         const char *format = memcmp(prefix + 4, "\0\0\0\0{", 5) == 0 ? "a safetensors file"  //
                                                                      : spi_guess_format((const char *)prefix);
         return format ? sp_fail("no .npy file: it starts like %s", format)
                       : sp_fail("no .npy file, as numpy.save writes");
     }
-    if (file_size < (int64_t)sizeof prefix) return sp_fail("%" PRId64 " bytes are too few for a .npy file", file_size);
+    if (input->size < (int64_t)sizeof prefix)
+        return sp_fail("%" PRId64 " bytes are too few for a .npy file", input->size);
     int major = prefix[MAGIC_BYTES], minor = prefix[MAGIC_BYTES + 1];
     if (major < 1 || major > 3 || minor)
         return sp_fail("the file has .npy version %d.%d, and this library reads 1.0, 2.0 and 3.0", major, minor);
     int64_t length = 0;
     *start = major == 1 ? 10 : 12;
+    if (major > 1 && !spi_read_bytes(input, 10, prefix + 10, 2)) return false;
     memcpy(&length, prefix + 8, *start - 8);
     *end = *start + length;
     if (length > MAX_HEADER_BYTES) return sp_fail("the header of %" PRId64 " bytes is past the limit of 1 MB", length);
-    return *end <= file_size || sp_fail("truncated: the header takes %" PRId64 " bytes, but only %" PRId64 " follow",
-                                        length, file_size - *start);
+    return *end <= input->size || sp_fail("truncated: the header takes %" PRId64 " bytes, but only %" PRId64 " follow",
+                                          length, input->size - *start);
 }
 
-static bool read_header(FILE *file, int64_t start, int64_t end, description *array) {
+static bool read_header(const spi_input *input, int64_t start, int64_t end, description *array) {
     char *text = spi_calloc(end - start + 1, 1);
     const char *at = text;
     bool ok =
-        text && spi_read_bytes(file, start, text, end - start) && take_dict(&at, array) && at - text == end - start;
+        text && spi_read_bytes(input, start, text, end - start) && take_dict(&at, array) && at - text == end - start;
     if (!ok) sp_fail("the header is damaged at byte %" PRId64, start + (at - text));
     free(text);
     return ok;
 }
 
-static bool check_size(FILE *file, const description *array, int64_t start, int64_t file_size) {
-    int64_t count = spi_checked_numel(array->shape), bytes = count * array->type->bytes, present = file_size - start;
+static bool check_size(const spi_input *input, const description *array, int64_t start) {
+    int64_t count = spi_checked_numel(array->shape), bytes = count * array->type->bytes, present = input->size - start;
     if (count < 0 || bytes == present) return count >= 0;
     char next[MAGIC_BYTES];
-    if (present - MAGIC_BYTES > bytes && spi_read_bytes(file, start + bytes, next, MAGIC_BYTES) &&
-        memcmp(next, MAGIC, MAGIC_BYTES) == 0)
+    if (!input->is_sequential && present - MAGIC_BYTES > bytes &&
+        spi_read_bytes(input, start + bytes, next, MAGIC_BYTES) && memcmp(next, MAGIC, MAGIC_BYTES) == 0)
         return sp_fail("the file holds several arrays: save each in a file of its own");
     return sp_fail("%s: %s %s takes %" PRId64 " bytes, but %" PRId64 " follow the header",
                    bytes > present ? "truncated" : "too long", array->type->npy_name, spi_shape_text(array->shape).text,
                    bytes, present);
 }
 
-void *spi_npy_read(FILE *file) {
-    int64_t file_size = spi_file_size(file), header_start = 0, data_start = 0;
+void *spi_npy_read(const spi_input *input) {
+    int64_t header_start = 0, data_start = 0;
     description array = {0};
-    if (file_size < 0 || !locate_header(file, file_size, &header_start, &data_start) ||
-        !read_header(file, header_start, data_start, &array) || !check_size(file, &array, data_start, file_size))
+    if (!locate_header(input, &header_start, &data_start) || !read_header(input, header_start, data_start, &array) ||
+        !check_size(input, &array, data_start))
         return NULL;
-    if (!array.fortran_order) return spi_read_elements(file, data_start, array.shape, array.type, array.big_endian);
+    if (!array.fortran_order) return spi_read_elements(input, data_start, array.shape, array.type, array.big_endian);
 
     // Column-major is row-major with the axes reversed.
     sp_shape reversed = array.shape, axes = array.shape;
@@ -165,35 +166,48 @@ void *spi_npy_read(FILE *file) {
         axes.size[axis] = axes.ndim - 1 - axis;
         reversed.size[axis] = array.shape.size[axes.size[axis]];
     }
-    return sp_contiguous(sp_permute(spi_read_elements(file, data_start, reversed, array.type, array.big_endian), axes));
+    return sp_contiguous(
+        sp_permute(spi_read_elements(input, data_start, reversed, array.type, array.big_endian), axes));
 }
 
-sp_tensor *sp_npy_load(const char *path) { return spi_read_file(path, spi_npy_read); }
+sp_tensor *sp_npy_load_with(const char *path, sp_load_options options) {
+    return spi_read_file(path, options, spi_npy_read);
+}
+
+sp_tensor *sp_npy_load(const char *path) { return sp_npy_load_with(path, sp_load_options_defaults()); }
 
 // ---- Writing ----
 
-static bool write_array(FILE *file, const void *context) {
-    sp_tensor *x = *(sp_tensor *const *)context;
+sp_tensor *spi_for_npy(sp_tensor *x) { return sp_dtype_of(x) == SP_BF16 ? sp_cast(sp_detach(x), SP_F32) : x; }
+
+const spi_text *spi_npy_header(const sp_tensor *x) {
     const spi_file_dtype *type = &SPI_FILE_DTYPES[sp_dtype_of(x)];
     spi_text *header = spi_text_new();
+    spi_text_append(header, "%-10s", MAGIC);  // with room for the version and the length
     spi_text_append(header, "{'descr': '%c%s', 'fortran_order': False, 'shape': (", type->bytes == 1 ? '|' : '<',
                     type->npy_name);
     for (int axis = 0; axis < sp_ndim(x); axis++)
         spi_text_append(header, "%s%" PRId64, axis ? ", " : "", sp_size(x, axis));
     spi_text_append(header, "%s), }", sp_ndim(x) == 1 ? "," : "");
-    if (sp_error()) return false;
+    if (sp_error()) return NULL;
     // Padded so that the elements are aligned for readers that map the file.
-    uint16_t length = spi_round_up(10 + (int64_t)header->length + 1, HEADER_ALIGNMENT) - 10;
-    spi_text_append(header, "%*s", (int)(length - header->length), "\n");
-    return !sp_error() && spi_write_bytes(file, MAGIC "\1\0", 8) && spi_write_bytes(file, &length, 2) &&
-           spi_write_bytes(file, header->characters, length) && spi_write_elements(file, x);
+    const int64_t end = spi_round_up((int64_t)header->length + 1, HEADER_ALIGNMENT);
+    spi_text_append(header, "%*s", (int)(end - header->length), "\n");
+    memcpy(header->characters + MAGIC_BYTES, (const uint16_t[]){1, (uint16_t)(end - 10)}, 4);
+    return sp_error() ? NULL : header;
+}
+
+static bool write_array(FILE *file, const void *context) {
+    sp_tensor *x = *(sp_tensor *const *)context;
+    const spi_text *header = spi_npy_header(x);
+    return header && spi_write_bytes(file, header->characters, header->length) && spi_write_elements(file, x);
 }
 
 bool sp_npy_save(sp_tensor *x, const char *path) {
     // Synchronising reports a bad index that the GPU met earlier, while the old file is still there.
     if (!spi_present(x, "the tensor") || !spi_present(path, "the path") || !sp_synchronize()) return false;
     sp_scope scope = sp_scope_open_named(path);
-    if (sp_dtype_of(x) == SP_BF16) x = sp_cast(sp_detach(x), SP_F32);
+    x = spi_for_npy(x);
     bool saved = !sp_error() && spi_replace_file(path, write_array, &x);
     sp_scope_close(scope);
     return saved;

@@ -6,8 +6,13 @@
 #define SPOOL_NN_FORMATS_NPY_H
 
 #include "nn/formats/tensor_file.h"
-#include "spool_data.h"
+#include "tensor/text.h"
 
-void *spi_npy_read(FILE *file);  // -> sp_tensor
+void *spi_npy_read(const spi_input *input);  // -> sp_tensor
+
+// x in a dtype that NumPy has.
+sp_tensor *spi_for_npy(sp_tensor *x);
+// All that comes before the elements of such a tensor; NULL on failure.
+const spi_text *spi_npy_header(const sp_tensor *x);
 
 #endif

@@ -17,49 +17,54 @@ typedef struct {
 } stored_tensor;
 
 // -1 on failure.
-static int64_t read_header_length(FILE *file, int64_t file_size) {
+static int64_t read_header_length(const spi_input *input) {
     char start[8] = {0};
-    if (!spi_read_bytes(file, 0, start, spi_min(file_size, sizeof start))) return -1;
+    if (!spi_read_bytes(input, 0, start, spi_min(input->size, sizeof start))) return -1;
     uint64_t length = 0;
     memcpy(&length, start, 8);
     const char *format = length > SPI_MAX_HEADER_BYTES ? spi_guess_format(start) : NULL;
-    if (file_size < 8) {
-        sp_fail("%" PRId64 " bytes are too few for a safetensors file", file_size);
+    if (input->size < 8) {
+        sp_fail("%" PRId64 " bytes are too few for a safetensors file", input->size);
     } else if (format) {
         sp_fail("no safetensors file: it starts like %s", format);
     } else if (length > SPI_MAX_HEADER_BYTES) {
         sp_fail("no safetensors file, or its header of %" PRIu64 " bytes is past the limit of 100 MB", length);
-    } else if (length > (uint64_t)file_size - 8) {
-        sp_fail("truncated: the header takes %" PRIu64 " bytes, but only %" PRId64 " follow", length, file_size - 8);
+    } else if (length > (uint64_t)input->size - 8) {
+        sp_fail("truncated: the header takes %" PRIu64 " bytes, but only %" PRId64 " follow", length, input->size - 8);
     }
     return sp_error() ? -1 : (int64_t)length;
 }
 
 typedef struct {
-    FILE *file;
+    const spi_input *input;
     int64_t offset, end;
 } header_stream;
 
 static size_t read_header_part(void *bytes, size_t room, void *context) {
     header_stream *stream = context;
     int64_t count = spi_min((int64_t)room, stream->end - stream->offset);
-    if (!spi_read_bytes(stream->file, stream->offset, bytes, count)) return 0;
+    if (!spi_read_bytes(stream->input, stream->offset, bytes, count)) return 0;
     stream->offset += count;
     return count;
 }
 
 // It is parsed as it is read, so a length that is damaged, or belongs to some other format, costs no memory.
-static json_t *read_header(FILE *file, int64_t length) {
-    header_stream stream = {file, 8, 8 + length};
+json_t *spi_read_json(const spi_input *input, int64_t start, int64_t end, const char *what) {
+    header_stream stream = {input, start, end};
     json_error_t error;
     json_t *header = json_load_callback(read_header_part, &stream, JSON_REJECT_DUPLICATES, &error);
-    if (!header) return sp_fail("the header is bad JSON at byte %d: %s", 8 + error.position, error.text);
+    if (!header) return sp_fail("%s is bad JSON at byte %" PRId64 ": %s", what, start + error.position, error.text);
     if (json_is_object(header)) return header;
     json_decref(header);
-    return sp_fail("the header is no JSON object");
+    return sp_fail("%s is no JSON object", what);
 }
 
-static bool take_metadata(sp_archive *archive, json_t *metadata) {
+int spi_json_start(const spi_input *input) {
+    char start[3];
+    return input->size >= 3 && spi_read_bytes(input, 0, start, 3) && memcmp(start, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0;
+}
+
+bool spi_take_metadata(sp_archive *archive, json_t *metadata) {
     if (!metadata || json_is_null(metadata)) return true;
     if (!json_is_object(metadata)) return sp_fail("the metadata is no JSON object");
     const char *name;
@@ -139,16 +144,17 @@ static bool check_layout(const stored_tensor *tensors, size_t count, int64_t dat
 
 // ---- The data ----
 
-static bool read_tensor(sp_archive *archive, const stored_tensor *tensor, FILE *file, int64_t data_start) {
+static bool read_tensor(sp_archive *archive, const stored_tensor *tensor, const spi_input *input, int64_t data_start) {
     sp_scope scope = sp_scope_open_named(tensor->name);
-    sp_tensor *x = spi_read_elements(file, data_start + tensor->begin, tensor->shape, tensor->type, false);
+    sp_tensor *x = spi_read_elements(input, data_start + tensor->begin, tensor->shape, tensor->type, false);
     bool done = sp_archive_add(archive, tensor->name, x);
     sp_scope_close(scope);
     return done;
 }
 
 // Lists and reads the tensors in the order of their data.
-static bool read_tensors(sp_archive *archive, json_t *header, FILE *file, int64_t data_start, int64_t data_size) {
+static bool read_tensors(sp_archive *archive, json_t *header, const spi_input *input, int64_t data_start,
+                         int64_t data_size) {
     stored_tensor *tensors = spi_calloc(json_object_size(header), sizeof *tensors);
     if (!tensors) return false;
     size_t count = 0;
@@ -164,20 +170,17 @@ static bool read_tensors(sp_archive *archive, json_t *header, FILE *file, int64_
     }
     qsort(tensors, count, sizeof *tensors, compare_offsets);
     ok = ok && check_layout(tensors, count, data_size);
-    for (size_t i = 0; ok && i < count; i++) ok = read_tensor(archive, &tensors[i], file, data_start);
+    for (size_t i = 0; ok && i < count; i++) ok = read_tensor(archive, &tensors[i], input, data_start);
     free(tensors);
     return ok;
 }
 
-void *spi_safetensors_read(FILE *file) {
-    int64_t file_size = spi_file_size(file);
-    int64_t length = file_size < 0 ? -1 : read_header_length(file, file_size);
-    json_t *header = length < 0 ? NULL : read_header(file, length);
+void *spi_safetensors_read(const spi_input *input) {
+    int64_t length = read_header_length(input);
+    json_t *header = length < 0 ? NULL : spi_read_json(input, 8, 8 + length, "the header");
     sp_archive *archive = sp_archive_new();
-    bool ok = header && archive && take_metadata(archive, json_object_get(header, SPI_METADATA_KEY)) &&
-              read_tensors(archive, header, file, 8 + length, file_size - 8 - length);
+    bool ok = header && archive && spi_take_metadata(archive, json_object_get(header, SPI_METADATA_KEY)) &&
+              read_tensors(archive, header, input, 8 + length, input->size - 8 - length);
     json_decref(header);
     return ok ? archive : NULL;
 }
-
-sp_archive *sp_archive_load(const char *path) { return spi_read_file(path, spi_safetensors_read); }

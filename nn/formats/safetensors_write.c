@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "nn/formats/archive.h"
-#include "nn/formats/replace_file.h"
 #include "nn/formats/safetensors.h"
 #include "tensor/tensor.h"
 
@@ -52,7 +51,7 @@ static bool write_header(FILE *file, const char *text) {
            spi_write_bytes(file, "        ", padded - length);
 }
 
-static bool write_archive(FILE *file, const void *context) {
+bool spi_safetensors_write(FILE *file, const void *context) {
     const sp_archive *archive = context;
     spi_named_tensor *tensors = file_order(archive);
     char *text = tensors ? header_text(archive, tensors) : NULL;
@@ -61,15 +60,4 @@ static bool write_archive(FILE *file, const void *context) {
     free(text);
     free(tensors);
     return ok;
-}
-
-bool sp_archive_save(const sp_archive *archive, const char *path) {
-    // Synchronising reports a bad index that the GPU met earlier, while the old file is still there.
-    if (!spi_present_object(archive, "an archive", "the archive") || !spi_present(path, "the path") ||
-        !sp_synchronize())
-        return false;
-    sp_scope scope = sp_scope_open_named(path);
-    bool saved = !sp_error() && spi_replace_file(path, write_archive, archive);
-    sp_scope_close(scope);
-    return saved;
 }

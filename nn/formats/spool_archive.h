@@ -1,7 +1,11 @@
-// Checkpoints, as safetensors files that PyTorch reads and writes. Programs include <spool.h>, which includes this.
+// Checkpoints, as files that PyTorch and NumPy read and write. Programs include <spool.h>, which includes this.
+//
+// Every load here takes a safetensors file, the index of a sharded one (model.safetensors.index.json), or a .npz file,
+// whatever its name. Every save writes safetensors, or .npz if the path ends so. .npz needs libzip.
 #ifndef SPOOL_ARCHIVE_H
 #define SPOOL_ARCHIVE_H
 
+#include "spool_data.h"
 #include "spool_nn.h"
 
 SP_PUBLIC_BEGIN
@@ -19,9 +23,18 @@ bool sp_module_load(sp_module *module, const char *path);
 typedef struct sp_archive sp_archive;
 
 sp_archive *sp_archive_new(void);
-// Reads a whole file; its tensors are on the CPU. f16 widens to f32, and integers that spool lacks to i32 or i64.
+// Reads a whole file; its tensors are on the CPU. Dtypes widen as in sp_npy_load.
 sp_archive *sp_archive_load(const char *path);
+sp_archive *sp_archive_load_with(const char *path, sp_load_options options);
+// Tensors keep their dtypes, but that .npz has bf16 as f32.
 bool sp_archive_save(const sp_archive *archive, const char *path);
+
+typedef struct {
+    bool compress;  // false; true deflates a .npz file, as numpy.savez_compressed does, and is an error for another
+} sp_save_options;
+
+sp_save_options sp_save_options_defaults(void);
+bool sp_archive_save_with(const sp_archive *archive, const char *path, sp_save_options options);
 
 // The archive shares the tensor's storage, so it saves the values as they are then. A name used twice is an error.
 bool sp_archive_add(sp_archive *archive, const char *name, sp_tensor *x);

@@ -8,10 +8,17 @@ SP_PUBLIC_BEGIN
 
 // ---- .npy files ----
 
+typedef struct {
+    bool keep_dtypes;  // false, which widens f16 to f32 and u8 to i32; true leaves them as they are
+} sp_load_options;
+
+sp_load_options sp_load_options_defaults(void);
+
 // The file's array, contiguous and on the CPU. It may be of any version, byte order and axis order. f16 widens to f32,
-// and integers that spool lacks to i32 or i64. An array of anything but numbers or bools is an error, as is a file
-// whose size does not fit its header.
+// and u8 and the integers that spool lacks to i32 or i64. An array of anything but numbers or bools is an error, as is
+// a file whose size does not fit its header.
 sp_tensor *sp_npy_load(const char *path);
+sp_tensor *sp_npy_load_with(const char *path, sp_load_options options);
 // Saves any view, from either device. NumPy has no bf16, so that is saved as f32. The file is replaced whole or not at
 // all.
 bool sp_npy_save(sp_tensor *x, const char *path);

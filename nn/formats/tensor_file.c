@@ -93,12 +93,25 @@ static FILE *open_regular_file(const char *path) {
     return NULL;
 }
 
-void *spi_read_file(const char *path, void *(*read)(FILE *file)) {
+static bool read_at(void *file, int64_t offset, void *bytes, size_t count) {
+    if (fseeko(file, offset, SEEK_SET) == 0 && fread(bytes, 1, count, file) == count) return true;
+    return sp_fail("%s", feof(file) ? "the file shrank while it was read" : strerror(errno));
+}
+
+sp_load_options sp_load_options_defaults(void) { return (sp_load_options){.keep_dtypes = false}; }
+
+void *spi_read_stream(FILE *file, const char *path, sp_load_options options, spi_reader *read) {
+    int64_t size = fseeko(file, 0, SEEK_END) == 0 ? ftello(file) : -1;
+    if (size < 0) return sp_fail("%s", strerror(errno));
+    return read(&(spi_input){size, read_at, file, .options = options, .path = path});
+}
+
+void *spi_read_file(const char *path, sp_load_options options, spi_reader *read) {
     if (!spi_present(path, "the path")) return NULL;
     sp_scope scope = sp_scope_open_named(path);
     FILE *file = !sp_error() && spi_check_outside_step("reading a file") ? open_regular_file(path) : NULL;
     const bool was_bypassing = spi_bypass_cache(true);
-    void *object = file ? read(file) : NULL;
+    void *object = file ? spi_read_stream(file, path, options, read) : NULL;
     spi_bypass_cache(was_bypassing);
     if (file) fclose(file);
     sp_keep(object);
@@ -106,25 +119,17 @@ void *spi_read_file(const char *path, void *(*read)(FILE *file)) {
     return sp_error() ? NULL : object;
 }
 
-int64_t spi_file_size(FILE *file) {
-    int64_t size = fseeko(file, 0, SEEK_END) == 0 ? ftello(file) : -1;
-    if (size < 0) sp_fail("%s", strerror(errno));
-    return size;
-}
-
-bool spi_read_bytes(FILE *file, int64_t offset, void *bytes, size_t count) {
-    if (fseeko(file, offset, SEEK_SET) == 0 && fread(bytes, 1, count, file) == count) return true;
-    return sp_fail("%s", feof(file) ? "the file shrank while it was read" : strerror(errno));
-}
-
-sp_tensor *spi_read_elements(FILE *file, int64_t offset, sp_shape shape, const spi_file_dtype *type, bool big_endian) {
+sp_tensor *spi_read_elements(const spi_input *input, int64_t offset, sp_shape shape, const spi_file_dtype *type,
+                             bool big_endian) {
+    const sp_dtype own = (sp_dtype)(type - SPI_FILE_DTYPES);
+    const bool is_kept = input->options.keep_dtypes && (own == SP_F16 || own == SP_U8);
     sp_scope scope = sp_scope_open();
     sp_use_device(SP_CPU);
-    sp_tensor *x = sp_empty(shape, type->dtype);
+    sp_tensor *x = sp_empty(shape, is_kept ? own : type->dtype);
     char *data = spi_host_data(x);
-    if (data && spi_read_bytes(file, offset, data, sp_numel(x) * type->bytes)) {
+    if (data && spi_read_bytes(input, offset, data, sp_numel(x) * type->bytes)) {
         if (big_endian) reverse_bytes(data, sp_numel(x), type->bytes);
-        if (type->encoding != SPI_AS_IS) widen(data, sp_numel(x), type);
+        if (type->encoding != SPI_AS_IS && !is_kept) widen(data, sp_numel(x), type);
     }
     return sp_scope_return(scope, x);
 }

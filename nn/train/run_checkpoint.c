@@ -102,7 +102,8 @@ bool sp_archive_restore_run(const sp_archive *archive, sp_run *run) {
 
 bool sp_run_load(sp_run *run, const char *path) {
     sp_scope scope = sp_scope_open();
-    const sp_archive *archive = spi_present(run, "the run") ? sp_archive_load(path) : NULL;
+    const sp_archive *archive =
+        spi_present(run, "the run") ? sp_archive_load_with(path, (sp_load_options){.keep_dtypes = true}) : NULL;
     if (archive) sp_scope_open_named(path);
     bool loaded = sp_archive_restore_run(archive, run);
     sp_scope_close(scope);

@@ -6,6 +6,6 @@
 static void check_array(void *x) { check_tensor(x); }
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
-    check_reader(bytes, size, spi_npy_read, check_array);
+    check_reader(bytes, size, 1, spi_npy_read, check_array);
     return 0;
 }

@@ -6,13 +6,8 @@
 
 #include "tests/fuzz/tensor_files.h"
 
-static void check_archive(void *archive) {
-    for (int i = 0; i < sp_archive_count(archive); i++)
-        check_tensor(sp_archive_get(archive, sp_archive_name(archive, i)));
-}
-
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
-    check_reader(bytes, size, spi_safetensors_read, check_archive);
+    check_reader(bytes, size, 1, spi_safetensors_read, check_archive);
 
     // A change to the header's length would rarely come with the right number before it, so try that too.
     const uint8_t *last = size > 8 ? memmem(bytes + 8, size - 8, "}}", 2) : NULL;
@@ -22,7 +17,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
     const uint64_t length = last - (bytes + 8);
     memcpy(mended, bytes, size);
     memcpy(mended, &length, 8);
-    check_reader(mended, size, spi_safetensors_read, check_archive);
+    check_reader(mended, size, 1, spi_safetensors_read, check_archive);
     free(mended);
     return 0;
 }

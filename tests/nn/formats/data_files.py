@@ -1,6 +1,8 @@
-"""Writes the files in data_files/ with NumPy and safetensors, for data_test.c. Run it from the project's root."""
+"""Writes the files in data_files/ with NumPy and safetensors, for the suites here. Run it from the project's root."""
 
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 from numpy.lib.format import write_array
@@ -29,3 +31,8 @@ if __name__ == "__main__":
     save("version_3", arrays["f4"], (3, 0))
     save("strings", np.array(["cat", "dog"]))
     save("records", np.zeros(2, [("größe", "f4"), ("label", "i4")]))
+    named: dict[str, Any] = {"layer/größe": np.asfortranarray(COUNTING.astype(">f2")), "empty": arrays["empty"]}
+    np.savez(FOLDER / "stored.npz", arrays["u1"], **named)
+    np.savez_compressed(FOLDER / "deflated.npz", arrays["u1"], **named)
+    with patch("zipfile.ZIP64_LIMIT", 0):  # the records of a file past 4 GB
+        np.savez_compressed(FOLDER / "zip64.npz", arrays["u1"], **named)

@@ -27,7 +27,7 @@ static size_t make_file(char bytes[CAPACITY], const char *header, const void *da
 static sp_archive *read_memory(char *bytes, size_t size) {
     FILE *file = fmemopen(bytes, size, "rb");
     ck_assert_ptr_nonnull(file);
-    sp_archive *archive = spi_safetensors_read(file);
+    sp_archive *archive = spi_read_stream(file, NULL, sp_load_options_defaults(), spi_safetensors_read);
     fclose(file);
     return archive;
 }
