@@ -1,11 +1,13 @@
 // Tensors as NumPy's str() writes arrays: aligned columns, lines of 75 characters, at most 8 decimals, and only the
 // corners of anything past 1,000 elements.
+#include <errno.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "autograd/ops/operands.h"
+#include "spool_inspect.h"
 #include "tensor/text.h"
 
 enum { LINE_WIDTH = 75, MOST_DECIMALS = 8, SUMMARY_THRESHOLD = 1000, EDGE_ITEMS = 3 };
@@ -198,4 +200,12 @@ const char *sp_to_string(sp_tensor *x) {
     if (!sp_error()) print(&printer, x);
     sp_scope_close(scope);
     return spi_text_result(printer.text);
+}
+
+bool sp_print(FILE *stream, sp_tensor *x) {
+    sp_scope scope = sp_scope_open_named("print");
+    const char *text = spi_present(stream, "the stream") ? sp_to_string(x) : NULL;
+    if (text && fprintf(stream, "%s\n", text) < 0) sp_fail("%s", strerror(errno));
+    sp_scope_close(scope);
+    return !sp_error();
 }

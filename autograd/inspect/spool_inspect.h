@@ -1,10 +1,15 @@
-// The gradient check, pictures of the tape, and the profiler. Programs include <spool.h>, which includes this.
+// Printing, the gradient check, the tape's picture and the profiler. Programs include <spool.h>, which includes this.
 #ifndef SPOOL_INSPECT_H
 #define SPOOL_INSPECT_H
+
+#include <stdio.h>
 
 #include "spool_tape.h"
 
 SP_PUBLIC_BEGIN
+
+// Writes x as sp_to_string has it, and a newline. After an error it writes nothing, so it needs no check before it.
+bool sp_print(FILE *stream, sp_tensor *x);
 
 // Compares the gradients of `function` with central finite differences, on f64 copies of the float inputs, for every
 // input element. Returns false on a mismatch, with an error that names the input, the element and both values.

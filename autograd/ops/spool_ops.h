@@ -50,7 +50,7 @@ double sp_item(sp_tensor *x);
 // Raises the error "`what` is not finite" if x holds a NaN or an infinity. It does not wait for the GPU, and works
 // inside a step: there the error comes at the next read-back, and no optimiser changes a weight before that.
 bool sp_check_finite(sp_tensor *x, const char *what);
-// x as NumPy prints it. The text belongs to the current scope.
+// x as NumPy prints it. The text belongs to the current scope. It is NULL on failure, so print with sp_print.
 const char *sp_to_string(sp_tensor *x);
 // Copies into any view in place, from either device, broadcasting and casting; the tape does not record it. Refuses a
 // destination that overlaps itself, or that is or views a recorded result.

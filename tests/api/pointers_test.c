@@ -69,6 +69,7 @@ static void negate_into(sp_tensor *const *inputs, sp_tensor **outputs, void *con
 static void give_sound_argument(void *argument, const char *declaration) {
     static sp_tensor *listed;
     static sp_run run;
+    static FILE *sink;
     static sp_linear *linear;
     static sp_shape shape = {3, {1, 1, 1}};
     static int64_t numbers[16];
@@ -104,7 +105,7 @@ static void give_sound_argument(void *argument, const char *declaration) {
     GIVE(sp_optimizer *, sp_sgd_new(module(), sp_sgd_defaults(1)))
     GIVE(sp_loader *, sp_loader_new(1, sp_loader_defaults(1)))
     GIVE(sp_run *, (run = (sp_run){.model = module()}, &run))
-    GIVE(sp_archive *, sp_archive_new())
+    GIVE(sp_archive *, sp_archive_new()) GIVE(FILE *, sink ? sink : (sink = fopen("/dev/null", "w")))
     GIVE(sp_attention_options, sp_attention_options_defaults()) GIVE(sp_dsa_options, sp_dsa_options_defaults(1))
     GIVE(sp_restore_options, sp_restore_options_defaults())
     GIVE(sp_dsa_config, sp_dsa_defaults(1)) GIVE(sp_multihead_config, sp_multihead_defaults(1, 1))

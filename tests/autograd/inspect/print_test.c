@@ -1,4 +1,4 @@
-// sp_to_string. The expected texts are NumPy's str() of the same arrays.
+// sp_to_string and sp_print. The expected texts are NumPy's str() of the same arrays.
 #include <math.h>
 
 #include "tests/support/support.h"
@@ -19,6 +19,9 @@ static const struct {
     {{1, {4}}, SP_F32, {NAN, -INFINITY, 0, 1}, "[ nan -inf   0.   1.]"},
     {{3, {2, 1, 2}}, SP_I64, {1, -20, 300, 4}, "[[[  1 -20]]\n\n [[300   4]]]"},
     {{1, {2}}, SP_BOOL, {1, 0}, "[ True False]"},
+    {{1, {3}}, SP_F16, {0.1, 3.14159, -20}, "[  0.1    3.14 -20.  ]"},
+    {{1, {2}}, SP_F16, {6e-8, 65504}, "[5.96e-08 6.55e+04]"},
+    {{1, {2}}, SP_U8, {7, 255}, "[  7 255]"},
 };
 
 START_TEST(small_tensors_print_as_in_numpy) {
@@ -39,7 +42,21 @@ START_TEST(long_rows_wrap_and_large_tensors_show_their_corners) {
 }
 END_TEST
 
+START_TEST(print_writes_a_line_or_nothing) {
+    char text[32] = "";
+    FILE *stream = fmemopen(text, sizeof text, "w"), *read_only = fmemopen(text, sizeof text, "r");
+    sp_tensor *x = sp_arange(0, 3, 1);
+    ck_assert(sp_print(stream, x));
+    ck_assert(!sp_print(stream, sp_matmul(x, x)) && !sp_print(stream, x));
+    assert_error("matmul");
+    assert_refused(sp_print(read_only, x), "print: ");
+    ck_assert(fclose(stream) == 0 && fclose(read_only) == 0);
+    ck_assert_str_eq(text, "[0 1 2]\n");
+}
+END_TEST
+
 void add_tests(void) {
+    add_device_test(print_writes_a_line_or_nothing, 1);
     add_device_test(small_tensors_print_as_in_numpy, sizeof cases / sizeof *cases);
     add_device_test(long_rows_wrap_and_large_tensors_show_their_corners, 1);
 }
