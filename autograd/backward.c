@@ -123,6 +123,9 @@ static void visit_all(walk *walk, sp_op *root) {
         const sp_op *op = (const sp_op *)walk->visits[next]->vertex;
         for (int i = 0; i < op->input_count; i++) {
             spi_vertex *vertex = op->inputs[i].vertex;
+            const spi_view *now = vertex && vertex->is_leaf ? spi_view_of(op->inputs[i].source) : NULL;
+            if (now && (now->device != op->inputs[i].device || now->dtype != op->inputs[i].dtype))
+                sp_fail("an input of %s has since been moved or cast; run the forward pass again", op->name);
             if (vertex && visit_once(walk, vertex)) vertex->visit->edges_left++;
         }
     }

@@ -78,6 +78,7 @@ sp_module *sp_layer_new(sp_module *parent, const char *name, const char *kind, s
     sp_module *module = spi_object_new("a module", sizeof *module + size, destroy_module);
     if (!module) return NULL;
     module->kind = kind;
+    module->field_bytes = size;
     module->name = spi_key_new(NULL, name);
     module->key = key_below(parent, name);
     if (sp_error() || (parent && !(spi_grow(&parent->children, (size_t)parent->child_count, sizeof(sp_module *)) &&
@@ -110,10 +111,19 @@ sp_scope sp_layer_scope_open(const void *layer) {
     return scope;
 }
 
-static bool list_entry(sp_module *module, const char *key, sp_tensor *value, bool is_parameter) {
+int spi_first_entry_of(const sp_module *module, const sp_tensor *x) {
+    return look_up(module->entry_by_tensor, key_for(x).text);
+}
+
+void spi_mark_parameter(sp_tensor *leaf, const sp_module *module, const char *name) {
+    if (!spi_leaf_of(leaf)->key) spi_leaf_of(leaf)->key = key_below(module, name);
+    if (!leaf->storage->bf16_thread) leaf->storage->bf16_thread = spi_thread_id();
+}
+
+bool spi_list_entry(sp_module *module, const char *key, sp_tensor *value, bool is_parameter) {
     if (look_up(module->entry_by_key, key) >= 0)
         return sp_fail("module: \"%s\" already has the key \"%s\"", module->name->text, key);
-    int position = module->entry_count, first = look_up(module->entry_by_tensor, key_for(value).text);
+    int position = module->entry_count, first = spi_first_entry_of(module, value);
     if (!spi_grow(&module->entries, (size_t)position, sizeof(spi_entry)) ||
         !spi_grow(&module->parameters, (size_t)module->parameter_count, sizeof(int)) ||
         !enter(&module->entry_by_key, key, position))
@@ -137,11 +147,10 @@ static sp_tensor *add_entry(sp_module *module, const char *name, sp_tensor *valu
             "module: \"%s\" must be a contiguous tensor that is no recorded result; try sp_clone(sp_detach(x))", name);
     }
     if (is_parameter && !spi_leaf_of(value) && !sp_set_requires_grad(value, true)) return NULL;
-    if (is_parameter && !spi_leaf_of(value)->key) spi_leaf_of(value)->key = key_below(module, name);
-    if (is_parameter && !value->storage->bf16_thread) value->storage->bf16_thread = spi_thread_id();
+    if (is_parameter) spi_mark_parameter(value, module, name);
 
     spi_key *key = spi_key_new(NULL, name);
-    for (; !sp_error() && list_entry(module, key->text, value, is_parameter) && module->parent;
+    for (; !sp_error() && spi_list_entry(module, key->text, value, is_parameter) && module->parent;
          module = module->parent) {
         spi_key *longer = spi_key_new(module->name->text, key->text);
         sp_release(key);
@@ -164,7 +173,7 @@ sp_tensor *sp_module_add_buffer(sp_module *module, const char *name, sp_tensor *
 int sp_module_parameter_count(const sp_module *module) { return is_module(module) ? module->parameter_count : 0; }
 
 int spi_parameter_position(const sp_module *module, const sp_tensor *parameter) {
-    int first = look_up(module->entry_by_tensor, key_for(parameter).text);
+    int first = spi_first_entry_of(module, parameter);
     return first < 0 ? -1 : module->entries[first].parameter;
 }
 
@@ -192,6 +201,25 @@ sp_tensor *sp_module_get(const sp_module *module, const char *key) {
     int position = look_up(module->entry_by_key, key);
     return position >= 0 ? module->entries[position].value
                          : sp_fail("module: \"%s\" has no key \"%s\"", module->name->text, key);
+}
+
+// A name may have dots of its own, so each child whose name starts the key is tried.
+static sp_module *find_child(const sp_module *module, const char *key) {
+    int position = look_up(module->child_by_name, key);
+    sp_module *found = position >= 0 ? module->children[position] : NULL;
+    for (int i = 0; i < module->child_count && !found; i++) {
+        const char *name = module->children[i]->name->text;
+        size_t length = strlen(name);
+        if (strncmp(key, name, length) == 0 && key[length] == '.')
+            found = find_child(module->children[i], key + length + 1);
+    }
+    return found;
+}
+
+sp_module *sp_module_child(const sp_module *module, const char *key) {
+    if (!is_module(module) || !spi_present(key, "the key")) return NULL;
+    sp_module *child = find_child(module, key);
+    return child ? child : sp_fail("module: \"%s\" has no module \"%s\"", module->name->text, key);
 }
 
 bool sp_module_freeze(sp_module *module, bool frozen) {

@@ -30,9 +30,16 @@ struct sp_module {
     // Hash tables of positions, or NULL while they would be empty.
     struct json_t *child_by_name, *entry_by_key, *entry_by_tensor;
     const char *kind;
+    size_t field_bytes;
     max_align_t fields[];  // a layer's own
 };
 
+// Lists a tensor in this module alone, and not in those above it.
+bool spi_list_entry(sp_module *module, const char *key, sp_tensor *value, bool is_parameter);
+// Gives a leaf what a parameter has: its key, which is `name` below `module` (which may be NULL), and a cached cast.
+void spi_mark_parameter(sp_tensor *leaf, const sp_module *module, const char *name);
+// The position of the first entry that has this tensor, or -1.
+int spi_first_entry_of(const sp_module *module, const sp_tensor *x);
 // The position of this tensor among the module's parameters, or -1.
 int spi_parameter_position(const sp_module *module, const sp_tensor *parameter);
 

@@ -33,6 +33,8 @@ const char *sp_module_parameter_key(const sp_module *module, int position);
 int64_t sp_module_numel(const sp_module *module);  // the elements of all of them
 // The parameter or buffer with this key; an unknown key is an error.
 sp_tensor *sp_module_get(const sp_module *module, const char *key);
+// The same for a module below it. Cast the pointer to the type of layer that it is.
+sp_module *sp_module_child(const sp_module *module, const char *key);
 
 // Frozen parameters get no gradient and are never stepped, but are saved. sp_set_requires_grad freezes a single one.
 bool sp_module_freeze(sp_module *module, bool frozen);
@@ -41,6 +43,21 @@ void sp_zero_grad(sp_module *module);
 // Scales all gradients together so that their norm is at most `max_norm`. Returns the norm before that, as a tensor,
 // so that nothing waits for the GPU.
 sp_tensor *sp_clip_grad_norm(sp_module *module, double max_norm);
+
+// ---- Copying, moving and averaging modules ----
+
+// A new root with copies of all below the module, tied and frozen as they are, without gradients or hooks. In layers'
+// fields, pointers to its tensors, modules and fields then lead to their copies. Any other pointer is copied as it is,
+// and not followed: keep a list of layers in the fields themselves.
+sp_module *sp_module_clone(const sp_module *module);
+// These change the parameters, their gradients and the buffers in place, so pointers to them stay good; a cast leaves
+// out integers and bools. After a failure nothing has changed. Earlier views keep the old values, and an earlier
+// optimiser or graph that no longer fits is an error to use.
+bool sp_module_to_device(sp_module *module, sp_device device);
+bool sp_module_cast(sp_module *module, sp_dtype dtype);
+// average = decay * average + (1 - decay) * source for the parameters (an EMA), while the buffers are copied, as in
+// PyTorch's AveragedModel. A decay of 0 copies all. The two have the same keys and shapes, but any dtypes and devices.
+bool sp_module_average(sp_module *average, const sp_module *source, double decay);
 
 // ---- A layer of your own ----
 // The library's layers are made with these calls too. nn/attention/multihead.c is a whole one, to copy and change.

@@ -186,6 +186,13 @@ static sp_tensor **muon_updates(const sp_optimizer *optimizer, bool mixed) {
     return updates;
 }
 
+// Whether the parameter and its state are as the optimiser was made for them.
+static bool is_in_place(const sp_optimizer *optimizer, const member *m) {
+    return m->value->view.device == optimizer->device && m->step->view.device == optimizer->device &&
+           m->value->view.dtype != SP_BF16 && optimizer->rate->view.dtype == SP_F64 &&
+           (!m->first_moment || m->first_moment->view.dtype == step_dtype(m->value));
+}
+
 bool sp_optimizer_step(sp_optimizer *optimizer) {
     if (!spi_present_object(optimizer, "an optimiser", "optimizer_step: the optimiser")) return false;
     bool mixed = spi_current_settings()->mixed_precision && spi_holds_dtype(optimizer->device, SP_BF16);
@@ -193,6 +200,7 @@ bool sp_optimizer_step(sp_optimizer *optimizer) {
     if (!op) return false;
     for (int i = 0; i < optimizer->count; i++) {
         const member *m = &optimizer->members[i];
+        if (!is_in_place(optimizer, m)) sp_fail("%s has since been moved or cast: make a new optimiser", m->key);
         if (live_grad(m->value) && spi_grad_is_invalid(spi_leaf_of(m->value))) {
             sp_fail("the gradient of %s dates from before an error; call sp_zero_grad, and run the step again", m->key);
         }
