@@ -19,7 +19,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 HERE = Path(__file__).resolve().parent
-DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.int32, torch.int64, torch.bool]  # as sp_dtype
+# In the order of sp_dtype.
+DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.int32, torch.int64, torch.bool, torch.half, torch.uint8]
 inf, nan = math.inf, math.nan
 
 
@@ -49,6 +50,7 @@ PATTERNS = {
     "ones": torch.ones(1),
     "ints": torch.tensor([-7, 3, 0, 7, -1, 3, 2]),
     "ints32": torch.tensor([5, -4, 1, 0, 5, -9, 2], dtype=torch.int32),
+    "bytes": torch.tensor([200, 3, 255, 0, 128, 3, 77], dtype=torch.uint8),
     "divisors": torch.tensor([2, -3, 1, -1]),
     "weights": torch.tensor([2, 1, 3, 0, 1]),
     "flags": torch.tensor([True, False, True, True, False, False, False]),

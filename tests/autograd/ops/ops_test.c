@@ -94,7 +94,9 @@ static sp_tensor *fill(const sp_archive *file, const char *pattern_name, sp_shap
 }
 
 static trial start_trials(const op_case *row) {
-    trial t = {row, sp_archive_load("tests/autograd/ops/op_cases.safetensors"), .next = row->inputs};
+    trial t = {row,
+               sp_archive_load_with("tests/autograd/ops/op_cases.safetensors", (sp_load_options){.keep_dtypes = true}),
+               .next = row->inputs};
     ck_assert_msg(t.file, "%s", sp_error());
     return t;
 }
@@ -200,6 +202,9 @@ START_TEST(matches_pytorch) {
             ck_assert_msg(got == want, "%s in %s: the result is %s, not %s", t.label, sp_dtype_name(dtype),
                           sp_dtype_name(got), sp_dtype_name(want));
         }
+        if (numbers[-3] == SP_F32 && numbers[-1] == SP_BF16 &&
+            !strstr(t.row->call, "SP_BF16"))  // what keeps bf16 keeps f16
+            ck_assert_msg(sp_dtype_of(run(&t, SP_CPU, SP_F16, false).out) == SP_F16, "%s loses f16", t.label);
         outcome got = run(&t, SP_CPU, SP_F64, false);
         ck_assert_msg(sp_ndim(got.out) == *numbers++, "%s: %d axes", t.label, sp_ndim(got.out));
         for (int axis = 0; axis < sp_ndim(got.out); axis++)
@@ -228,6 +233,15 @@ static void check_variant(trial *t, outcome want, sp_device device, sp_dtype dty
     sp_scope_close(scope);
 }
 
+// Whether the largest finite element, by which errors are judged, is zero or a normal f16.
+static bool fits_f16(sp_tensor *x) {
+    const double *values = x && is_float(x) ? values_of(x) : NULL;
+    double largest = 0;
+    for (int64_t i = 0, count = values ? sp_numel(x) : 0; i < count; i++)
+        largest = isfinite(values[i]) ? fmax(largest, fabs(values[i])) : largest;
+    return largest == 0 || (largest >= 0x1p-14 && largest <= 65504);
+}
+
 START_TEST(dtypes_strides_and_devices_agree) {
     sp_device device = sp_current_device();
     trial t = start_trials(&CASES[_i]);
@@ -237,6 +251,9 @@ START_TEST(dtypes_strides_and_devices_agree) {
             check_variant(&t, want, device, dtype, false);
             check_variant(&t, want, device, dtype, true);
         }
+        if (strstr(t.label, "moderate[")) continue;  // their exponentials fit f32 alone
+        if (fits_f16(want.out) && fits_f16(want.grads[0]) && fits_f16(want.grads[1]) && fits_f16(want.grads[2]))
+            check_variant(&t, want, device, SP_F16, _i % 2);
     }
 }
 END_TEST
