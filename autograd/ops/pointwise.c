@@ -141,6 +141,10 @@ static sp_tensor *pointwise(spk_pointwise_op which, sp_tensors operands) {
         a = rounded_to(a, dtype);
         b = rounded_to(b, dtype);
     }
+    if (dtype == SP_U8) {  // a wider tensor without axes wraps first, while a number keeps its value
+        if (!a->is_number) a = sp_cast(a, dtype);
+        if (b && !b->is_number) b = sp_cast(b, dtype);
+    }
 
     sp_tensor *out = spi_empty_like(shape, kind == SPK_KIND_TEST ? SP_BOOL : dtype, operands);
     run_map(which, SPK_VALUE, dtype, out, SP_TENSORS(a, b));
