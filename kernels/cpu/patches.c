@@ -37,31 +37,42 @@ static bool reads_in_order(const sweep_axis *a) {
     return a->taps == 1 && a->from_first == 0 && a->from_step == 1 && a->count == a->from_size;
 }
 
+// The last vector runs over into the next place, which is filled later. With no source it stores zeros.
+ALWAYS_INLINE void copy_run(real *to, const real *from, int64_t count) {
+    int64_t c = 0;
+    for (; c + LANES <= count; c += LANES) {
+        vector x = from ? vector_load(from + c) : (vector){0};
+        KEEP_VECTOR(x);  // or this becomes a call of memcpy
+        vector_store(to + c, x);
+    }
+    if (c < count) vector_store(to + c, from ? vector_load_first(from + c, count - c) : (vector){0});
+}
+
 // Columns `first` to `first + depth` of the pixels' rows, which are *row apart.
 static const real *gather(const sweep *s, const pixels *p, int64_t group, int64_t first, int64_t depth, real *patches,
                           int64_t *row) {
-    const int64_t channels = s->groups * s->in;
+    const int64_t channels = s->groups * s->in, line = s->w.from_size * channels;
     const real *source = s->from + group * s->in;
     *row = channels;
     if (reads_in_order(&s->h) && reads_in_order(&s->w)) return source + p->first * channels + first;
     const int64_t stride = *row = spi_round_up(depth, LINE_REALS) + LINE_REALS;
+    // With few channels, taps that lie side by side are copied as one run, which an edge may then cut.
+    const int64_t run = s->in < LANES && s->groups == 1 && s->w.from_tap == 1 ? s->w.taps * s->in : s->in;
     for (int64_t done = 0, count = 0; done < depth; done += count) {
-        const int64_t tap = (first + done) / s->in, channel = (first + done) % s->in;
-        const int64_t dy = tap / s->w.taps * s->h.from_tap, dx = tap % s->w.taps * s->w.from_tap;
-        const int64_t shift = (dy * s->w.from_size + dx) * channels + channel;
-        count = spi_min(s->in - channel, depth - done);
-        const int64_t whole = count / LANES * LANES, rest = count - whole;
-        // The last vector runs over into the next tap's place, which is filled later.
+        const int64_t k = first + done, tap = k / s->in, dy = tap / s->w.taps * s->h.from_tap;
+        const int64_t shift = tap % s->w.taps * s->w.from_tap * channels + k % s->in;
+        count = spi_min(run - k % run, depth - done);
         for (int64_t r = 0; r < p->count; r++) {
             real *to = patches + r * stride + done;
-            const bool inside = sweep_reads(s, p->y[r] + dy, p->x[r] + dx);
-            const real *from = inside ? source + (p->from[r] * channels + shift) : NULL;
-            for (int64_t c = 0; c < whole; c += LANES) {
-                vector x = inside ? vector_load(from + c) : (vector){0};
-                KEEP_VECTOR(x);  // or this becomes a call of memcpy
-                vector_store(to + c, x);
+            const int64_t y = p->y[r] + dy, start = p->x[r] * channels + shift;
+            const int64_t at = p->from[r] * channels + dy * line + shift;
+            if (y < 0 || y >= s->h.from_size || start + count <= 0 || start >= line) {
+                copy_run(to, NULL, count);
+            } else if (start >= 0 && start + count <= line) {
+                copy_run(to, source + at, count);
+            } else {
+                for (int64_t c = 0; c < count; c++) to[c] = start + c >= 0 && start + c < line ? source[at + c] : 0;
             }
-            if (rest) vector_store(to + whole, inside ? vector_load_first(from + whole, rest) : (vector){0});
         }
     }
     return patches;

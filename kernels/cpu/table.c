@@ -16,6 +16,7 @@ extern CPU_KERNELS(conv);
 extern CPU_KERNELS(pool);
 extern CPU_KERNELS(batch_norm);
 extern CPU_KERNELS(norm);
+extern CPU_KERNELS(group_norm);
 extern CPU_KERNELS(softmax);
 extern CPU_KERNELS(dense);
 extern CPU_KERNELS(select);
@@ -38,6 +39,7 @@ const spk_table CPU_NAME(spk_table) = {
     .pool = &CPU_NAME(spk_pool),
     .batch_norm = &CPU_NAME(spk_batch_norm),
     .norm = &CPU_NAME(spk_norm),
+    .group_norm = &CPU_NAME(spk_group_norm),
     .softmax = &CPU_NAME(spk_softmax),
     .dense = &CPU_NAME(spk_dense),
     .select = &CPU_NAME(spk_select),

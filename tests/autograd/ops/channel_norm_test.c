@@ -160,10 +160,10 @@ static sp_tensor *group_norm(sp_tensor *const *inputs, void *groups) {
     return sp_apply_group_norm(inputs[X], *(int64_t *)groups, inputs[WEIGHT], inputs[BIAS], 1e-5);
 }
 
-START_TEST(group_norm_values_and_derivatives) {
-    int64_t groups = (int64_t[]){2, 1, 4, 2}[_i];
+static void check_group_norm(int kind) {
+    int64_t groups = (int64_t[]){2, 1, 4, 2}[kind];
     sp_shape shape = SP_SHAPE(2, 4, 3, 2);
-    shape.ndim -= (int[]){0, 2, 1, 1}[_i];
+    shape.ndim -= (int[]){0, 2, 1, 1}[kind];
     const norm_problem p = draw_problem(0, shape);
     const array x = p.inputs[X], want = zeros_array(shape);
     const int64_t pixels = x.height * x.width, size = 4 / groups * pixels;
@@ -185,6 +185,33 @@ START_TEST(group_norm_values_and_derivatives) {
     }
     inputs[X] = sp_slice(inputs[X], 0, 0, 1);
     check_twice(group_norm, (sp_tensors){RESIDUAL, inputs}, &groups);
+}
+
+START_TEST(group_norm_values_and_derivatives) { check_group_norm(_i); }
+END_TEST
+
+START_TEST(group_norm_without_kernels) {
+    install_bare_device(true);
+    sp_use_device(SP_CUDA);
+    check_group_norm(_i);
+}
+END_TEST
+
+// Samples for each thread, one sample for all threads, and many channels. Here LayerNorm is the judge.
+START_TEST(group_norm_on_larger_inputs) {
+    int64_t groups = (int64_t[]){3, 4, 32}[_i];
+    const norm_problem p =
+        draw_problem(0, (sp_shape[]){SP_SHAPE(17, 6, 13, 14), SP_SHAPE(1, 20, 31, 33), SP_SHAPE(3, 288, 5)}[_i]);
+    sp_tensor *inputs[RESIDUAL], *fused[RESIDUAL], *plain[RESIDUAL], *g = placed(p.upstream, SP_F32);
+    for (int i = 0; i < RESIDUAL; i++) inputs[i] = placed_leaf(p.inputs[i], SP_F32);
+    sp_tensor *y = group_norm(inputs, &groups), *x = inputs[X];
+    sp_shape rows = SP_SHAPE(sp_size(x, 0), groups, -1), per_channel = {sp_ndim(x) - 1, {-1, 1, 1}};
+    x = sp_reshape(sp_apply_layer_norm(sp_reshape(x, rows), NULL, NULL, 1e-5), sp_shape_of(x));
+    x = sp_add(sp_mul(x, sp_reshape(inputs[WEIGHT], per_channel)), sp_reshape(inputs[BIAS], per_channel));
+    assert_close(y, x, tolerance_of(SP_F32));
+    sp_gradients(SP_TENSORS(y), SP_TENSORS(g), (sp_tensors){RESIDUAL, inputs}, fused, sp_gradients_options_defaults());
+    sp_gradients(SP_TENSORS(x), SP_TENSORS(g), (sp_tensors){RESIDUAL, inputs}, plain, sp_gradients_options_defaults());
+    for (int i = 0; i < RESIDUAL; i++) assert_close(fused[i], plain[i], tolerance_of(SP_F32));
 }
 END_TEST
 
@@ -222,5 +249,7 @@ void add_tests(void) {
     add_device_test(first_and_second_derivatives, 8);
     add_device_test(without_parameters_or_samples, 1);
     add_device_test(group_norm_values_and_derivatives, 4);
+    add_device_test(group_norm_on_larger_inputs, 3);
+    add_cpu_test(group_norm_without_kernels, 4);
     add_cpu_test(refusals, 1);
 }
