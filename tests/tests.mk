@@ -11,7 +11,7 @@ $(BUILD)/tests/examples/jobs_test: | $(BUILD)/rank
 $(BUILD)/libsupport.a: $(call objects,$(wildcard tests/support/*.c))
 	@rm -f $@
 	@$(AR) rcs $@ $^
-$(filter $(BUILD)/tests/examples/%,$(SUITES)): $(CLI) | $(addprefix $(BUILD)/,sudoku text first custom_op classify)
+$(filter $(BUILD)/tests/examples/%,$(SUITES)): $(CLI) | $(addprefix $(BUILD)/,sudoku text first custom_op classify pinn)
 $(filter $(BUILD)/tests/examples/sudoku/%,$(SUITES)): $(filter-out %/main.c.o,$(SUDOKU))
 $(BUILD)/tests/examples/text_test: $(filter-out %/main.c.o,$(TEXT))
 $(SUITES): $(BUILD)/%: $(BUILD)/obj/%.c.o $(BUILD)/libsupport.a $(BUILD)/libspool.a
