@@ -126,6 +126,7 @@ sp_tensor *spi_recorded_gradient(spk_pointwise_op op, int operand, sp_tensor *a,
     sp_scope scope = spi_composite_begin(NULL, g);
     sp_dtype dtype = spi_sum_dtype(sp_dtype_of(g));
     sp_use_dtype(dtype);
+    if (op == SPK_OP_gelu_tanh) a = sp_clamp(a, -100, 100);  // its slope is constant out there, but a^2 may overflow
     reader r = {ops[op].gradients[operand], as_real(a), as_real(b), as_real(g)};
     sp_tensor *grad = sp_error() ? NULL : read_expression(&r, 0);
     if (grad && *r.text) sp_fail("the formula of its gradient cannot be read at \"%.20s\"", r.text);

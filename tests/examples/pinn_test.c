@@ -12,7 +12,7 @@ static const shell_case cases[] = {
     {"pinn --device cpu --seconds 0.05 >log && tail -n 1 log && grep -c '<polyline' pinn.svg", 0, "\n8\n"},
 };
 
-START_TEST(pinn_command) { shell_check(&cases[_i]); }
+START_TEST(pinn_command) { assert_shell_case(cases[_i]); }
 END_TEST
 
 // Keeping the initial wave for all time scores 0.59.

@@ -43,7 +43,7 @@ static sp_dsa_options selector(sp_tensor *const *x, int variant) {
 }
 
 // The selector's factors are held fixed, since nudging them could change the selection.
-static sp_tensor *const *fixed;
+static sp_tensor *fixed[MOST_INPUTS];
 
 static sp_tensor *sparse(sp_tensor *const *x, int variant) {
     sp_dsa_options options = selector(fixed, variant);
@@ -141,16 +141,15 @@ static sp_tensor *check_hessian(function *run, sp_tensors x, int variant, sp_ten
 START_TEST(fused_nodes_are_differentiated_twice) {
     const sp_shape shapes[MOST_INPUTS] = {SP_SHAPE(2, 4, 5, 8), SP_SHAPE(2, 2, 6, 8), SP_SHAPE(2, 2, 6, 4),
                                           SP_SHAPE(2, 5, 2, 4), SP_SHAPE(2, 6, 4),    SP_SHAPE(2, 5, 2)};
-    sp_tensor *values[MOST_INPUTS], *x[MOST_INPUTS], *constants[MOST_INPUTS], *direction = NULL, *want = NULL;
+    sp_tensor *values[MOST_INPUTS], *x[MOST_INPUTS], *direction = NULL, *want = NULL;
     for (int i = 0; i < MOST_INPUTS; i++) values[i] = sp_cast(sp_randn(shapes[i]), SP_BF16);
-    fixed = constants;
     const sp_dtype dtypes[] = {SP_F64, SP_F32, SP_F32};
     for (int way = 0; way < 3; way++) {
         sp_use_dtype(dtypes[way]);
         sp_use_mixed_precision(way == 2);
         for (int i = 0; i < MOST_INPUTS; i++) {
-            constants[i] = sp_cast(values[i], dtypes[way]);
-            x[i] = sp_set_requires_grad(way ? strided_copy(constants[i]) : sp_clone(constants[i]), true);
+            fixed[i] = sp_cast(values[i], dtypes[way]);
+            x[i] = sp_set_requires_grad(way ? strided_copy(fixed[i]) : sp_clone(fixed[i]), true);
         }
         sp_tensors all = {MOST_INPUTS, x};
         if (!way) want = check_hessian(CASES[_i].run, all, CASES[_i].variant, &direction);
