@@ -39,7 +39,8 @@ static network network_new(void) {
 // Points [N, 2], each an x and a t -> u [N]. The layers' share is zero at t = 0 and at both ends, so the initial and
 // the boundary conditions hold whatever the weights, and need no loss.
 static sp_tensor *solution(const network *net, sp_tensor *points) {
-    sp_tensor *x = sp_select(points, 1, 0), *t = sp_select(points, 1, 1), *h = sp_linear_forward(net->layers[0], points);
+    sp_tensor *x = sp_select(points, 1, 0), *t = sp_select(points, 1, 1),
+              *h = sp_linear_forward(net->layers[0], points);
     for (int i = 1; i < LAYERS; i++) h = sp_linear_forward(net->layers[i], sp_tanh(h));
     sp_tensor *share = sp_mul(t, sp_sub(sp_number(1), sp_mul(x, x)));
     return sp_sub(sp_mul(share, sp_squeeze(h, 1)), sp_sin(sp_mul_scalar(x, M_PI)));
@@ -186,8 +187,8 @@ int main(int argc, char **argv) {
         DEVICE_FLAG(&device),
         {0},
     };
-    const flag_command command = {"pinn", "[FLAG]...", "Solves Burgers' equation with a physics-informed network.", flags,
-                                  NULL};
+    const flag_command command = {"pinn", "[FLAG]...", "Solves Burgers' equation with a physics-informed network.",
+                                  flags, NULL};
     if (!flags_read(&command, argc, argv, &status)) return status;
 
     sp_scope scope = command_begin(device);

@@ -26,6 +26,7 @@ static sp_tensor *softplus(sp_tensor *x) {
     if (!kernel) sp_fail("this program was built without its GPU kernel");
     if (kernel && !sp_error()) kernel(sp_data(plain), sp_mutable_data(y), sp_numel(x));
     sp_op_save(op, x);
+    sp_op_set_differentiable_backward(op, softplus_backward);  // it is made of ops, which allows second derivatives
     return sp_op_end(op, sp_cast(y, sp_dtype_of(x)));
 }
 

@@ -63,7 +63,8 @@ static sp_tensor *grid(sp_tensor *const *x, int variant) {
     sp_tensor *state = sp_mul(sp_unsqueeze(sp_slice(x[K], -1, 3, 6), -1), sp_unsqueeze(x[V], -2));
     sp_tensor *decay = sp_select(sp_select(x[SW], 0, 0), 0, 0);
     if (variant == 2) q = sp_slice(fixed[K], -1, 0, 3), decay = sp_number(0.5);  // the state is then not saved
-    sp_grid_result result = sp_grid_memory(sp_grid_plan_new(sp_grid_defaults(2, 3)), q, v, variant == 1 ? NULL : state, decay);
+    sp_grid_result result =
+        sp_grid_memory(sp_grid_plan_new(sp_grid_defaults(2, 3)), q, v, variant == 1 ? NULL : state, decay);
     return sp_add(bent(sp_mul_scalar(result.out, 0.25)), bent(result.state));
 }
 
@@ -108,7 +109,8 @@ static sp_tensor *gradient_of(sp_tensor *y, sp_tensors x, bool recorded) {
 // Moves the leaves by `size` along a direction that has an element for each of theirs.
 static void move(sp_tensors x, sp_tensor *direction, double size) {
     for (int64_t i = 0, start = 0; i < x.count; start += sp_numel(x.items[i++])) {
-        sp_tensor *part = sp_reshape(sp_slice(direction, 0, start, start + sp_numel(x.items[i])), sp_shape_of(x.items[i]));
+        sp_tensor *part =
+            sp_reshape(sp_slice(direction, 0, start, start + sp_numel(x.items[i])), sp_shape_of(x.items[i]));
         sp_copy_into(x.items[i], sp_add(sp_detach(x.items[i]), sp_mul_scalar(part, size)));
     }
 }
@@ -154,7 +156,8 @@ START_TEST(fused_nodes_are_differentiated_twice) {
         sp_tensors all = {MOST_INPUTS, x};
         if (!way) want = check_hessian(CASES[_i].run, all, CASES[_i].variant, &direction);
         sp_tensor *recorded = gradient_of(value_of(CASES[_i].run, all, CASES[_i].variant), all, true);
-        assert_close(gradient_of(sp_mul(recorded, direction), all, false), want, 4 * tolerance_of(way == 2 ? SP_BF16 : SP_F32));
+        assert_close(gradient_of(sp_mul(recorded, direction), all, false), want,
+                     4 * tolerance_of(way == 2 ? SP_BF16 : SP_F32));
     }
 }
 END_TEST
@@ -193,7 +196,8 @@ START_TEST(latent_keys_and_values_keep_their_gradients_apart) {
         sp_use_executor(reference ? SP_REFERENCE : SP_FUSED);
         sp_tensor *first = sp_slice(rows, -1, 0, 4), *k = sp_transpose(rows, 1, 2), *v = sp_transpose(first, 1, 2);
         sp_tensor *targets[] = {rows, first, k, v};
-        grads[reference] = gradient_of(bent(sp_dsa_attention(q, k, v, sq, sk, 3)), SP_TENSORS(targets[_i], rows), false);
+        grads[reference] =
+            gradient_of(bent(sp_dsa_attention(q, k, v, sq, sk, 3)), SP_TENSORS(targets[_i], rows), false);
     }
     assert_close(grads[0], grads[1], tolerance_of(SP_F32));
 }

@@ -147,7 +147,9 @@ int main(int argc, char **argv) {
         "replay", "[FLAG]... OUTDIR CASE...",
         "A case is a safetensors file: its metadata holds \"op\" and the op's attributes, and its tensors are the\n"
         "inputs. OUTDIR gets a file of the same name with out, out1 and, if the case has upstream or upstream1, each\n"
-        "grad.NAME. If the library refuses the case, its message goes to a file that ends in .error instead.",
+        "grad.NAME; with the attribute \"twice\", those of half the sum of all squared gradients. If the library "
+        "refuses\n"
+        "the case, its message goes to a file that ends in .error instead.",
         flags, &operands};
     int status = EXIT_SUCCESS;
     if (!flags_read(&command, argc, argv, &status)) return status;
