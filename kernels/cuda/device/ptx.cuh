@@ -75,6 +75,15 @@ __device__ __forceinline__ void cp_async_16_if(bool wanted, void *shared, const 
         : "memory");
 }
 
+// Like cp_async_16, but L1 keeps the bytes too.
+__device__ __forceinline__ void cp_async_16_cached(void *shared, const void *global, bool valid) {
+    asm volatile(
+        "{ .reg .pred zeros; setp.eq.b32 zeros, %2, 0;\n"
+        "cp.async.ca.shared.global [%0], [%1], 16, zeros; }" ::"r"(shared_address(shared)),
+        "l"(global), "r"(int(valid))
+        : "memory");
+}
+
 // Closes a group: this thread's copies since the last commit, which may be none.
 __device__ __forceinline__ void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
@@ -90,6 +99,9 @@ __device__ __forceinline__ void cp_async_16(void *shared, const void *global, bo
 }
 __device__ __forceinline__ void cp_async_16_if(bool wanted, void *shared, const void *global, bool valid) {
     if (wanted) cp_async_16(shared, global, valid);
+}
+__device__ __forceinline__ void cp_async_16_cached(void *shared, const void *global, bool valid) {
+    cp_async_16(shared, global, valid);
 }
 __device__ __forceinline__ void cp_async_commit() {}
 template <int Pending>

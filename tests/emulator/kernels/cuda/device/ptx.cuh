@@ -22,6 +22,7 @@ inline void cp_async_16(void *shared, const void *global, bool valid = true) {
 inline void cp_async_16_if(bool wanted, void *shared, const void *global, bool valid) {
     if (wanted) cp_async_16(shared, global, valid);
 }
+inline void cp_async_16_cached(void *shared, const void *global, bool valid) { cp_async_16(shared, global, valid); }
 inline void cp_async_commit() { emulator::commit_copies(); }
 template <int Pending>
 void cp_async_wait() {
