@@ -190,7 +190,7 @@ PROGRAMS := first custom_op classify pinn sudoku text replay resnet bench $(if $
 PROGRAMS += $(if $(ZLIB_LIBS),images)
 
 $(BUILD)/first: $(call objects,examples/first.c)
-$(BUILD)/custom_op: $(call objects,examples/custom_op/main.c examples/cli/flags.c $(if $(COMPILE_CUDA),examples/custom_op/softplus.cu))
+$(BUILD)/custom_op: $(call objects,examples/custom_op/main.c examples/cli/flags.c $(if $(COMPILE_CUDA),examples/custom_op/arctan.cu))
 $(BUILD)/classify: $(call objects,examples/classify/main.c) $(CLI)
 $(BUILD)/pinn: $(call objects,examples/pinn.c) $(CLI)
 $(BUILD)/sudoku: $(SUDOKU) $(CLI)

@@ -71,11 +71,26 @@ static void sum_tile(const real *x, task t, int64_t stride, total *sums) {
     }
 }
 
+// Whole rows need none of the cutting, which short ones would feel.
+static void scan_rows(const real *x, real *out, const cutting *c, bool reverse) {
+    int64_t rows = c->x->outer, length = c->x->length;
+#pragma omp parallel for if (c->parallel)
+    for (int64_t row = 0; row < rows; row++) {
+        int64_t start = row * length, last = start + length - 1;
+        if (reverse) scan_column(x + last, out + last, length, -1, 0);
+        if (!reverse) scan_column(x + start, out + start, length, 1, 0);
+    }
+}
+
 static void cumsum(const spk_reduction *reduction, bool reverse, spi_memory result) {
     const cutting c = cut(reduction);
     const real *x = spi_address(reduction->x);
     int64_t inner = reduction->inner, outputs = reduction->outer * inner;
     if (!reduction->length) return;
+    if (inner == 1 && c.pieces == 1) {
+        scan_rows(x, spi_address(result), &c, reverse);
+        return;
+    }
     total *of_piece = c.pieces > 1 ? spk_scratch(SP_CPU, (size_t)(c.pieces * outputs) * sizeof(total)) : NULL;
     if (c.pieces > 1 && !of_piece) return;
 #pragma omp parallel if (c.parallel)
@@ -95,8 +110,7 @@ static void cumsum(const spk_reduction *reduction, bool reverse, spi_memory resu
                 for (int64_t tile = 0; tile < c.tiles; tile++) {
                     task t = task_at(&c, piece, outer, tile);
                     total sums[COLUMNS];
-                    sums[0] = 0;
-                    for (int64_t i = 1; i < t.columns; i++) sums[i] = 0;
+                    for (int64_t i = 0; i < t.columns; i++) sums[i] = 0;
                     for (int64_t p = reverse ? piece + 1 : 0; of_piece && p < (reverse ? c.pieces : piece); p++) {
                         for (int64_t i = 0; i < t.columns; i++) sums[i] += of_piece[p * outputs + t.output + i];
                     }
@@ -152,8 +166,31 @@ static void moments_of_tile(const real *x, task t, int64_t stride, bool centred,
     for (int64_t c = 0; c < t.columns; c++) moments[c] = (spk_moments){(double)t.rows, origins[c], sums[c], squares[c]};
 }
 
+// Short rows are turned into columns, so that a vector holds several of them.
+enum { SHORT_ROW = 16, SHORT_ROWS = 128 };
+
+static void spread_of_short_rows(const real *x, real *out, const cutting *c, spk_spread form) {
+    int64_t rows = c->x->outer, length = c->x->length;
+#pragma omp parallel for if (c->parallel)
+    for (int64_t first = 0; first < rows; first += SHORT_ROWS) {
+        task t = {.rows = length, .columns = spi_min(SHORT_ROWS, rows - first)};
+        real turned[SHORT_ROW * SHORT_ROWS];
+        spk_moments moments[SHORT_ROWS];
+        for (int64_t r = 0; r < length; r++) {
+            for (int64_t i = 0; i < t.columns; i++) turned[r * SHORT_ROWS + i] = x[(first + i) * length + r];
+        }
+        moments_of_tile(turned, t, SHORT_ROWS, form.centred, moments);
+#pragma omp simd
+        for (int64_t i = 0; i < t.columns; i++) out[first + i] = (real)spk_spread_of(form, moments[i]);
+    }
+}
+
 static void spread(const spk_reduction *reduction, spk_spread form, spi_memory result) {
     const cutting c = cut(reduction);
+    if (reduction->inner == 1 && reduction->length < SHORT_ROW) {
+        spread_of_short_rows(spi_address(reduction->x), spi_address(result), &c, form);
+        return;
+    }
     int64_t outputs = reduction->outer * reduction->inner;
     spk_moments *of_piece = c.pieces > 1 ? spk_scratch(SP_CPU, (size_t)(c.pieces * outputs) * sizeof *of_piece) : NULL;
     if (c.pieces > 1 && !of_piece) return;

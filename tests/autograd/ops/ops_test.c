@@ -353,6 +353,47 @@ START_TEST(second_derivatives_agree_in_dtypes_strides_and_devices) {
 }
 END_TEST
 
+// ---- Inside a step ----
+
+typedef struct {
+    trial *t;
+    sp_tensor *kept;
+} stepped;
+
+static void run_and_keep(void *context) {
+    const stepped *s = context;
+    sp_tensor *out = call(s->t->inputs, s->t);
+    sp_copy_into(s->kept, out);
+    if (sp_requires_grad(out)) sp_backward_from(SP_TENSORS(out), SP_TENSORS(sp_detach(out)));
+}
+
+// A step refuses read-backs and copies from the host, and on a GPU its third run is a replay.
+static void check_inside_a_step(const op_case *row, sp_dtype dtype) {
+    trial t = start_trials(row);
+    next_inputs(&t);
+    sp_tensor *want = run(&t, sp_current_device(), dtype, false).out;
+    stepped s = {&t, sp_clone(sp_detach(want))};
+    for (int i = 0; i < t.count; i++) {
+        t.inputs[i] = place(t.inputs[i], dtype, false);
+        if (is_float(t.inputs[i])) sp_set_requires_grad(t.inputs[i], true);
+    }
+    sp_step *step = sp_step_new(run_and_keep, &s);
+    for (int turn = 0; turn < 3; turn++) {
+        sp_copy_into(s.kept, sp_integer(0));
+        ck_assert_msg(sp_step_run(step), "%s: %s", t.label, sp_error());
+    }
+    assert_same(&t, "the result", s.kept, want, tolerance_of(dtype));
+}
+
+START_TEST(every_op_runs_inside_a_step) {
+    for (size_t i = 0; i < sizeof CASES / sizeof *CASES; i++) {
+        sp_scope scope = sp_scope_open();
+        if (!strstr(CASES[i].call, "sp_to_device")) check_inside_a_step(&CASES[i], _i ? SP_BF16 : SP_F32);
+        sp_scope_close(scope);
+    }
+}
+END_TEST
+
 // ---- Errors ----
 
 START_TEST(does_nothing_while_an_error_is_pending) {
@@ -412,6 +453,7 @@ void add_tests(void) {
     add_device_test(dtypes_strides_and_devices_agree, count);
     add_cpu_test(higher_derivatives_match_finite_differences, count);
     add_device_test(second_derivatives_agree_in_dtypes_strides_and_devices, count);
+    add_device_test(every_op_runs_inside_a_step, 2);
     add_cpu_test(does_nothing_while_an_error_is_pending, count);
     add_cpu_test(survives_the_failure_of_any_allocation, count);
     add_device_test(refuses_with_a_message, sizeof REFUSALS / sizeof *REFUSALS);
