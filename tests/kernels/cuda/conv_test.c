@@ -172,10 +172,62 @@ START_TEST(batch_norm_of_an_outlier) {
 }
 END_TEST
 
+// ---- All of them in a captured step: an autoencoder of sequences, in mixed precision ----
+
+typedef struct {
+    sp_tensor *x, *weights[3], *loss;
+    sp_batch_norm_options norm;
+} autoencoder;
+
+static void descend(void *context) {
+    const autoencoder *a = context;
+    sp_scope scope = sp_scope_open();
+    sp_conv_options depthwise = sp_conv_options_defaults(1, 1);
+    depthwise.groups = 16;
+    sp_tensor *h = sp_apply_conv(a->x, a->weights[0], NULL, sp_conv_options_defaults(1, 1));
+    h = sp_apply_conv(sp_max_pool(sp_apply_batch_norm(h, NULL, NULL, a->norm), 2), a->weights[1], NULL, depthwise);
+    sp_tensor *error = sp_sub(sp_apply_conv_transpose(h, a->weights[2], NULL, sp_conv_options_defaults(2, 1)), a->x);
+    sp_tensor *loss = sp_mean(sp_mul(error, error), SP_ALL_AXES);
+    sp_backward(loss);
+    sp_copy_into(a->loss, loss);
+    for (int i = 0; i < 3; i++) {
+        sp_copy_into(a->weights[i], sp_sub(sp_detach(a->weights[i]), sp_mul_scalar(sp_grad(a->weights[i]), 0.1)));
+        sp_set_grad(a->weights[i], NULL);
+    }
+    sp_scope_close(scope);
+}
+
+static autoencoder new_autoencoder(void) {
+    sp_seed(1);
+    autoencoder a = {sp_randn(SP_SHAPE(2, 3, 40)), .loss = sp_zeros(SP_NO_AXES), sp_batch_norm_options_defaults(true)};
+    const sp_shape shapes[] = {SP_SHAPE(16, 3, 3), SP_SHAPE(16, 1, 3), SP_SHAPE(16, 3, 4)};
+    for (int i = 0; i < 3; i++) a.weights[i] = leaf_copy(sp_mul_scalar(sp_randn(shapes[i]), 0.2));
+    a.norm.running_mean = sp_zeros(SP_SHAPE(16)), a.norm.running_var = sp_ones(SP_SHAPE(16)), a.norm.relu = true;
+    return a;
+}
+
+START_TEST(replays_equal_plain_steps) {
+    sp_use_mixed_precision(true);
+    autoencoder plain = new_autoencoder(), replayed = new_autoencoder();
+    sp_step *step = sp_step_new(descend, &replayed);
+    for (int i = 0; i < 4; i++) {
+        const double before = i ? sp_item(plain.loss) : INFINITY;
+        descend(&plain);
+        sp_step_run(step);
+        assert_close(replayed.loss, plain.loss, 0);
+        ck_assert_double_lt(sp_item(plain.loss), before);
+    }
+    ck_assert(sp_step_is_captured(step));
+    assert_close(replayed.weights[0], plain.weights[0], 0);
+    assert_close(replayed.norm.running_var, plain.norm.running_var, 0);
+}
+END_TEST
+
 void add_tests(void) {
     add_gpu_test(convolution, sizeof convolutions / sizeof *convolutions);
     add_gpu_test(a_nan_stays_in_its_group, 2);
     add_gpu_test(pooling, 6);
     add_gpu_test(batch_norm, sizeof norms / sizeof *norms);
     add_gpu_test(batch_norm_of_an_outlier, 1);
+    add_gpu_test(replays_equal_plain_steps, 1);
 }
