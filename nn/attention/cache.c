@@ -112,7 +112,9 @@ static sp_tensor *append_on_device(const sp_cache *cache, sp_tensor *all, sp_ten
             "sp_cache_positions");
     if (all == cache->parts[0].tokens)
         spi_fail_on_device_if(sp_gt(cache->length, sp_integer(sp_size(all, -2) - tokens)), "the cache is full");
-    spi_index_copy_into(all, sp_ndim(all) - 2, sp_squeeze(sp_cache_positions(cache, tokens), 0), x);
+    // One token's place is the length itself, which spares each part two launches.
+    sp_tensor *places = tokens == 1 ? cache->length : sp_cache_positions(cache, tokens);
+    spi_index_copy_into(all, sp_ndim(all) - 2, sp_reshape(places, SP_SHAPE(tokens)), x);
     return sp_detach(all);
 }
 
