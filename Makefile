@@ -185,8 +185,9 @@ CLI := $(call objects,$(wildcard examples/cli/*.c))
 TRAINING := $(call objects,$(wildcard examples/training/*.c))
 SUDOKU := $(call objects,$(wildcard examples/sudoku/*.c examples/sudoku/*/*.c)) $(TRAINING)
 TEXT := $(call objects,$(wildcard examples/text/*.c)) $(TRAINING)
-GPT2 := $(call objects,$(wildcard examples/lm/*.c examples/huggingface/*.c))
-PROGRAMS := first custom_op classify pinn sudoku text replay resnet bench $(if $(PCRE2_LIBS),gpt2) $(if $(LINK_CFLAGS),rank)
+LM := $(call objects,$(wildcard examples/lm/*.c examples/huggingface/*.c))
+LM_MODEL := $(call objects,$(patsubst %,examples/lm/%.c,model attention gpt2 llama projection rope selector decoder))
+PROGRAMS := first custom_op classify pinn sudoku text replay resnet bench $(if $(PCRE2_LIBS),lm gpt2) $(if $(LINK_CFLAGS),rank)
 PROGRAMS += $(if $(ZLIB_LIBS),images)
 
 $(BUILD)/first: $(call objects,examples/first.c)
@@ -198,7 +199,7 @@ $(BUILD)/text: $(TEXT) $(CLI)
 $(BUILD)/replay: $(call objects,$(wildcard tests/replay/*.c) tests/support/strided_copy.c) $(CLI)
 $(BUILD)/resnet: $(call objects,tests/resnet/main.c)
 $(BUILD)/rank: $(call objects,tests/rank/main.c)
-$(BUILD)/bench: $(call objects,$(wildcard bench/*.c) examples/lm/gpt2.c) $(CLI)
+$(BUILD)/bench: $(call objects,$(wildcard bench/*.c)) $(LM_MODEL) $(CLI)
 $(addprefix $(BUILD)/,$(PROGRAMS)): $(BUILD)/libspool.a
 	$(CC) $(SANITIZERS) $(LDFLAGS) $(filter %.o,$^) $(BUILD)/libspool.a $(LIBS) -o $@
 
@@ -208,17 +209,17 @@ USER_OBJECTS := $(call objects,$(wildcard examples/*.c examples/*/*.c examples/*
 $(USER_OBJECTS): INCLUDES := $(filter-out $(PUBLIC_INCLUDES),$(INCLUDES)) -I$(BUILD)/include
 $(USER_OBJECTS): $(HEADERS)
 
-# GPT-2's tokenizer needs PCRE2. Without it the rest is still built.
+# The language models' tokenizer needs PCRE2. Without it the rest is still built.
 ifneq ($(PCRE2_LIBS),)
-$(BUILD)/gpt2: $(GPT2) $(TRAINING) $(CLI)
-$(BUILD)/gpt2: private LIBS += $(PCRE2_LIBS)
-$(GPT2): INCLUDES += $(PCRE2_CFLAGS)
-$(addprefix $(BUILD)/tests/examples/,gpt2/gpt2_test outputs_test runs_test jobs_test): | $(BUILD)/gpt2
+$(BUILD)/lm $(BUILD)/gpt2: $(LM) $(TRAINING) $(CLI)
+$(BUILD)/lm $(BUILD)/gpt2: private LIBS += $(PCRE2_LIBS)
+$(LM): INCLUDES += $(PCRE2_CFLAGS)
+$(addprefix $(BUILD)/tests/examples/,gpt2/gpt2_test lm/lm_test outputs_test runs_test jobs_test): | $(BUILD)/lm $(BUILD)/gpt2
 else
-all test $(BUILD)/gpt2: no-pcre2
-$(BUILD)/gpt2: ; @false
+all test $(BUILD)/lm $(BUILD)/gpt2: no-pcre2
+$(BUILD)/lm $(BUILD)/gpt2: ; @false
 no-pcre2:
-	@echo "Without PCRE2, $(BUILD)/gpt2 and its tests are left out. To get them, install libpcre2-dev (Debian, Ubuntu)," \
+	@echo "Without PCRE2, $(BUILD)/lm, $(BUILD)/gpt2 and their tests are left out. To get them, install libpcre2-dev (Debian, Ubuntu)," \
 	      "pcre2-devel (Fedora), pcre2 (Arch) or pcre2-dev (Alpine), and delete $(BUILD)/dependencies.mk." >&2
 endif
 

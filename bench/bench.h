@@ -54,6 +54,7 @@ void bench_dense(const bench_options *options);
 void bench_rho(const bench_options *options);
 void bench_gpt2(const bench_options *options);
 void bench_llama(const bench_options *options);
+void bench_lm(const bench_options *options);
 void bench_conv(const bench_options *options);
 void bench_ops(const bench_options *options);
 void bench_mla(const bench_options *options);

@@ -3,7 +3,7 @@
 # One program a suite: tests/tensor/scope_test.c becomes build/tests/tensor/scope_test.
 SUITES := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/*/*_test.c tests/*/*/*_test.c))
 SUITES := $(filter-out $(if $(SANITIZE)$(filter emulated --coverage,$(CUDA) $(CFLAGS)),%/huge_test),$(SUITES))  # it would take minutes there
-SUITES := $(filter-out $(if $(PCRE2_LIBS),,%/gpt2_test),$(SUITES))
+SUITES := $(filter-out $(if $(PCRE2_LIBS),,%/gpt2_test %/lm_test),$(SUITES))
 SUITES := $(filter-out $(if $(ZLIB_LIBS),,%/images_test),$(SUITES))
 SUITES := $(filter-out $(if $(HAS_LIBZIP),,%/npz_test),$(SUITES))
 SUITES := $(filter-out $(if $(LINK_CFLAGS),,%/jobs_test),$(SUITES))
@@ -39,7 +39,8 @@ $(BUILD)/fuzz/npy: nn/formats/npy.c nn/formats/tensor_file.c tensor/view.c
 $(BUILD)/fuzz/shards: nn/formats/shards.c nn/formats/safetensors_read.c nn/formats/archive.c
 $(BUILD)/fuzz/npz: $(patsubst %,nn/formats/%.c,npz zip_file npy tensor_file safetensors_read archive) tensor/view.c
 $(BUILD)/fuzz/puzzles: examples/cli/input.c $(wildcard $(patsubst %,examples/sudoku/%.c,reader/* puzzles/*))
-$(BUILD)/fuzz/tokenizer: examples/cli/input.c examples/lm/config.c $(wildcard examples/huggingface/*.c)
+$(BUILD)/fuzz/tokenizer: examples/cli/input.c $(patsubst %,examples/lm/%.c,config gpt2 llama projection rope) \
+                         $(wildcard examples/huggingface/*.c)
 $(FUZZERS:%=$(BUILD)/fuzz/%): $(BUILD)/fuzz/%: tests/fuzz/%.c $(BUILD)/libspool.a
 	@mkdir -p $(@D)
 	clang -std=c11 -D_GNU_SOURCE -O1 -g $(WARNINGS) -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \

@@ -13,7 +13,7 @@ static int dispatch_by_name(const char *program, const subcommand *commands, int
     FILE *out = asked ? stdout : stderr;
     if (!asked && *name) fprintf(out, "%s: unknown %s '%s'\n", program, *name == '-' ? "flag" : "command", name);
     fprintf(out, "usage: %s COMMAND [FLAG]...\n\n", program);
-    for (const subcommand *c = commands; c->name; c++) fprintf(out, "  %-8s%s\n", c->name, c->help);
+    for (const subcommand *c = commands; c->name; c++) fprintf(out, "  %-10s%s\n", c->name, c->help);
     fprintf(out, "\n'%s COMMAND --help' lists a command's flags.\n", program);
     return asked ? 0 : 2;
 }

@@ -12,7 +12,7 @@ typedef enum {
     OUTPUT_MOVED_IN  // a file in an OUTPUT_FOLDER, which replaces a link and not what that leads to
 } output_kind;
 
-enum { MAX_OUTPUTS = 8 };
+enum { MAX_OUTPUTS = 12 };
 
 // Starts as {0}.
 typedef struct {

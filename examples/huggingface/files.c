@@ -77,18 +77,34 @@ json_t *read_optional_json(const char *folder, const char *name) {
     return folder && file_exists(folder, name) ? read_json_object(folder, name) : json_object();
 }
 
-bool write_json(const char *folder, const char *name, const json_t *json) {
+bool write_model_file(const char *folder, const char *name, const char *text, const char *ending) {
     const file_path path = path_in(folder, name);
-    if (!json) sp_fail("out of memory");
     if (sp_error()) return false;
     FILE *file = fopen(path.text, "w");
-    const bool written = file && json_dumpf(json, file, JSON_INDENT(2) | JSON_REAL_PRECISION(15)) == 0 &&
-                         fputc('\n', file) != EOF && fflush(file) == 0 && (fsync(fileno(file)) == 0 || errno == EINVAL);
+    const bool written = file && fputs(text, file) != EOF && fputs(ending, file) != EOF && fflush(file) == 0 &&
+                         (fsync(fileno(file)) == 0 || errno == EINVAL);
     if (!written) sp_fail("%s: %s", path.text, strerror(errno));
     if (file && fclose(file) != 0) sp_fail("%s: %s", path.text, strerror(errno));
     return !sp_error();
 }
 
+bool write_json(const char *folder, const char *name, const json_t *json) {
+    char *text = json_dumps(json, JSON_INDENT(2) | JSON_REAL_PRECISION(15));
+    const bool written = text ? write_model_file(folder, name, text, "\n") : sp_fail("out of memory") != NULL;
+    free(text);
+    return written;
+}
+
 bool json_is_text(const json_t *json, const char *text) {
     return json_is_string(json) && strcmp(json_string_value(json), text) == 0;
+}
+
+bool json_has_type(const json_t *object, const char *type) {
+    return json_is_text(json_object_get(object, "type"), type);
+}
+
+bool json_is_set(const json_t *object, const char *field) {
+    const json_t *value = json_object_get(object, field);
+    return value && !json_is_null(value) && !json_is_false(value) && !json_is_text(value, "") &&
+           !(json_is_number(value) && json_number_value(value) == 0);
 }

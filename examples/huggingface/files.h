@@ -20,6 +20,8 @@ bool check_folder(const char *folder);
 
 // read_text for a config or a tokenizer's file, which may take 100 MB.
 file_contents read_model_file(const char *path);
+// Writes the text and then the ending, and waits until they are on the disk.
+bool write_model_file(const char *folder, const char *name, const char *text, const char *ending);
 
 // The caller releases the result with json_decref. NULL on failure.
 json_t *read_json_object(const char *folder, const char *name);
@@ -29,5 +31,9 @@ bool write_json(const char *folder, const char *name, const json_t *json);
 
 // Whether `json` is this string. It may be NULL.
 bool json_is_text(const json_t *json, const char *text);
+// Whether the object's "type" is this string.
+bool json_has_type(const json_t *object, const char *type);
+// Whether the object has the field, with anything but null, false, 0 or "".
+bool json_is_set(const json_t *object, const char *field);
 
 #endif

@@ -1,22 +1,9 @@
 #include "tokenizer.h"
 
-#define PCRE2_CODE_UNIT_WIDTH 8
-#include <pcre2.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "../cli/input.h"
-
-// Unicode's white space. PCRE2's own \s differs from it at U+180E.
-#define SPACE "\\t-\\r\\x{85}\\p{Z}"
-
-static const char WORD_PATTERN[] =
-    "'(?:s|t|re|ve|m|ll|d)"
-    "| ?\\p{L}+| ?\\p{N}+| ?[^" SPACE
-    "\\p{L}\\p{N}]+"
-    "|[" SPACE "]+(?![^" SPACE
-    "])"  // a run of spaces leaves its last to the next word
-    "|[" SPACE "]+";
 
 // What a token with `single_word` may not touch: the \w of Unicode's regular expressions.
 static const char WORD_CHARACTER_PATTERN[] =
@@ -29,30 +16,58 @@ typedef struct {
 
 typedef struct {
     const vocabulary *vocabulary;
-    pcre2_code *word, *word_character, *space;
+    const char *name;
+    pcre2_code *word_character, *space;
     pcre2_match_data *match;
-    int32_t *ids;  // with room for one a byte
-    size_t count;
+    int32_t *ids;  // with room for one a byte, and a first token
+    size_t count, dropped_bytes;
 } encoder;
 
 static void encode_word(encoder *e, const unsigned char *word, size_t length) {
+    const vocabulary *v = e->vocabulary;
     int32_t *ids = e->ids + e->count;
-    for (size_t i = 0; i < length; i++) ids[i] = e->vocabulary->of_byte[word[i]];
-    e->count += bpe_merge(&e->vocabulary->rules, ids, length);
+    size_t count = 0;
+    if ((ids[0] = vocabulary_word_id(v, word, length)) >= 0) {
+        e->count++;
+        return;
+    }
+    for (size_t i = 0; i < length; i++) count += (ids[count] = v->of_byte[word[i]]) >= 0;
+    e->dropped_bytes += length - count;
+    e->count += bpe_merge(&v->rules, ids, count);
 }
 
-// The text is valid UTF-8. PCRE2 would check all the rest of it again for each word, which takes quadratic time.
-static void encode_words(encoder *e, const unsigned char *text, size_t length) {
-    for (size_t start = 0; start < length && !sp_error();) {
-        const int result = pcre2_match(e->word, text, length, start, PCRE2_NO_UTF_CHECK, e->match, NULL);
-        if (result < 0) {
-            sp_fail("the text cannot be split into words: PCRE2 gave the error %d", result);
-            return;
-        }
-        const size_t end = pcre2_get_ovector_pointer(e->match)[1];
-        encode_word(e, text + start, end - start);
-        start = end;
+// The first match from `start` on, or an empty range at the end. The text is valid UTF-8: PCRE2 would check all the
+// rest of it again for each match, which takes quadratic time.
+static text_range find(encoder *e, const pcre2_code *pattern, text_range text, const unsigned char *start) {
+    const int result = pcre2_match(pattern, text.start, text.end - text.start, start - text.start,
+                                   PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, e->match, NULL);
+    const size_t *found = pcre2_get_ovector_pointer(e->match);
+    if (result >= 0 && found[0] < found[1] && text.start + found[0] >= start)
+        return (text_range){text.start + found[0], text.start + found[1]};
+    if (result != PCRE2_ERROR_NOMATCH) sp_fail("%s: it cannot be split into words: PCRE2 gave %d", e->name, result);
+    return (text_range){text.end, text.end};
+}
+
+// Cuts the text by the pattern with this number, and its pieces by the later ones.
+static void encode_pieces(encoder *e, text_range text, int pattern) {
+    const splitting *s = &e->vocabulary->splitting;
+    if (pattern == s->count && text.start < text.end) encode_word(e, text.start, text.end - text.start);
+    for (const unsigned char *done = text.start; pattern < s->count && done < text.end && !sp_error();) {
+        const text_range match = find(e, s->patterns[pattern], text, done);
+        encode_pieces(e, (text_range){done, match.start}, pattern + 1);
+        encode_pieces(e, match, pattern + 1);
+        done = match.end;
     }
+}
+
+static void encode_words(encoder *e, text_range text) {
+    const pcre2_code *unnormalized = e->vocabulary->splitting.unnormalized;
+    const text_range found = unnormalized ? find(e, unnormalized, text, text.start) : (text_range){0};
+    if (found.start != found.end) {
+        sp_fail("%s: it holds ' %.*s', which the tokenizer's normalizer NFC may change; that is not supported", e->name,
+                (int)(found.end - found.start), found.start);
+    }
+    encode_pieces(e, text, 0);
 }
 
 // A byte that is not UTF-8 is a token of its own.
@@ -61,11 +76,11 @@ static void encode_plain_text(encoder *e, text_range text) {
         const int size = utf8_size((const char *)c);
         c += size;
         if (size) continue;
-        encode_words(e, text.start, c - text.start);
-        e->ids[e->count++] = e->vocabulary->of_byte[*c];
+        encode_words(e, (text_range){text.start, c});
+        encode_word(e, c, 1);
         text.start = ++c;
     }
-    encode_words(e, text.start, text.end - text.start);
+    encode_words(e, text);
 }
 
 // ---- Added tokens ----
@@ -148,33 +163,27 @@ static void encode_normalized_text(encoder *e, text_range text) {
 
 // ---- A whole text ----
 
-static pcre2_code *compile(const char *pattern) {
-    int error = 0;
-    size_t offset = 0;
-    pcre2_code *code =
-        pcre2_compile((PCRE2_SPTR)pattern, PCRE2_ZERO_TERMINATED, PCRE2_UTF | PCRE2_ANCHORED, &error, &offset, NULL);
-    return code ? code
-                : sp_fail("PCRE2 gave the error %d for a pattern; it may have been built without Unicode", error);
-}
-
 sp_tensor *encode_text(const vocabulary *v, const char *text, const char *name) {
     const size_t length = strlen(text);
     encoder e = {.vocabulary = v,
-                 .word = compile(WORD_PATTERN),
-                 .word_character = compile(WORD_CHARACTER_PATTERN),
-                 .space = compile("[" SPACE "]"),
+                 .name = name,
+                 .word_character = compile_pattern(WORD_CHARACTER_PATTERN, name),
+                 .space = compile_pattern("\\s", name),
                  .match = pcre2_match_data_create(1, NULL),
                  .ids = calloc(length + 1, sizeof *e.ids)};
     const unsigned char *bytes = (const unsigned char *)text;
     if (!e.ids || !e.match) {
         sp_fail("%s: out of memory", name);
     } else if (!sp_error()) {
+        if (v->first_token >= 0) e.ids[e.count++] = v->first_token;
         split_at_tokens(&e, (text_range){bytes, bytes + length}, v->added[false], encode_normalized_text);
     }
     warn_unless_utf8(text, name);
+    if (e.dropped_bytes)
+        fprintf(stderr, "%s: warning: no token stands for %zu of its bytes, which are left out\n", name,
+                e.dropped_bytes);
     sp_tensor *ids = sp_from_array(e.ids, SP_SHAPE((int64_t)e.count), SP_I32);
     pcre2_match_data_free(e.match);
-    pcre2_code_free(e.word);
     pcre2_code_free(e.word_character);
     pcre2_code_free(e.space);
     free(e.ids);

@@ -92,44 +92,22 @@ static json_t *describe_files(const char *folder) {
     return describe(ids, merges);
 }
 
-// ---- What differs from GPT-2's tokenizer is refused ----
-
-static bool is_set(const json_t *object, const char *field) {
-    const json_t *value = json_object_get(object, field);
-    return value && !json_is_null(value) && !json_is_false(value) && !json_is_text(value, "") &&
-           !(json_is_number(value) && json_number_value(value) == 0);
-}
+// ---- What is not implemented is refused ----
 
 // `fields` ends with NULL.
 static void refuse_if_set(const json_t *object, const char *path, const char *const *fields) {
     for (; *fields; fields++) {
-        if (is_set(object, *fields)) sp_fail("%s: %s is set, which is not supported", path, *fields);
+        if (json_is_set(object, *fields)) sp_fail("%s: %s is set, which is not supported", path, *fields);
     }
 }
 
-// transformers writes a template even where that adds nothing to the text.
-static bool adds_tokens(const json_t *processor) {
-    const json_t *type = json_object_get(processor, "type");
-    if (json_is_text(type, "TemplateProcessing")) return json_array_size(json_object_get(processor, "single")) != 1;
-    return type && !json_is_text(type, "ByteLevel");
-}
-
-static bool check_description(const json_t *description, const char *path) {
-    const json_t *model = json_object_get(description, "model"),
-                 *splitter = json_object_get(description, "pre_tokenizer");
-    if (!json_is_object(json_object_get(model, "vocab")) || !json_is_array(json_object_get(model, "merges")) ||
-        !json_is_text(json_object_get(splitter, "type"), "ByteLevel") ||
-        json_is_false(json_object_get(splitter, "use_regex"))) {
-        return sp_fail("%s: not a byte-level BPE tokenizer like GPT-2's", path);
-    }
-    if (adds_tokens(json_object_get(description, "post_processor"))) {
-        return sp_fail("%s: its post_processor adds tokens, which is not supported", path);
-    }
-    refuse_if_set(description, path, (const char *[]){"normalizer", NULL});
-    refuse_if_set(splitter, path, (const char *[]){"add_prefix_space", NULL});
-    refuse_if_set(
-        model, path,
-        (const char *[]){"dropout", "continuing_subword_prefix", "end_of_word_suffix", "ignore_merges", NULL});
+static bool check_description(vocabulary *v, const char *path) {
+    const json_t *model = json_object_get(v->description, "model");
+    if (!json_is_object(json_object_get(model, "vocab")) || !json_is_array(json_object_get(model, "merges")))
+        return sp_fail("%s: not a byte-level BPE tokenizer: its model has no vocab and merges", path);
+    splitting_load(&v->splitting, v->description, path);
+    refuse_if_set(model, path, (const char *[]){"dropout", "continuing_subword_prefix", "end_of_word_suffix", NULL});
+    if (json_is_set(model, "ignore_merges")) v->whole_words = json_object_get(model, "vocab");
     return !sp_error();
 }
 
@@ -139,6 +117,15 @@ static bool check_description(const json_t *description, const char *path) {
 static int32_t id_from(const json_t *id) {
     const json_int_t value = json_is_integer(id) ? json_integer_value(id) : -1;
     return value >= 0 && value < MAX_TOKENS ? (int32_t)value : -1;
+}
+
+int32_t vocabulary_word_id(const vocabulary *v, const unsigned char *word, size_t length) {
+    char *spelled = v->whole_words ? calloc(2 * length + 1, 1) : NULL, *end = spelled;
+    if (!spelled) return v->whole_words ? (sp_fail("out of memory"), -1) : -1;
+    for (size_t i = 0; i < length; i++) end = stpcpy(end, spell(word[i]).text);
+    const int32_t id = id_from(json_object_get(v->whole_words, spelled));
+    free(spelled);
+    return id;
 }
 
 // Without a table yet, only finds the size that it needs.
@@ -168,11 +155,11 @@ static bool place_tokens(vocabulary *v, json_t *ids, const json_t *added, const 
     json_array_foreach(added, index, entry) {
         const token t = {.text = json_string_value(json_object_get(entry, "content")),
                          .added = true,
-                         .lstrip = is_set(entry, "lstrip"),
-                         .rstrip = is_set(entry, "rstrip"),
-                         .single_word = is_set(entry, "single_word"),
-                         .normalized = is_set(entry, "normalized"),
-                         .special = is_set(entry, "special")};
+                         .lstrip = json_is_set(entry, "lstrip"),
+                         .rstrip = json_is_set(entry, "rstrip"),
+                         .single_word = json_is_set(entry, "single_word"),
+                         .normalized = json_is_set(entry, "normalized"),
+                         .special = json_is_set(entry, "special")};
         place_token(v, t, json_object_get(entry, "id"), path);
     }
     return !sp_error();
@@ -194,7 +181,10 @@ static bool index_tokens(vocabulary *v, json_t *ids, const char *path) {
     if (!v->tokens || !v->added[0].ids || !v->added[1].ids) return sp_fail("out of memory");
     for (int byte = 0; byte < 256; byte++) {
         v->of_byte[byte] = id_from(json_object_get(ids, spell(byte).text));
-        if (v->of_byte[byte] < 0) return sp_fail("%s: no token stands for the byte 0x%02X", path, byte);
+        // SmolLM2 has none for some control characters and rare first bytes, which transformers then drops.
+        const bool is_rare = byte < '\t' || (byte > '\r' && byte < ' ') || byte >= 0xC0;
+        if (v->of_byte[byte] < 0 && (!is_rare || json_is_set(json_object_get(v->description, "model"), "unk_token")))
+            return sp_fail("%s: no token stands for the byte 0x%02X", path, byte);
     }
     if (!place_tokens(v, ids, added, path)) return false;
     for (int i = 0; i < 2; i++) qsort_r(v->added[i].ids, v->added[i].count, sizeof(int32_t), compare_texts, v->tokens);
@@ -249,13 +239,37 @@ static bool index_rules(vocabulary *v, const json_t *ids, const json_t *merges, 
         }
         if (merged > last) last = merged;
     }
-    if (!is_made_of_two(v, ids, last + 1)) return true;
+    if (v->whole_words || !is_made_of_two(v, ids, last + 1)) return true;
     return sp_fail("%s: truncated: none of its %d merges makes '%.60s'", path, v->rules.count,
                    v->tokens[last + 1].text);
 }
 
+// A template may put one token before the text. transformers writes one even where it adds nothing.
+static void read_processor(vocabulary *v, const json_t *processor, const char *path) {
+    if (!json_object_get(processor, "type") || json_has_type(processor, "ByteLevel")) return;
+    const json_t *pieces = json_has_type(processor, "TemplateProcessing") ? json_object_get(processor, "single") : NULL;
+    if (json_array_size(pieces) == 1) return;
+    const json_t *name = json_object_get(json_object_get(json_array_get(pieces, 0), "SpecialToken"), "id");
+    const json_t *special = json_object_get(json_object_get(processor, "special_tokens"), json_string_value(name));
+    const json_t *ids = json_object_get(special, "ids");
+    const int32_t id = id_from(json_array_get(ids, 0));
+    if (json_array_size(pieces) != 2 || json_array_size(ids) != 1 || id < 0 || id >= v->size || !v->tokens[id].text ||
+        v->first_token >= 0) {
+        sp_fail("%s: its post_processor adds more than one token before the text, which is not supported", path);
+    }
+    v->first_token = id;
+}
+
+static bool read_processors(vocabulary *v, const char *path) {
+    const json_t *whole = json_object_get(v->description, "post_processor");
+    const json_t *parts = json_object_get(whole, "processors");
+    if (!parts) read_processor(v, whole, path);
+    for (size_t i = 0; i < json_array_size(parts); i++) read_processor(v, json_array_get(parts, i), path);
+    return !sp_error();
+}
+
 bool vocabulary_load(vocabulary *v, const char *folder) {
-    *v = (vocabulary){0};
+    *v = (vocabulary){.first_token = -1};
     if (folder && !check_folder(folder)) return false;
     const bool one_file = folder && file_exists(folder, "tokenizer.json");
     v->description = one_file ? read_json_object(folder, "tokenizer.json")
@@ -263,7 +277,7 @@ bool vocabulary_load(vocabulary *v, const char *folder) {
                               : describe_bytes();
     v->settings = read_optional_json(folder, "tokenizer_config.json");
     if (sp_error() || (v->listed_size = gather_added_tokens(v->description, v->settings, folder)) < 0) return false;
-    v->split_special_tokens = is_set(v->settings, "split_special_tokens");
+    v->split_special_tokens = json_is_set(v->settings, "split_special_tokens");
 
     if (!folder) folder = "";
     // With a tokenizer.json, its post_processor alone says what is put around a text.
@@ -271,11 +285,15 @@ bool vocabulary_load(vocabulary *v, const char *folder) {
     refuse_if_set(v->settings, settings_path.text, (const char *[]){"add_prefix_space", NULL});
     if (!one_file)
         refuse_if_set(v->settings, settings_path.text, (const char *[]){"add_bos_token", "add_eos_token", NULL});
+    const char *class = json_string_value(json_object_get(v->settings, "tokenizer_class"));
+    if (!one_file && class && strstr(class, "Qwen"))
+        sp_fail("%s: the tokenizer_class %.60s needs tokenizer.json, which has its pattern", settings_path.text, class);
     const file_path tokens_path = path_in(folder, one_file ? "tokenizer.json" : "vocab.json");
     const file_path merges_path = one_file ? tokens_path : path_in(folder, "merges.txt");
     const json_t *model = json_object_get(v->description, "model");
     json_t *ids = json_object_get(model, "vocab");
-    return check_description(v->description, tokens_path.text) && index_tokens(v, ids, tokens_path.text) &&
+    return check_description(v, tokens_path.text) && index_tokens(v, ids, tokens_path.text) &&
+           read_processors(v, tokens_path.text) &&
            index_rules(v, ids, json_object_get(model, "merges"), merges_path.text);
 }
 
@@ -290,6 +308,7 @@ int32_t vocabulary_special_id(const vocabulary *v, const char *role) {
 void vocabulary_free(vocabulary *v) {
     json_decref(v->description);
     json_decref(v->settings);
+    splitting_free(&v->splitting);
     free(v->tokens);
     free(v->added[0].ids);
     free(v->added[1].ids);

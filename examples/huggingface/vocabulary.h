@@ -6,6 +6,7 @@
 #include <stdio.h>
 
 #include "bpe.h"
+#include "splitting.h"
 
 typedef struct {
     // The files spell each byte as one printable character, such as U+0120 for a space. Added tokens are plain text.
@@ -33,7 +34,11 @@ typedef struct {
     int32_t listed_size;         // of the ids that the files list. A special token that they only name comes later.
     added_token_index added[2];  // by their flag `normalized`
     bool split_special_tokens;   // whether those are encoded as plain text
-    int32_t of_byte[256];
+    int32_t first_token;         // the one that goes before each text, or -1
+    splitting splitting;
+    int32_t of_byte[256];  // -1 for a byte that no token stands for
+    const json_t
+        *whole_words;  // NULL, or with ignore_merges, the ids of the words that are one token whatever the rules say
     bpe_rules rules;
 } vocabulary;
 
@@ -44,6 +49,9 @@ void vocabulary_free(vocabulary *v);
 
 // The id of the special token with a role such as "eos_token", or -1.
 int32_t vocabulary_special_id(const vocabulary *v, const char *role);
+
+// The token that is this whole word, where the vocabulary looks for one before it merges; or else -1.
+int32_t vocabulary_word_id(const vocabulary *v, const unsigned char *word, size_t length);
 
 // Writes the token's bytes, which may be part of a character.
 void vocabulary_print(const vocabulary *v, int32_t id, FILE *out);

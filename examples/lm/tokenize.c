@@ -1,4 +1,4 @@
-// gpt2 tokenize: a text's token ids.
+// lm tokenize: a text's token ids.
 #include "../cli/flags.h"
 #include "../cli/input.h"
 #include "../huggingface/tokenizer.h"
@@ -20,7 +20,7 @@ int tokenize_command(int argc, char **argv) {
         ENCODING_FLAG(&encoding),
         {0},
     };
-    const flag_command command = {"gpt2 tokenize", "--model DIR --text FILE [FLAG]...",
+    const flag_command command = {COMMAND_NAME("tokenize"), "--model DIR --text FILE [FLAG]...",
                                   "Prints the ids of the tokens that the other commands read from the file.", flags,
                                   NULL};
     int status = 0;

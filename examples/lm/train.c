@@ -1,19 +1,22 @@
-// gpt2 train: AdamW on windows of a text, from a folder's weights or from random ones.
-#include <errno.h>
+// lm train: AdamW on windows of a text, from a folder's weights or from random ones.
 #include <inttypes.h>
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "../cli/input.h"
+#include "../huggingface/added_tokens.h"
 #include "../huggingface/files.h"
 #include "../huggingface/tokenizer.h"
 #include "../training/loop.h"
 #include "../training/metrics.h"
 #include "../training/windows.h"
 #include "commands.h"
+#include "documents.h"
 #include "folder.h"
 
 #define FINE_TUNING_RATE 5e-5
+#define ADAPTER_RATE 5e-4
 #define NEW_MODEL_RATE 6e-4
 #define FINAL_RATE_FACTOR 0.1
 #define MAX_GRADIENT_NORM 1.0
@@ -23,42 +26,73 @@ enum { AUTO_PRECISION, F32, BF16 };
 
 typedef struct {
     const char *model, *tokenizer, *text, *encoding, *out;
-    gpt2_config config;  // of a new model
+    model_config config;  // of a new model
     training_options training;
-    int64_t batch, context, warmup, seed;
+    int64_t batch, context, warmup, seed, lora;
     double rate, weight_decay;
-    bool in_order, every_step;
+    bool in_order, every_step, pack, recompute;
     int precision;
 } options;
 
 // ---- The steps ----
 
 typedef struct {
-    const gpt2 *model;
+    const model *model;
+    sp_module *trained;  // all of the model, or its adapters
     sp_optimizer *optimizer;
-    sp_tensor *text;  // [tokens]
-    sp_tensor
-        *metric_sums;  // [2]: the losses and gradient norms since the last report, summed where no step waits for them
+    sp_tensor *text;     // [tokens]
+    packed_rows packed;  // with --pack
+    // [2]: the losses and gradient norms since the last report, summed where no step waits for them.
+    sp_tensor *metric_sums;
     int64_t summed_steps;
 } trainer;
 
-static trainer trainer_new(const gpt2 *model, sp_tensor *text, const options *o) {
-    trainer t = {model, sp_adamw_new(model->root, sp_adamw_defaults(o->rate)), text, sp_zeros(SP_SHAPE(2)), 0};
-    for (int i = 0; t.optimizer && i < sp_module_parameter_count(model->root); i++) {
-        const sp_tensor *parameter = sp_module_parameter(model->root, i);
+// Documents end where generate would, and at <|endoftext|>, which a chat model has but does not stop at.
+static packed_rows pack_text(const language_model *lm, sp_tensor *text, int64_t context) {
+    const vocabulary *v = &lm->vocabulary;
+    bool *is_end = calloc(v->size, sizeof *is_end);
+    if (!is_end) sp_fail("out of memory");
+    for (int32_t id = 0; is_end && id < v->size; id++) {
+        is_end[id] = language_model_is_end_token(lm, id) ||
+                     (v->tokens[id].added && strcmp(v->tokens[id].text, END_OF_TEXT) == 0);
+    }
+    const packed_rows rows = pack_documents(text, is_end, context);
+    free(is_end);
+    return rows;
+}
+
+static trainer trainer_new(language_model *lm, sp_tensor *text, const options *o) {
+    model *m = &lm->model;
+    if (o->lora) model_add_adapters(m, o->lora);
+    trainer t = {m, o->lora ? m->adapters : m->root, .text = text, .metric_sums = sp_zeros(SP_SHAPE(2))};
+    t.optimizer = sp_adamw_new(t.trained, sp_adamw_defaults(o->rate));
+    for (int i = 0; t.optimizer && i < sp_module_parameter_count(t.trained); i++) {
+        const sp_tensor *parameter = sp_module_parameter(t.trained, i);
         sp_optimizer_tune(t.optimizer, parameter, 1, sp_ndim(parameter) == 2 ? o->weight_decay : 0);
     }
+    if (o->pack) t.packed = pack_text(lm, text, o->context);
     return t;
 }
 
-// -> [batch, 1]: where this rank's windows of the step start.
-static sp_tensor *window_starts(const trainer *t, int64_t step, const options *o) {
-    const int64_t tokens = sp_numel(t->text);
-    if (!o->in_order) return sp_randint(SP_SHAPE(o->batch, 1), 0, tokens - o->context);
+// -> [batch]: this rank's share of the step, when `count` rows or windows are taken in order.
+static sp_tensor *next_in_order(int64_t step, int64_t count, const options *o) {
     const int64_t all_ranks_batch = o->batch * sp_rank_count();
     sp_tensor *numbers = sp_rank_share(sp_arange(step * all_ranks_batch, (step + 1) * all_ranks_batch, 1));
-    numbers = sp_remainder(numbers, sp_integer((tokens - 1) / o->context));
-    return sp_unsqueeze(sp_mul(numbers, sp_integer(o->context)), 1);
+    return sp_remainder(numbers, sp_integer(count));
+}
+
+// With --pack it sets the positions too.
+static windows next_batch(const trainer *t, int64_t step, const options *o, sp_tensor **positions) {
+    if (o->pack) {
+        const int64_t count = sp_size(t->packed.inputs, 0);
+        sp_tensor *rows = o->in_order ? next_in_order(step, count, o) : sp_randint(SP_SHAPE(o->batch), 0, count);
+        *positions = sp_index_select(t->packed.positions, 0, rows);
+        return (windows){sp_index_select(t->packed.inputs, 0, rows), sp_index_select(t->packed.targets, 0, rows)};
+    }
+    const int64_t tokens = sp_numel(t->text);
+    sp_tensor *starts = o->in_order ? sp_mul(next_in_order(step, (tokens - 1) / o->context, o), sp_integer(o->context))
+                                    : sp_randint(SP_SHAPE(o->batch), 0, tokens - o->context);
+    return windows_at(t->text, sp_unsqueeze(starts, 1), o->context);
 }
 
 static void take_step(trainer *t, const sp_run *at, const options *o) {
@@ -66,14 +100,16 @@ static void take_step(trainer *t, const sp_run *at, const options *o) {
     const double factor = sp_warmup_schedule(at->step, o->warmup) * sp_cosine_schedule(at->progress, FINAL_RATE_FACTOR);
     sp_optimizer_set_rate(t->optimizer, o->rate * factor);
 
-    const windows batch = windows_at(t->text, window_starts(t, at->step, o), o->context);
-    sp_tensor *loss = gpt2_loss(t->model, batch.inputs, batch.targets);
+    pass p = {.recompute = o->recompute};
+    const windows batch = next_batch(t, at->step, o, &p.positions);
+    sp_tensor *selector_loss = NULL;
+    sp_tensor *loss = model_loss(t->model, model_states(t->model, batch.inputs, p, &selector_loss), batch.targets);
     sp_check_finite(loss, "the loss");
-    sp_ranks_backward(t->model->root, loss);
-    sp_tensor *norm = sp_clip_grad_norm(t->model->root, MAX_GRADIENT_NORM);
+    sp_ranks_backward(t->trained, selector_loss ? sp_add(loss, selector_loss) : loss);
+    sp_tensor *norm = sp_clip_grad_norm(t->trained, MAX_GRADIENT_NORM);
     sp_check_finite(norm, "the gradient");
     sp_optimizer_step(t->optimizer);
-    sp_zero_grad(t->model->root);
+    sp_zero_grad(t->trained);
 
     sp_use_grad(false);
     sp_copy_into(t->metric_sums, sp_add(t->metric_sums, sp_stack(SP_TENSORS(loss, sp_cast(norm, SP_F32)), 0)));
@@ -104,10 +140,7 @@ static void train_steps(trainer *t, training_loop *loop, const options *o) {
 static bool fit_windows(options *o, int64_t positions, int64_t tokens) {
     const bool gpu = sp_current_device() == SP_CUDA;
     if (tokens < 2) return sp_fail("%s: too short: training takes at least 2 tokens", o->text);
-    if (o->context > positions) {
-        return sp_fail("--context %" PRId64 ": the model reads at most %" PRId64 " tokens", o->context, positions);
-    }
-    if (o->context >= tokens) {
+    if (o->context >= tokens && !o->pack) {
         return sp_fail("%s: too short for --context %" PRId64 ": its %" PRId64 " tokens allow at most %" PRId64,
                        o->text, o->context, tokens, tokens - 1);
     }
@@ -124,34 +157,32 @@ static bool check_outputs(const options *o) {
     output_list outputs = {0};
     training_add_log(&o->training, &outputs);
     language_model_add_outputs(&outputs, o->out);
-    if (is_folder(o->out)) outputs_add(&outputs, "--out", path_in(o->out, CHECKPOINT_FILE).text, OUTPUT_SAVED);
     return outputs_check_input(&outputs, o->text) && language_model_check_source(&outputs, o->model, o->out) &&
            language_model_check_source(&outputs, o->tokenizer, NULL);
-}
-
-// One from an earlier run would not belong to the new weights, and --resume would go back to it.
-static bool remove_checkpoint(const char *folder) {
-    const file_path path = path_in(folder, CHECKPOINT_FILE);
-    return remove(path.text) == 0 || errno == ENOENT || sp_fail("%s: %s", path.text, strerror(errno));
 }
 
 static bool train(language_model *lm, options *o) {
     sp_seed(sp_rank_seed((uint64_t)o->seed));
     if (sp_rank() == 0 && !check_outputs(o)) return false;
-    if (!(o->model ? language_model_load(lm, o->model) : vocabulary_load(&lm->vocabulary, o->tokenizer))) return false;
+    if (!(o->model ? language_model_load(lm, o->model, SP_F32) : vocabulary_load(&lm->vocabulary, o->tokenizer)))
+        return false;
+    if (json_is_set(lm->config, "attention_dropout"))
+        return sp_fail("%s: attention_dropout is set, which training does not support",
+                       path_in(o->model, "config.json").text);
     sp_tensor *text = encode_file(&lm->vocabulary, o->text, o->encoding);
     if (!text || (!o->model && !language_model_randomize(lm, o->config, text))) return false;
-    if (!language_model_check_tokens(lm, text, input_name(o->text)) ||
+    if (!language_model_check_tokens(lm, text, input_name(o->text)) || !language_model_check_context(lm, o->context) ||
         !fit_windows(o, lm->model.config.positions, sp_numel(text)))
         return false;
 
     const bool bf16 = o->precision == AUTO_PRECISION ? sp_current_device() == SP_CUDA : o->precision == BF16;
     sp_use_mixed_precision(bf16);
-    trainer t = trainer_new(&lm->model, text, o);
+    trainer t = trainer_new(lm, text, o);
     if (sp_error()) return false;
     printf("training %" PRId64 " parameters on %" PRId64 " tokens, %" PRId64 " x %" PRId64 " a step (%s, %s)\n",
-           gpt2_parameter_count(&lm->model), sp_numel(text), o->batch, o->context, sp_device_name(sp_current_device()),
-           bf16 ? "bf16" : "f32");
+           o->lora ? sp_module_numel(t.trained) : model_parameter_count(&lm->model), sp_numel(text), o->batch,
+           o->context, sp_device_name(sp_current_device()), bf16 ? "bf16" : "f32");
+    if (o->pack) printf("the documents fill %" PRId64 " rows\n", sp_size(t.packed.inputs, 0));
 
     const bool pretrained = o->model != NULL;  // the default rate depends on it, so it counts as data
     const training_parts parts = {
@@ -165,38 +196,41 @@ static bool train(language_model *lm, options *o) {
     };
     training_loop loop = training_begin(&o->training, parts);
     train_steps(&t, &loop, o);
-    if (!training_end(&loop) || (loop.is_rank_zero && !language_model_save(lm, o->out))) return false;
-    if (loop.is_rank_zero && !training_keeps_state(&loop) && !remove_checkpoint(o->out)) return false;
+    if (!training_end(&loop)) return false;
+    model_merge_adapters(&lm->model);
+    if (loop.is_rank_zero && !language_model_save(lm, o->out)) return false;
+    if (loop.is_rank_zero && !training_keeps_state(&loop) && !language_model_remove_checkpoint(o->out)) return false;
     printf("saved %s\n", o->out);
     return true;
 }
 
 // Fills in the defaults that depend on other flags. Returns what is wrong with the flags, or NULL.
 static const char *complete_options(options *o) {
-    gpt2_config *c = &o->config;
+    model_config *c = &o->config;
     if (!o->text) return "--text is needed";
     if (!o->out) return "--out is needed";
     if (o->model && (o->tokenizer || c->layers || c->width || c->heads || c->positions || c->vocabulary)) {
         return "--tokenizer, --blocks, --hidden, --heads, --positions and --vocabulary describe a new model, so they "
                "do not go with --model";
     }
+    if (o->lora && !o->model) return "--lora adapts a model, so it needs --model";
     if (o->training.seconds == 0 && !o->training.steps) o->training.steps = DEFAULT_STEPS;
-    if (o->rate == 0) o->rate = o->model ? FINE_TUNING_RATE : NEW_MODEL_RATE;
+    if (o->rate == 0) o->rate = o->lora ? ADAPTER_RATE : o->model ? FINE_TUNING_RATE : NEW_MODEL_RATE;
     if (!c->layers) c->layers = GPT2_SMALL.layers;
     if (!c->width) c->width = GPT2_SMALL.width;
     if (!c->heads) c->heads = c->width % 64 ? 1 : c->width / 64;
     if (!c->positions) c->positions = GPT2_SMALL.positions;
     if (!c->vocabulary && !o->tokenizer) c->vocabulary = GPT2_SMALL.vocabulary;
-    c->inner = 4 * c->width;
-    c->eps = GPT2_SMALL.eps;
+    *c = gpt2_config(c->vocabulary, c->positions, c->layers, c->width, c->heads);
     return c->width % c->heads ? "--hidden must be a multiple of --heads" : NULL;
 }
 
 int train_command(int argc, char **argv) {
     options o = {.training = TRAINING_DEFAULTS, .warmup = 10, .weight_decay = 0.01};
-    gpt2_config *c = &o.config;
+    o.training.alias = called_as_gpt2 ? "lm train" : "gpt2 train";
+    model_config *c = &o.config;
     const flag flags[] = {
-        {"--model", "DIR", "the Hugging Face folder to start from; without it, random weights", .text = &o.model},
+        {"--model", "DIR", "the Hugging Face folder to start from; without it, a new GPT-2", .text = &o.model},
         {"--text", "FILE", "- for standard input; <|endoftext|> may separate documents", .text = &o.text},
         ENCODING_FLAG(&o.encoding),
         {"--out", "DIR", "the folder for the result, which may be --model's", .text = &o.out},
@@ -207,8 +241,12 @@ int train_command(int argc, char **argv) {
         {"--context", "N", "tokens in a window (default up to 1024 on a GPU, 64 on the CPU)", .integer = &o.context,
          .min = 1, .max = 1 << 24},
         {"--in-order", NULL, "take the windows one after another, not from random places", .on = &o.in_order},
-        {"--lr", "RATE", "the peak learning rate (default 5e-5; 6e-4 for a new model)", .real = &o.rate, .min = 1e-9,
-         .max = 10},
+        {"--pack", NULL, "fill rows with whole documents, none of which attends to another", .on = &o.pack},
+        {"--recompute", NULL, "run each block again in the backward pass, to save memory", .on = &o.recompute},
+        {"--lora", "RANK", "train low-rank adapters alone, and merge them on saving", .integer = &o.lora, .min = 1,
+         .max = 4096},
+        {"--lr", "RATE", "the peak learning rate (default 5e-5; 5e-4 for adapters, 6e-4 for a new model)",
+         .real = &o.rate, .min = 1e-9, .max = 10},
         {"--warmup", "N", "steps in which the rate rises", .integer = &o.warmup, .max = 1e12},
         {"--weight-decay", "X", "of the matrices", .real = &o.weight_decay, .max = 10},
         {"--every-step", NULL, "print each step's loss", .on = &o.every_step},
@@ -216,7 +254,7 @@ int train_command(int argc, char **argv) {
         TRAINING_FLAGS(&o.training),
         {"--precision", "auto|f32|bf16", "auto is mixed bf16 on a GPU, and f32 on the CPU", .choice = &o.precision},
         {"--tokenizer", "DIR", "for a new model; without it, a token for each byte", .text = &o.tokenizer},
-        {"--blocks", "N", "of a new model (default 12)", .integer = &c->layers, .min = 1, .max = GPT2_MAX_LAYERS},
+        {"--blocks", "N", "of a new model (default 12)", .integer = &c->layers, .min = 1, .max = MAX_LAYERS},
         {"--hidden", "N", "of a new model (default 768)", .integer = &c->width, .min = 1, .max = 16384},
         {"--heads", "N", "of a new model (default --hidden / 64 if that is whole, or 1)", .integer = &c->heads,
          .min = 1, .max = 16384},
@@ -226,7 +264,7 @@ int train_command(int argc, char **argv) {
          .integer = &c->vocabulary, .min = 1, .max = 1 << 24},
         {0},
     };
-    const flag_command command = {"gpt2 train", "[--model DIR] --text FILE --out DIR [FLAG]...",
+    const flag_command command = {COMMAND_NAME("train"), "[--model DIR] --text FILE --out DIR [FLAG]...",
                                   "Trains on a text, and saves a folder that transformers loads too.", flags, NULL};
     int status = 0;
     if (!flags_read(&command, argc, argv, &status) || !training_read_flags(&o.training, &command, argc, argv, &status))

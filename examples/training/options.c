@@ -41,12 +41,15 @@ static bool format_flag(const flag *f, char *word, size_t size) {
 }
 
 // Sets the flags as the checkpoint has them, and copies their text.
-static void read_saved_flags(const flag_command *command, const char *path, char saved_flags[TRAINING_TEXT_SIZE]) {
+static void read_saved_flags(const training_options *o, const flag_command *command,
+                             char saved_flags[TRAINING_TEXT_SIZE]) {
+    const char *path = o->checkpoint;
     sp_scope scope = sp_scope_open();
     const sp_archive *archive = sp_archive_load(path);
     const char *kept = archive ? sp_archive_text(archive, "flags") : NULL;
     const char *writer = kept ? sp_archive_text(archive, "command") : NULL;
-    if (!writer || strcmp(writer, command->name) != 0) sp_fail("%s: it holds no run of '%s'", path, command->name);
+    if (!writer || (strcmp(writer, command->name) != 0 && (!o->alias || strcmp(writer, o->alias) != 0)))
+        sp_fail("%s: it holds no run of '%s'", path, command->name);
     snprintf(saved_flags, TRAINING_TEXT_SIZE, "%s", kept ? kept : "");
     sp_scope_close(scope);
 
@@ -69,7 +72,7 @@ bool training_read_flags(training_options *o, const flag_command *command, int a
         struct stat info;
         const bool is_folder = stat(o->resume, &info) == 0 && S_ISDIR(info.st_mode);
         snprintf(o->checkpoint, sizeof o->checkpoint, "%s%s", o->resume, is_folder ? "/" CHECKPOINT_FILE : "");
-        read_saved_flags(command, o->checkpoint, kept);
+        read_saved_flags(o, command, kept);
     }
     if (sp_error()) {
         fprintf(stderr, "%s: %s\n", command->name, sp_error());

@@ -21,6 +21,7 @@ typedef struct {
     double save_every, timeout;
     int device;
     bool deterministic, find_nan;
+    const char *alias;  // NULL, or another name of the command, whose runs it resumes too
 
     // From training_read_flags:
     const char *command;                   // its name

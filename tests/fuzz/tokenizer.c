@@ -1,5 +1,5 @@
-// Fuzzes GPT-2's tokenizer and config files. An input is the files below in order, with a form feed after each; an
-// empty one is absent.
+// Fuzzes the language models' tokenizer and config files. An input is the files below in order, with a form feed after
+// each; an empty one is absent.
 #include "examples/huggingface/tokenizer.h"
 
 #include <assert.h>
@@ -7,8 +7,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "examples/lm/config.h"
 #include "examples/huggingface/files.h"
+#include "examples/lm/config.h"
 
 static const char *const NAMES[] = {"text",       "config.json", "tokenizer_config.json", "tokenizer.json",
                                     "vocab.json", "merges.txt",  "added_tokens.json",     "special_tokens_map.json"};
@@ -24,22 +24,25 @@ static void write_files(const char *folder, const uint8_t *bytes, const uint8_t 
     }
 }
 
-// Printing a text's tokens gives the text back, unless one of them has taken in white space.
+// Printing a text's tokens gives the text back, unless one of them has taken in white space, a byte has no token,
+// or a token goes first.
 static void check_round_trip(const vocabulary *v, const char *text) {
     sp_tensor *tokens = encode_text(v, text, "text");
     const int32_t *ids = sp_data(tokens);
+    if (!ids && (strstr(sp_error(), "NFC") || strstr(sp_error(), "cannot be split"))) return;
     char *printed = NULL;
-    bool strips = false;
+    bool changes = v->first_token >= 0;
+    for (const char *c = text; *c; c++) changes |= v->of_byte[(unsigned char)*c] < 0;
     size_t size = 0;
     FILE *out = open_memstream(&printed, &size);
     assert(ids && out);
     for (int64_t i = 0; i < sp_numel(tokens); i++) {
         assert(ids[i] >= 0 && ids[i] < v->size);
         vocabulary_print(v, ids[i], out);
-        strips |= v->tokens[ids[i]].lstrip || v->tokens[ids[i]].rstrip;
+        changes |= v->tokens[ids[i]].lstrip || v->tokens[ids[i]].rstrip;
     }
     fclose(out);
-    assert(strips || (size == strlen(text) && strcmp(printed, text) == 0));
+    assert(changes || (size == strlen(text) && strcmp(printed, text) == 0));
     free(printed);
 }
 
@@ -56,9 +59,10 @@ static void check_tokenizer(const char *folder) {
 
 static void check_config(const char *folder) {
     json_t *json = read_json_object(folder, "config.json");
-    gpt2_config config;
+    model_config config;
     const bool loaded = json && config_from_json(json, "config.json", &config);
-    assert(loaded ? config.width % config.heads == 0 && config.eps > 0 : sp_error() != NULL);
+    assert(loaded ? config.heads % config.kv_heads == 0 && config.head_width > 0 && config.eps > 0
+                  : sp_error() != NULL);
     json_decref(json);
     sp_clear_error();
 }

@@ -14,6 +14,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -69,18 +70,16 @@ def greedy_text(model: Any, tokenizer: Any, tokens: int) -> str:
     return tokenizer.decode(ids[0], skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
 
-def fine_tune(model: Any, ids: list[int], context: int, rate: float) -> list[float]:
-    """The losses of `gpt2 train` with the flags of `training_flags`."""
+def take_steps(model: Any, loss_at: Callable[[int], torch.Tensor], rate: float) -> list[float]:
+    """The losses of the steps that `train` makes with the flags of `training_flags`."""
     matrices, vectors = ([p for p in model.parameters() if p.ndim == axes] for axes in (2, 1))
     groups = [{"params": matrices, "weight_decay": WEIGHT_DECAY}, {"params": vectors, "weight_decay": 0}]
     optimizer = torch.optim.AdamW(groups, fused=True)
-    windows = torch.tensor(ids).unfold(0, context + 1, context)
     losses = []
     for step in range(STEPS):
         for group in optimizer.param_groups:
             group["lr"] = rate * min(1, (step + 1) / WARMUP) * (0.55 + 0.45 * math.cos(math.pi * step / STEPS))
-        batch = windows[torch.arange(step * BATCH, (step + 1) * BATCH) % len(windows)]
-        loss = torch.nn.functional.cross_entropy(model(batch[:, :-1]).logits.flatten(0, 1), batch[:, 1:].flatten())
+        loss = loss_at(step)
         optimizer.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -89,22 +88,32 @@ def fine_tune(model: Any, ids: list[int], context: int, rate: float) -> list[flo
     return losses
 
 
+def fine_tune(model: Any, ids: list[int], context: int, rate: float) -> list[float]:
+    windows = torch.tensor(ids).unfold(0, context + 1, context)
+
+    def loss_at(step: int) -> torch.Tensor:
+        batch = windows[torch.arange(step * BATCH, (step + 1) * BATCH) % len(windows)]
+        return torch.nn.functional.cross_entropy(model(batch[:, :-1]).logits.flatten(0, 1), batch[:, 1:].flatten())
+
+    return take_steps(model, loss_at, rate)
+
+
 def training_flags(context: int, rate: float) -> list[str]:
     sizes = f"--steps {STEPS} --batch {BATCH} --context {context} --in-order --every-step"
     return f"{sizes} --lr {rate} --warmup {WARMUP} --weight-decay {WEIGHT_DECAY}".split()
 
 
 class Comparison:
-    def __init__(self, program: Path, folder: Path, scratch: Path) -> None:
-        self.program, self.folder, self.scratch = program, folder, scratch
+    def __init__(self, program: Path, folder: Path, scratch: Path, sample: str = SAMPLE) -> None:
+        self.program, self.folder, self.scratch, self.sample = program, folder, scratch, sample
         self.model, self.tokenizer = load_model(folder), AutoTokenizer.from_pretrained(folder)
-        self.ids: list[int] = self.tokenizer.encode(SAMPLE)
+        self.ids: list[int] = self.tokenizer.encode(sample)
         self.failed = False
 
-    def gpt2(self, *arguments: str | Path, text: str = "") -> str:
+    def run(self, *arguments: str | Path, text: str = "") -> str:
         done = subprocess.run([self.program, *arguments], input=text.encode(), stdout=subprocess.PIPE, check=False)
         if done.returncode:
-            sys.exit(f"gpt2 {arguments[0]} ended with status {done.returncode}")
+            sys.exit(f"{self.program.name} {arguments[0]} ended with status {done.returncode}")
         return done.stdout.decode(errors="replace")
 
     def report(self, ok: bool, what: str) -> None:
@@ -119,13 +128,13 @@ class Comparison:
                 alone = Path(tempfile.mkdtemp(dir=self.scratch))
                 for name in names:
                     shutil.copy(self.folder / name, alone)
-                got = [int(word) for word in self.gpt2("tokenize", "--model", alone, "--text", "-", text=text).split()]
+                got = [int(word) for word in self.run("tokenize", "--model", alone, "--text", "-", text=text).split()]
                 self.report(got == want, f"{len(want)} token ids, from {' and '.join(names)}")
 
     def logits(self, folder: Path, model: Any, text: str) -> tuple[torch.Tensor, torch.Tensor]:
         """spool's and transformers'."""
         path = self.scratch / "logits.safetensors"
-        self.gpt2("score", "--device", "cpu", "--model", folder, "--text", "-", "--logits", path, text=text)
+        self.run("score", "--device", "cpu", "--model", folder, "--text", "-", "--logits", path, text=text)
         return load_file(path)["logits"], logits_of(model, self.tokenizer.encode(text)[:-1])
 
     def predictions(self, folder: Path, model: Any, label: str) -> None:
@@ -134,7 +143,7 @@ class Comparison:
         self.report(error <= TOLERANCE, f"{label} logits on {len(got)} tokens of prose: off by at most {error:.1e}")
         # At some tokens of the sample, f32 rounding shifts all of GPT-2's logits together by about the tolerance; even
         # transformers' own attention kernels disagree there. A shift changes no probability, so it is only shown.
-        got, want = self.logits(folder, model, SAMPLE)
+        got, want = self.logits(folder, model, self.sample)
         error, raw = (got.log_softmax(-1) - want.log_softmax(-1)).abs().max().item(), (got - want).abs().amax(-1)
         self.report(
             error <= TOLERANCE,
@@ -143,19 +152,19 @@ class Comparison:
         )
 
     def greedy(self) -> None:
-        got = self.gpt2("generate", "--device", "cpu", "--model", self.folder, "--greedy", "--tokens", "30", PROMPT)
+        got = self.run("generate", "--device", "cpu", "--model", self.folder, "--greedy", "--tokens", "30", PROMPT)
         self.report(got == greedy_text(self.model, self.tokenizer, 30) + "\n", f"greedy text: {got!r}")
 
     def training(self) -> None:
         context, rate, out = 32, 1e-4, self.scratch / "trained"
         files = ["--model", str(self.folder), "--text", "-", "--out", str(out)]
-        log = self.gpt2("train", "--device", "cpu", *files, *training_flags(context, rate), text=SAMPLE)
+        log = self.run("train", "--device", "cpu", *files, *training_flags(context, rate), text=self.sample)
         got = [float(loss) for loss in re.findall(r"loss (\S+)", log)]
         want = fine_tune(self.model, self.ids, context, rate)
         error = max(abs(a - b) for a, b in zip(got, want, strict=True))
         self.report(error <= TOLERANCE, f"{STEPS} losses, {want[0]:.4f} to {want[-1]:.4f}: off by at most {error:.1e}")
         self.predictions(out, load_model(out), "the saved model's")
-        self.report(AutoTokenizer.from_pretrained(out).encode(SAMPLE) == self.ids, "the saved tokenizer's ids")
+        self.report(AutoTokenizer.from_pretrained(out).encode(self.sample) == self.ids, "the saved tokenizer's ids")
 
 
 def main() -> None:

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "tests/support/printed.h"
 #include "tests/support/scratch.h"
 #include "tests/support/shell.h"
 #include "tests/support/support.h"
@@ -21,20 +22,9 @@ static sp_tensor *stored(const char *path, const char *name) { return sp_archive
 
 static sp_tensor *expected(const char *name) { return stored(TINY "/expected.safetensors", name); }
 
-#define must_run(...)                                                                   \
-    do {                                                                                \
-        char command_[2048];                                                            \
-        snprintf(command_, sizeof command_, COPY __VA_ARGS__);                          \
-        ck_assert_msg(shell_run(command_) == 0, "%s\n%.2000s", command_, shell_output); \
-    } while (0)
+#define must_run(...) shell_must_run(COPY __VA_ARGS__)
 
-// Each number after "loss " in the output.
-static sp_tensor *printed_losses(void) {
-    double losses[16];
-    int count = 0;
-    for (char *at = shell_output; count < 16 && (at = strstr(at, "loss "));) losses[count++] = strtod(at + 5, &at);
-    return sp_from_array(losses, SP_SHAPE(count), SP_F64);
-}
+static sp_tensor *printed_losses(void) { return printed_numbers("loss "); }
 
 START_TEST(logits_match) {
     const char *path = scratch_path("logits");
@@ -200,7 +190,7 @@ static const shell_case cases[] = {
     {"mkdir m; " GENERATE "a", 1, "m/config.json: No such file"},
     {COPY "mv m/model.safetensors m/pytorch_model.bin && " GENERATE "a", 1, "in pytorch_model.bin"},
     {COPY "truncate -s 9999 m/model.safetensors && " GENERATE "a", 1, "m/model.safetensors: "},
-    {COPY EDIT("config.json", "s/gpt2/llama/") GENERATE "a", 1, "model_type is \"llama\""},
+    {COPY EDIT("config.json", "s/gpt2/bert/") GENERATE "a", 1, "model_type is \"bert\""},
     {COPY EDIT("config.json", "1s/$/\"activation_function\": \"relu\",/") GENERATE "a", 1,
      "activation_function is \"relu\""},
     {COPY EDIT("config.json", "1s/$/\"scale_attn_weights\": false,/") GENERATE "a", 1, "scale_attn_weights is false"},

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 import torch
-from gpt2_against_transformers import PROMPT, SAMPLE, fine_tune, load_model, logits_of
+from against_transformers import PROMPT, SAMPLE, fine_tune, load_model, logits_of
 from safetensors.torch import save_file
 from tokenizers import ByteLevelBPETokenizer
 from torch.nn.functional import cross_entropy

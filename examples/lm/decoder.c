@@ -1,0 +1,66 @@
+#include "decoder.h"
+
+#include <string.h>
+
+// logits [choices] -> one token.
+static sp_tensor *choose(sp_tensor *logits, sampling how) {
+    sp_check_finite(sp_max(logits, 0), "the weights are damaged: the largest logit");
+    if (how.greedy) return sp_argmax(logits, 0);
+    logits = sp_mul_scalar(sp_cast(logits, SP_F32), 1 / how.temperature);
+    if (how.top_k == 0 || how.top_k >= sp_numel(logits)) return sp_sample(logits);
+    sp_tensor *candidates = NULL, *best = sp_topk(logits, how.top_k, 0, &candidates);
+    return sp_index_select(candidates, 0, sp_sample(best));
+}
+
+// Adds tokens [1, N] to the cache, and draws the one after them.
+static void read_and_draw(decoder *d, sp_tensor *tokens) {
+    sp_tensor *states = model_states(d->model, tokens, (pass){.cache = d->cache}, NULL);
+    sp_tensor *logits = model_logits(d->model, sp_select(sp_select(states, 0, 0), 0, -1));
+    sp_copy_into(d->latest, choose(sp_slice(logits, 0, 0, d->sampling.choices), d->sampling));
+}
+
+static void take_step(void *context) {
+    decoder *d = context;
+    read_and_draw(d, d->latest);
+}
+
+static int32_t *host_tokens(int64_t count) {
+    const sp_device device = sp_current_device();
+    sp_use_device(SP_CPU);
+    int32_t *tokens = sp_mutable_data(sp_empty(SP_SHAPE(count), SP_I32));
+    sp_use_device(device);
+    return tokens;
+}
+
+bool decoder_init(decoder *d, const model *m, sampling how, sp_tensor *prompt, int64_t capacity) {
+    *d = (decoder){m,
+                   how,
+                   model_cache_new(m, capacity),
+                   sp_step_new(take_step, d),
+                   sp_empty(SP_SHAPE(1, 1), SP_I64),
+                   host_tokens(capacity),
+                   sp_numel(prompt),
+                   capacity,
+                   .starts_over = true};
+    return sp_to_array(prompt, d->tokens, d->length, SP_I32);
+}
+
+// Once the cache is full, the newer half of the tokens moves to the first positions, and is read again.
+static void drop_older_half(decoder *d) {
+    const int64_t kept = d->length / 2;
+    memmove(d->tokens, d->tokens + d->length - kept, kept * sizeof *d->tokens);
+    d->length = kept;
+    d->starts_over = sp_cache_truncate(d->cache, 0);
+}
+
+int32_t decoder_next(decoder *d) {
+    sp_scope scope = sp_scope_open();
+    if (d->starts_over) read_and_draw(d, sp_from_array(d->tokens, SP_SHAPE(1, d->length), SP_I32));
+    sp_scope_close(scope);
+    if (!d->starts_over) sp_step_run(d->step);
+    d->starts_over = false;
+    const double id = sp_item(d->latest);
+    if (sp_error()) return -1;
+    if (d->length == d->capacity) drop_older_half(d);
+    return d->tokens[d->length++] = (int32_t)id;
+}

@@ -1,0 +1,31 @@
+// Drawing tokens one by one, with a key/value cache. On a GPU each is one captured step.
+#ifndef LM_DECODER_H
+#define LM_DECODER_H
+
+#include "model.h"
+
+typedef struct {
+    bool greedy;
+    double temperature;
+    int64_t top_k;    // 0 for all
+    int64_t choices;  // only the ids below this are drawn
+} sampling;
+
+// Its parts belong to the scope that was open when it was made. The step points back to it, so it stays where it is.
+typedef struct {
+    const model *model;
+    sampling sampling;
+    sp_cache *cache;
+    sp_step *step;
+    sp_tensor *latest;  // [1, 1]: the last token, which the cache has yet to get
+    int32_t *tokens;    // on the host, with room for the cache's capacity
+    int64_t length, capacity;
+    bool starts_over;  // the cache is empty, so the next draw reads all the tokens
+} decoder;
+
+// prompt: [N], from 1 to `capacity` tokens. Gradients must be off from here on.
+bool decoder_init(decoder *d, const model *m, sampling how, sp_tensor *prompt, int64_t capacity);
+// Draws the next token. Returns -1 on an error.
+int32_t decoder_next(decoder *d);
+
+#endif
