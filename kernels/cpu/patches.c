@@ -13,7 +13,7 @@ enum {
 // Some successive pixels of the grid.
 typedef struct {
     int64_t first, count;
-    int64_t y[ROWS], x[ROWS], from[ROWS];  // where the first tap reads, and the same as a pixel of the whole source
+    int64_t y[ROWS], x[ROWS], from[ROWS];  // the first tap's row, and its element in that and in the whole source
     int64_t to_first;
     int32_t to[ROWS];  // the pixels of the result, counted from `to_first`
 } pixels;
@@ -21,10 +21,11 @@ typedef struct {
 static void locate(const sweep *s, int64_t first, int64_t count, pixels *p) {
     const sweep_axis *h = &s->h, *w = &s->w;
     int64_t j = first % w->count, i = first / w->count % h->count, b = first / w->count / h->count;
+    const int64_t channels = s->groups * s->in;
     p->first = first, p->count = count;
     for (int64_t r = 0; r < count; r++) {
-        p->y[r] = h->from_first + i * h->from_step, p->x[r] = w->from_first + j * w->from_step;
-        p->from[r] = (b * h->from_size + p->y[r]) * w->from_size + p->x[r];
+        p->y[r] = h->from_first + i * h->from_step, p->x[r] = (w->from_first + j * w->from_step) * channels;
+        p->from[r] = (b * h->from_size + p->y[r]) * w->from_size * channels + p->x[r];
         const int64_t to = (b * h->to_size + h->to_first + i * h->to_step) * w->to_size + w->to_first + j * w->to_step;
         if (r == 0) p->to_first = to;
         p->to[r] = (int32_t)(to - p->to_first);
@@ -37,21 +38,38 @@ static bool reads_in_order(const sweep_axis *a) {
     return a->taps == 1 && a->from_first == 0 && a->from_step == 1 && a->count == a->from_size;
 }
 
-// The last vector runs over into the next place, which is filled later. With no source it stores zeros.
-ALWAYS_INLINE void copy_run(real *to, const real *from, int64_t count) {
+// The last vector runs over into the next place, which is filled later.
+ALWAYS_INLINE void copy_run(real *to, const real *from, int64_t count, bool zeros) {
     int64_t c = 0;
     for (; c + LANES <= count; c += LANES) {
-        vector x = from ? vector_load(from + c) : (vector){0};
+        vector x = zeros ? (vector){0} : vector_load(from + c);
         KEEP_VECTOR(x);  // or this becomes a call of memcpy
         vector_store(to + c, x);
     }
-    if (c < count) vector_store(to + c, from ? vector_load_first(from + c, count - c) : (vector){0});
+    if (c < count) vector_store(to + c, zeros ? (vector){0} : vector_load_first(from + c, count - c));
+}
+
+// For each pixel, `count` elements from `dy` rows and `shift` elements past its first tap.
+ALWAYS_INLINE void copy_runs(const sweep *s, const pixels *p, const real *source, int64_t dy, int64_t shift,
+                             int64_t count, real *to, int64_t stride) {
+    const int64_t channels = s->groups * s->in, line = s->w.from_size * channels, height = s->h.from_size;
+    for (int64_t r = 0, rows = p->count; r < rows; r++, to += stride) {
+        const int64_t start = p->x[r] + shift, at = p->from[r] + dy * line + shift;
+        const bool has_row = (uint64_t)(p->y[r] + dy) < (uint64_t)height;
+        if (has_row && start >= 0 && start + count <= line) {
+            copy_run(to, source + at, count, false);
+        } else {
+            copy_run(to, NULL, count, true);
+            for (int64_t c = spi_max(-start, 0); has_row && c < spi_min(count, line - start); c++)
+                to[c] = source[at + c];
+        }
+    }
 }
 
 // Columns `first` to `first + depth` of the pixels' rows, which are *row apart.
 static const real *gather(const sweep *s, const pixels *p, int64_t group, int64_t first, int64_t depth, real *patches,
                           int64_t *row) {
-    const int64_t channels = s->groups * s->in, line = s->w.from_size * channels;
+    const int64_t channels = s->groups * s->in;
     const real *source = s->from + group * s->in;
     *row = channels;
     if (reads_in_order(&s->h) && reads_in_order(&s->w)) return source + p->first * channels + first;
@@ -62,18 +80,9 @@ static const real *gather(const sweep *s, const pixels *p, int64_t group, int64_
         const int64_t k = first + done, tap = k / s->in, dy = tap / s->w.taps * s->h.from_tap;
         const int64_t shift = tap % s->w.taps * s->w.from_tap * channels + k % s->in;
         count = spi_min(run - k % run, depth - done);
-        for (int64_t r = 0; r < p->count; r++) {
-            real *to = patches + r * stride + done;
-            const int64_t y = p->y[r] + dy, start = p->x[r] * channels + shift;
-            const int64_t at = p->from[r] * channels + dy * line + shift;
-            if (y < 0 || y >= s->h.from_size || start + count <= 0 || start >= line) {
-                copy_run(to, NULL, count);
-            } else if (start >= 0 && start + count <= line) {
-                copy_run(to, source + at, count);
-            } else {
-                for (int64_t c = 0; c < count; c++) to[c] = start + c >= 0 && start + c < line ? source[at + c] : 0;
-            }
-        }
+        // The first copy knows that it has no whole vector.
+        if (count < LANES) copy_runs(s, p, source, dy, shift, spi_min(count, LANES - 1), patches + done, stride);
+        if (count >= LANES) copy_runs(s, p, source, dy, shift, count, patches + done, stride);
     }
     return patches;
 }

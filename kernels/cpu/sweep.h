@@ -1,5 +1,5 @@
 // A sweep is what the CPU makes of a convolution, or of one phase of its input's gradient: each pixel of a grid is a
-// weighted sum of some pixels of a source. conv.c plans sweeps, and has three ways to run them.
+// weighted sum of some pixels of a source. conv.c plans sweeps, and three files have a way each to run them.
 #ifndef SPOOL_KERNELS_CPU_SWEEP_H
 #define SPOOL_KERNELS_CPU_SWEEP_H
 
@@ -55,12 +55,18 @@ static inline weight_parts new_weight_parts(const sweep *s, int64_t count) {
 
 #define patch_sweep CPU_NAME(spk_patch_sweep)
 #define patch_weight_gradient CPU_NAME(spk_patch_weight_gradient)
+#define depthwise_sweep CPU_NAME(spk_depthwise_sweep)
+#define depthwise_weight_gradient CPU_NAME(spk_depthwise_weight_gradient)
 #define winograd_suits CPU_NAME(spk_winograd_suits)
 #define winograd_sweep CPU_NAME(spk_winograd_sweep)
 #define winograd_weight_gradient CPU_NAME(spk_winograd_weight_gradient)
 
 void patch_sweep(const sweep *s);
 weight_parts patch_weight_gradient(const sweep *s);
+
+static inline bool is_depthwise(const sweep *s) { return s->in == 1 && s->out == 1 && s->groups > 1; }
+void depthwise_sweep(const sweep *s);
+weight_parts depthwise_weight_gradient(const sweep *s);
 
 bool winograd_suits(const sweep *s);
 void winograd_sweep(const sweep *s);
