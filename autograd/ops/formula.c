@@ -41,13 +41,10 @@ static double value_of(const sp_tensor *number) {
 // What is computed from plain numbers alone stays a plain number. b is NULL for an op with one operand.
 static sp_tensor *apply(spk_pointwise_op op, sp_tensor *a, sp_tensor *b) {
     if (sp_error()) return NULL;
-    sp_tensors operands = b ? SP_TENSORS(a, b) : SP_TENSORS(a);
-    if (!a->is_number || (b && !b->is_number)) return spi_pointwise(op, operands);
-    sp_scope scope = sp_scope_open();
-    sp_use_device(SP_CPU);
-    sp_use_dtype(SP_F64);
-    sp_tensor *result = sp_cast(spi_pointwise(op, operands), SP_F64);
-    return sp_scope_return(scope, result ? sp_number(value_of(result)) : NULL);
+    if (!a->is_number || (b && !b->is_number)) return spi_pointwise(op, b ? SP_TENSORS(a, b) : SP_TENSORS(a));
+    sp_tensor *number = sp_number(0);
+    spi_map(op, number, a, b);
+    return number;
 }
 
 // Of type T, which is the current dtype.

@@ -234,7 +234,7 @@ END_TEST
 void add_tests(void) {
     add_device_test(leaves_and_recorded_results_get_gradients_and_keep_their_own, 1);
     add_device_test(only_the_ops_on_the_way_run_or_are_freed, 1);
-    add_cpu_test(gradients_are_differentiated_again, 1);
+    add_device_test(gradients_are_differentiated_again, 1);
     add_device_test(upstream_gradients_are_differentiated_too, 1);
     add_device_test(slips_are_refused, 1);
     add_device_test(second_derivatives_of_saturated_functions_are_finite, 6);
