@@ -52,6 +52,7 @@ typedef struct spk_matmul_kernels {
     // The first says whether the second is faster than a product and a sum for each Linear; it reads no pointer.
     bool (*joins_gradients)(const spk_linear_gradients *gradients);
     void (*joint_gradients)(const spk_linear_gradients *gradients);
+    bool takes_bf16;  // `multiply` does, though the device's other kernels do not
 } spk_matmul_kernels;
 
 SPK_END

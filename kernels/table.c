@@ -1,6 +1,7 @@
 #include "kernels/table.h"
 
 #include "kernels/fallback.h"
+#include "kernels/matmul.h"
 
 const spk_backend *spk_backends[SPI_DEVICES] = {
     [SP_CPU] = &spk_cpu_backend,
@@ -32,5 +33,6 @@ sp_dtype spk_kernel_dtype(sp_device device, sp_dtype dtype) {
 }
 
 sp_dtype spk_factor_dtype(sp_device device, sp_dtype dtype) {
+    if (dtype == SP_BF16 && spk_kernels_for(device, dtype).matmul->takes_bf16) return dtype;
     return dtype == SP_F16 && spk_backends[device]->multiplies_f16 ? dtype : spk_kernel_dtype(device, dtype);
 }

@@ -1,6 +1,7 @@
 // Matrix products: cut into one part a thread, and each part into blocks that fit the caches.
 #include "kernels/matmul.h"
 
+#include "kernels/cpu/matmul_bf16.h"
 #include "kernels/cpu/tile.h"
 
 #ifdef SPOOL_CBLAS
@@ -333,6 +334,12 @@ static bool multiply_by_blas(const spk_product *product) {
 static void multiply(const spk_product *product) {
     const int64_t count = spi_view_numel(product->out);
     if (count == 0) return;
+#ifdef REAL_IS_FLOAT
+    if (product->a->dtype == SP_BF16) {
+        multiply_bf16(product);
+        return;
+    }
+#endif
     real *out = spk_data(product->out);
     const real *addend = spi_address(product->addend);
     if (addend && addend != out) {
@@ -345,4 +352,4 @@ static void multiply(const spk_product *product) {
     multiply_tiled(product);
 }
 
-CPU_KERNELS(matmul) = {.multiply = multiply};
+CPU_KERNELS(matmul) = {.multiply = multiply, .takes_bf16 = REAL_DTYPE == SP_F32};

@@ -2,6 +2,7 @@
 // loop for each op serves every dtype and stride.
 #include "kernels/pointwise.h"
 
+#include "kernels/cpu/bf16.h"
 #include "kernels/cpu/f16.h"
 #include "kernels/cpu/maths.h"
 
@@ -49,19 +50,6 @@ OPS(DEFINE_LOOPS)
 static chunk_loop *const loops[SPK_OP_COUNT][3] = {OPS(LIST_LOOPS)};
 
 // ---- Conversions ----
-
-static inline float from_bf16(uint16_t half) {
-    uint32_t bits = (uint32_t)half << 16;
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
-
-static inline uint16_t to_bf16(float value) {
-    uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return value != value ? 0x7FC0 : (uint16_t)((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);  // to nearest even
-}
 
 // A loop of its own for a stride of 1 lets the compiler vectorise that one.
 #define FOR_EACH_ELEMENT(type, statement)                       \
