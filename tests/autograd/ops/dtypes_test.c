@@ -79,6 +79,30 @@ START_TEST(f16_is_summed_in_f32) {
 }
 END_TEST
 
+static sp_tensor *small_integers(sp_shape shape) {
+    return sp_set_requires_grad(sp_cast(sp_randint(shape, -2, 3), SP_F16), true);
+}
+
+// Rows, inputs and outputs: aligned for tensor cores, odd, long enough to be split, and empty. Every sum is exact.
+static const int64_t PRODUCTS[][3] = {{128, 64, 128}, {33, 7, 5}, {8, 4096, 8}, {3, 0, 4}};
+
+START_TEST(f16_products_equal_those_in_f64) {
+    const int64_t rows = PRODUCTS[_i][0], in = PRODUCTS[_i][1], out = PRODUCTS[_i][2];
+    sp_tensor *given[] = {small_integers(SP_SHAPE(2, rows, in)), small_integers(SP_SHAPE(out, in)),
+                          small_integers(SP_SHAPE(out)), small_integers(SP_SHAPE(2, in, out))};
+    sp_tensor *upstream = sp_cast(sp_randint(SP_SHAPE(2, rows, out), -1, 2), SP_F16), *wide[4], *results[2];
+    for (int i = 0; i < 4; i++) wide[i] = leaf_copy(sp_cast(given[i], SP_F64));
+    for (int i = 0; i < 2; i++) {
+        sp_tensor **x = i ? wide : given;
+        results[i] = sp_add(sp_apply_linear(x[0], x[1], x[2]), sp_matmul(x[0], x[3]));
+        sp_backward_from(SP_TENSORS(results[i]), SP_TENSORS(upstream));
+    }
+    ck_assert_int_eq(sp_dtype_of(results[0]), SP_F16);
+    assert_close(results[0], results[1], 0);
+    for (int i = 0; i < 4; i++) assert_close(sp_grad(given[i]), sp_grad(wide[i]), 0);
+}
+END_TEST
+
 static void compare_with_a_number(void *context) {
     sp_tensor **tensors = context;
     sp_copy_into(tensors[1], sp_eq(tensors[0], sp_number(0.3)));
@@ -139,6 +163,7 @@ void add_tests(void) {
     add_device_test(casts_to_f16_round_to_nearest_even, 2);
     add_device_test(dtypes_promote_as_in_pytorch, 1);
     add_device_test(f16_is_summed_in_f32, 1);
+    add_device_test(f16_products_equal_those_in_f64, sizeof PRODUCTS / sizeof *PRODUCTS);
     add_device_test(a_number_is_rounded_to_be_compared_inside_a_step_too, 2);
     add_device_test(optimisers_step_f16_as_they_do_f32, 3);
     add_device_test(a_block_in_f16_follows_its_f32_twin, 1);

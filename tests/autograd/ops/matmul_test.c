@@ -245,7 +245,7 @@ END_TEST
 START_TEST(the_loss_of_a_linear_equals_its_ops) {
     enum { CLASSES = 24, IN = 8 };
     const int64_t most_logits = (_i % 3 ? 4 : 100) * (int64_t)CLASSES;
-    const sp_dtype dtype = (const sp_dtype[]){SP_F64, SP_F32, SP_BF16}[_i / 3];
+    const sp_dtype dtype = (const sp_dtype[]){SP_F64, SP_F32, SP_BF16, SP_F16}[_i / 3];
     sp_tensor *target = sp_randint(SP_SHAPE(2, 7), 0, CLASSES);
     sp_copy_into(_i % 3 == 2 ? target : sp_slice(sp_reshape(target, SP_SHAPE(14)), 0, 3, 8), sp_integer(SP_IGNORE));
     const sp_shape sizes[] = {SP_SHAPE(2, 7, IN), SP_SHAPE(CLASSES, IN), SP_SHAPE(CLASSES)};
@@ -294,7 +294,7 @@ void add_tests(void) {
     add_device_test(deterministic_gradients_of_reused_weights_repeat, 1);
     add_device_test(a_linear_onto_a_residual, 3);
     add_device_test(an_mlp_equals_its_ops, 8);
-    add_device_test(the_loss_of_a_linear_equals_its_ops, 9);
+    add_device_test(the_loss_of_a_linear_equals_its_ops, 12);
     add_device_test(a_cast_after_a_norm_is_never_stale, 1);
     add_cpu_test(every_block_of_the_tile, 2);
     add_cpu_test(any_shape_on_any_number_of_threads, 2 * SHAPES);
