@@ -119,9 +119,8 @@ static void differentiable_pointwise_backward(sp_op *op) {
 
 // Kernels widen bf16 and f16 to f32, in which 0.3 would not equal such a tensor of 0.3.
 static sp_tensor *rounded_to(sp_tensor *x, sp_dtype dtype) {
-    if (!x || !x->is_number) return x ? sp_cast(x, dtype) : NULL;
-    const double *value = spi_host_data(sp_cast(sp_cast(x, dtype), SP_F64));  // no read-back, which a step forbids
-    return value ? sp_number(*value) : NULL;
+    if (!x) return NULL;
+    return x->is_number ? sp_full(SP_NO_AXES, number_operand(x).real, dtype) : sp_cast(x, dtype);
 }
 
 static sp_tensor *pointwise(spk_pointwise_op which, sp_tensors operands) {
