@@ -10,6 +10,7 @@ typedef struct {
     const char *only;  // a text that the shape or the peer must hold
     bool graph;        // replay each step as a CUDA graph
     bool profile;
+    bool mixed;  // models run in mixed precision on the CPU too
 } bench_options;
 
 enum { MAX_INPUTS = 8 };

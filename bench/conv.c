@@ -35,7 +35,7 @@ static sp_tensor *with_relu(normed_conv layer, sp_tensor *x, sp_tensor *residual
 
 static void prepare_images(bench_state *state, const bench_options *options, int64_t features) {
     const sp_shape shape = *(const sp_shape *)state->problem;
-    sp_use_mixed_precision(options->gpu);
+    sp_use_mixed_precision(options->gpu || options->mixed);
     model.head = sp_linear_new(state->module, "head", features, 10);
     state->object = sp_adamw_new(state->module, sp_adamw_defaults(1e-3));
     state->inputs[0] = sp_permute(sp_clone(sp_permute(sp_randn(shape), SP_SHAPE(0, 2, 3, 1))), SP_SHAPE(0, 3, 1, 2));

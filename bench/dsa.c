@@ -173,7 +173,7 @@ static void prepare_block(bench_state *state, const bench_options *options) {
     state->module = sp_module_of(state->object);
     state->inputs[0] = random_leaf(SP_SHAPE(size->batch, size->tokens, HIDDEN), SP_F32);
     state->upstreams[0] = random_values(SP_SHAPE(size->batch, size->tokens, HIDDEN), SP_F32);
-    sp_use_mixed_precision(options->gpu);
+    sp_use_mixed_precision(options->gpu || options->mixed);
 }
 
 static void step_block(const bench_state *state) {

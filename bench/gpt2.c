@@ -11,7 +11,7 @@ static sp_shape batch_shape(const bench_options *options) {
 }
 
 static void prepare_gpt2(bench_state *state, const bench_options *options) {
-    sp_use_mixed_precision(options->gpu);
+    sp_use_mixed_precision(options->gpu || options->mixed);
     if (model_init(&m, GPT2_SMALL)) model_randomize(&m);
     state->module = m.root;
     state->object = sp_adamw_new(m.root, sp_adamw_defaults(1e-4));

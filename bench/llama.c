@@ -54,7 +54,7 @@ static sp_tensor *layer_forward(const llama_layer *layer, sp_tensor *x) {
 }
 
 static void prepare_llama(bench_state *state, const bench_options *options) {
-    sp_use_mixed_precision(options->gpu);
+    sp_use_mixed_precision(options->gpu || options->mixed);
     state->module = sp_module_new(NULL, "model");
     model.table = sp_mul_scalar(sp_randn(SP_SHAPE(VOCABULARY, HIDDEN)), 0.02);
     sp_module_add_parameter(state->module, "table", model.table);

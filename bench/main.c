@@ -52,6 +52,7 @@ int main(int argc, char **argv) {
         {"--graph", NULL, "replay each step as a CUDA graph, so that launches cost nothing; no MiB",
          .on = &options.graph},
         {"--profile", NULL, "after each line, print one step's time by op to standard error", .on = &options.profile},
+        {"--mixed", NULL, "run block, gpt2, llama and conv in mixed precision on the CPU too", .on = &options.mixed},
         {0},
     };
     const flag_command command = {
