@@ -9,6 +9,14 @@
 #define spk_where(condition, yes, no) ((condition) ? (yes) : (no))
 #define spk_isnan(x) ((x) != (x))
 
+// Whole exponents from -8 to 8 are worth multiplying out: x^n for n = 0 .. 8, of the base or of its reciprocal. No
+// product that is used overflows unless the result does.
+#define spk_is_small_whole(b) ((int)((b) >= -8 && (b) <= 8 ? (b) : 0) == (b))
+#define SPK_SQUARE(x) ((x) * (x))
+#define SPK_SMALL_POWER(x, n)                                                             \
+    (((n)&1 ? (x) : 1) * ((n)&2 ? SPK_SQUARE(x) : 1) * ((n)&4 ? SPK_SQUARE(SPK_SQUARE(x)) : 1) * \
+     ((n)&8 ? SPK_SQUARE(SPK_SQUARE(SPK_SQUARE(x))) : 1))
+
 // The quotient rounds down, and the remainder, even a zero, has the sign of the divisor. f32 goes through these too: in
 // its own precision a quotient past 2^22 could be off by one.
 SPI_SHARED double spk_real_remainder(double a, double b) {

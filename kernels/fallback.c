@@ -81,12 +81,14 @@ static void sum(const spk_reduction *given, double scale, bool accumulate, spi_m
     send(out, sums, host.outer * host.inner, host.dtype);
 }
 
-static void arg_extreme(const spk_reduction *given, bool smallest, spi_memory out) {
+static void extreme(const spk_reduction *given, bool smallest, spi_memory out_values, spi_memory out_positions) {
     spk_reduction host = fetch_reduction(*given);
-    spi_memory positions = fetch(out, host.outer * host.inner, SP_I64);
+    int64_t count = host.outer * host.inner;
+    spi_memory values = fetch(out_values, count, host.dtype), positions = fetch(out_positions, count, SP_I64);
     const spk_table *cpu = on_cpu(host.dtype);
-    if (cpu) cpu->reduce->arg_extreme(&host, smallest, positions);
-    send(out, positions, host.outer * host.inner, SP_I64);
+    if (cpu) cpu->reduce->extreme(&host, smallest, values, positions);
+    send(out_values, values, count, host.dtype);
+    send(out_positions, positions, count, SP_I64);
 }
 
 static void cumsum(const spk_reduction *given, bool reverse, spi_memory out) {
@@ -123,12 +125,12 @@ static void gather(const spk_indexing *given) { index_on_cpu(given, GATHER); }
 static void scatter(const spk_indexing *given) { index_on_cpu(given, SCATTER); }
 static void scatter_add(const spk_indexing *given) { index_on_cpu(given, SCATTER_ADD); }
 
-static void argsort(const spi_view *given, bool descending, spi_memory out) {
+static void argsort(const spi_view *given, bool descending, int64_t count, spi_memory out) {
     spi_view x = fetch_view(given);
-    spi_memory order = fetch(out, spi_view_numel(&x), SP_I64);
+    spi_memory order = fetch(out, x.size[0] * count, SP_I64);
     const spk_table *cpu = on_cpu(x.dtype);
-    if (cpu) cpu->sort->argsort(&x, descending, order);
-    send(out, order, spi_view_numel(&x), SP_I64);
+    if (cpu) cpu->sort->argsort(&x, descending, count, order);
+    send(out, order, x.size[0] * count, SP_I64);
 }
 
 static void fill(const spk_draw *given, const spi_view *out) {
@@ -138,6 +140,16 @@ static void fill(const spk_draw *given, const spi_view *out) {
     const spk_table *cpu = on_cpu(out->dtype);
     if (cpu) cpu->random->fill(&host, &drawn);
     send_view(out, &drawn);
+}
+
+static void drop(const spk_dropout *given, const spi_view *from, spi_memory out) {
+    spk_dropout host = *given;
+    host.key = fetch(given->key, 1, SP_I64);
+    spi_view x = fetch_view(from);
+    spi_memory kept = fetch(out, spi_view_numel(&x), x.dtype);
+    const spk_table *cpu = on_cpu(x.dtype);
+    if (cpu) cpu->random->drop(&host, &x, kept);
+    send(out, kept, spi_view_numel(&x), x.dtype);
 }
 
 static void multiply(const spk_product *given) {
@@ -295,11 +307,11 @@ static void batch_norm_backward(const spk_batch_normalisation *given, const spk_
 
 const spk_table spk_fallbacks = {
     .pointwise = &(const spk_pointwise_kernels){map},
-    .reduce = &(const spk_reduce_kernels){sum, arg_extreme},
+    .reduce = &(const spk_reduce_kernels){sum, extreme},
     .statistics = &(const spk_statistics_kernels){cumsum, spread},
     .index = &(const spk_index_kernels){gather, scatter, scatter_add},
     .sort = &(const spk_sort_kernels){argsort},
-    .random = &(const spk_random_kernels){fill},
+    .random = &(const spk_random_kernels){fill, drop},
     .matmul = &(const spk_matmul_kernels){.multiply = multiply},
     .rotary = &(const spk_rotary_kernels){rotate},
     .optimizer = &(const spk_optimizer_kernels){step, clip},

@@ -44,6 +44,15 @@ typedef struct {
     spk_operand operands[SPK_OPERANDS];  // of the shape of `out`, with any strides; those unused are constants
 } spk_map;
 
+// For an operand that spi_views_simplify has put in the result's order: the axis along which it has a stride of 1, if
+// a walk along the last one would jump through it. Else -1.
+static inline int spk_crossing_axis(const spi_view *view) {
+    for (int axis = view->ndim - 2; axis >= 0 && view->stride[view->ndim - 1] > 1; axis--) {
+        if (view->stride[axis] == 1) return axis;
+    }
+    return -1;
+}
+
 typedef struct spk_pointwise_kernels {
     void (*map)(const spk_map *map);
 } spk_pointwise_kernels;

@@ -142,8 +142,9 @@ sp_tensor *sp_scatter_add(sp_tensor *x, int axis, sp_tensor *index, sp_tensor *s
     axis = check_full_index(x, axis, index);
     index = spi_as_index(index);
     sp_dtype dtype = source->is_number ? x->view.dtype : spi_promote(x->view.dtype, source->view.dtype);
-    sp_tensor *out = spi_copy_as(x, dtype), *addends = sp_empty(sp_shape_of(index), dtype);
-    spi_store(addends, source, false);
+    sp_tensor *out = spi_copy_as(x, dtype), *addends = source;
+    if (source->is_number || source->view.dtype != dtype || !spi_same_shape(sp_shape_of(source), sp_shape_of(index)))
+        spi_store(addends = sp_empty(sp_shape_of(index), dtype), source, false);
     scatter_into(out, axis, index, addends);
     sp_op_save(op, index);
     sp_op_set_attributes(op, &axis, sizeof axis);

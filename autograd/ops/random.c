@@ -1,4 +1,4 @@
-// Random tensors, and arange, which the same kernel fills.
+// Random tensors, dropout, and arange, which the same kernel fills.
 #include "kernels/random.h"
 #include "autograd/ops/operands.h"
 
@@ -24,12 +24,11 @@ sp_tensor *sp_arange(int64_t start, int64_t stop, int64_t step) {
                 (spk_draw){.distribution = SPK_COUNTING, .low = start, .span = (uint64_t)step});
 }
 
-static sp_tensor *uniform(sp_shape shape, sp_dtype dtype) {
+sp_tensor *sp_rand(sp_shape shape) {
+    sp_dtype dtype = spi_current_settings()->dtype;
     int bits = dtype == SP_F64 ? 53 : dtype == SP_F32 ? 24 : dtype == SP_F16 ? 11 : 8;
     return fill("rand", shape, dtype, (spk_draw){.distribution = SPK_UNIFORM, .bits = bits});
 }
-
-sp_tensor *sp_rand(sp_shape shape) { return uniform(shape, spi_current_settings()->dtype); }
 
 sp_tensor *sp_randn(sp_shape shape) {
     return fill("randn", shape, spi_current_settings()->dtype, (spk_draw){.distribution = SPK_NORMAL});
@@ -64,12 +63,29 @@ sp_tensor *sp_sample(sp_tensor *logits) {
     return sp_op_end(op, sp_argmax(sp_add(sp_sub(logits, shift), noise), -1));
 }
 
+static sp_tensor *dropped(sp_tensor *x, sp_tensor *key, double p);
+
+static void dropout_backward(sp_op *op) {
+    sp_op_add_grad(op, 0, dropped(sp_op_upstream(op, 0), sp_op_saved(op, 0), *(const double *)sp_op_attributes(op)));
+}
+
+// The mask follows from the key, so none is saved.
+static sp_tensor *dropped(sp_tensor *x, sp_tensor *key, double p) {
+    sp_op *op = spi_differentiable_op_begin("dropout", dropout_backward, SP_TENSORS(x, key));
+    if (!op) return NULL;
+    spi_note_arguments(p);
+    sp_tensor *in = spi_for_kernel(x), *out = sp_empty(sp_shape_of(in), sp_dtype_of(in));
+    spk_dropout dropout = {key->view.memory, (uint32_t)(ceil(p * 0x1p32) - 1), p < 1 ? 1 / (1 - p) : 0};
+    if (out) spk_kernels_for(in->view.device, in->view.dtype).random->drop(&dropout, &in->view, out->view.memory);
+    sp_op_save(op, key);
+    sp_op_set_attributes(op, &p, sizeof p);
+    return sp_op_end(op, sp_cast(out, x->view.dtype));
+}
+
 sp_tensor *sp_dropout(sp_tensor *x, double p, bool training) {
     sp_scope scope = spi_composite_begin("dropout", x);
     if (!(p >= 0 && p <= 1)) sp_fail("p is %g, but must be from 0 to 1", p);
-    if (spi_check_float(x, "the input") && training && p > 0) {
-        sp_tensor *kept = sp_ge(uniform(sp_shape_of(x), SP_F32), sp_number(p));
-        x = sp_where(kept, sp_mul_scalar(x, p < 1 ? 1 / (1 - p) : 0), sp_number(0));
-    }
+    if (spi_check_float(x, "the input") && training && p > 0)
+        x = dropped(x, sp_randint(SP_NO_AXES, INT64_MIN, INT64_MAX), p);
     return sp_scope_return(scope, x);
 }

@@ -114,53 +114,76 @@ sp_tensor *sp_all(sp_tensor *x, int axis) {
 
 // ---- Extremes ----
 
+// Either output may be NULL.
+static void find_extremes(sp_tensor *x, int axis, bool smallest, sp_tensor *values, sp_tensor *positions) {
+    if (!(x = spi_for_kernel(x))) return;
+    spk_reduction reduction = reduction_of(x, axis);
+    spi_note_arguments(axis);
+    if (!reduction.length) sp_fail("%s has nothing to choose from", SPI_SHAPE_TEXT(x));
+    if (sp_error()) return;
+    spk_kernels_for(x->view.device, x->view.dtype)
+        .reduce->extreme(&reduction, smallest, spi_memory_of(values), spi_memory_of(positions));
+}
+
 static sp_tensor *arg_extreme(const char *name, sp_tensor *x, int axis, bool smallest) {
     sp_op *op = sp_op_begin(name, NULL, SP_TENSORS(x));
     if (!op) return NULL;
-    sp_tensor *out = sp_empty(without_axis(x, &axis), SP_I64);
-    x = spi_for_kernel(x);
-    if (!x) return sp_op_end(op, NULL);
-    spk_reduction reduction = reduction_of(x, axis);
-    spi_note_arguments(axis);
-    if (!reduction.length) return spi_op_fail(op, "%s has nothing to choose from", SPI_SHAPE_TEXT(x));
-    spk_kernels_for(x->view.device, x->view.dtype).reduce->arg_extreme(&reduction, smallest, out->view.memory);
-    return sp_op_end(op, out);
+    sp_tensor *positions = sp_empty(without_axis(x, &axis), SP_I64);
+    find_extremes(x, axis, smallest, NULL, positions);
+    return sp_op_end(op, positions);
 }
 
 sp_tensor *sp_argmax(sp_tensor *x, int axis) { return arg_extreme("argmax", x, axis, false); }
 sp_tensor *sp_argmin(sp_tensor *x, int axis) { return arg_extreme("argmin", x, axis, true); }
 
-static sp_tensor *extreme(const char *name, sp_tensor *x, int axis, sp_tensor *(*position_of)(sp_tensor *, int)) {
-    sp_scope scope = spi_composite_begin(name, x);
-    if (axis == SP_ALL_AXES || spi_is_scalar_axis(x, axis)) {
-        x = sp_reshape(x, SP_SHAPE(-1));
-        axis = 0;
-    }
-    return sp_scope_return(scope, sp_squeeze(sp_gather(x, axis, sp_unsqueeze(position_of(x, axis), axis)), axis));
+static void extreme_backward(sp_op *op) {
+    int axis = *(const int *)sp_op_attributes(op);
+    sp_shape shape = sp_op_input_shape(op, 0);
+    sp_tensor *g = sp_op_upstream(op, 0), *zeros = sp_expand(sp_full(SP_NO_AXES, 0, sp_dtype_of(g)), shape);
+    if (axis == SP_ALL_AXES) zeros = sp_reshape(zeros, SP_SHAPE(-1)), axis = 0;
+    sp_tensor *grad = sp_scatter_add(zeros, axis, sp_unsqueeze(sp_op_saved(op, 0), axis), sp_unsqueeze(g, axis));
+    sp_op_add_grad(op, 0, sp_reshape(grad, shape));
 }
 
-sp_tensor *sp_max(sp_tensor *x, int axis) { return extreme("max", x, axis, sp_argmax); }
-sp_tensor *sp_min(sp_tensor *x, int axis) { return extreme("min", x, axis, sp_argmin); }
+static sp_tensor *extreme(const char *name, sp_tensor *x, int axis, bool smallest) {
+    sp_op *op = spi_differentiable_op_begin(name, extreme_backward, SP_TENSORS(x));
+    if (!op) return NULL;
+    sp_shape shape = without_axis(x, &axis);
+    sp_tensor *values = sp_empty(shape, spk_kernel_dtype(x->view.device, x->view.dtype));
+    sp_tensor *positions = sp_op_wants_grad(op, 0) ? sp_empty(shape, SP_I64) : NULL;
+    find_extremes(x, axis, smallest, values, positions);
+    sp_op_save(op, positions);
+    sp_op_set_attributes(op, &axis, sizeof axis);
+    return sp_op_end(op, sp_cast(values, x->view.dtype));
+}
+
+sp_tensor *sp_max(sp_tensor *x, int axis) { return extreme("max", x, axis, false); }
+sp_tensor *sp_min(sp_tensor *x, int axis) { return extreme("min", x, axis, true); }
 
 // ---- Sorting ----
 
-sp_tensor *sp_argsort(sp_tensor *x, int axis, bool descending) {
+// The first `count` positions of the order, or all of them for SP_END.
+static sp_tensor *first_in_order(sp_tensor *x, int axis, bool descending, int64_t count) {
     sp_op *op = sp_op_begin("argsort", NULL, SP_TENSORS(x));
     if (!op) return NULL;
     spi_note_arguments(descending);
     x = spi_for_kernel(sp_transpose(x, axis, -1));
-    sp_tensor *order = sp_empty(sp_shape_of(x), SP_I64);
+    sp_shape shape = sp_shape_of(x);
+    if (shape.ndim > 0) shape.size[shape.ndim - 1] = spi_min(count, shape.size[shape.ndim - 1]);
+    sp_tensor *order = sp_empty(shape, SP_I64);
     if (order) {
         spi_view rows = spi_as_rows(x);
-        spk_kernels_for(rows.device, rows.dtype).sort->argsort(&rows, descending, order->view.memory);
+        spk_kernels_for(rows.device, rows.dtype).sort->argsort(&rows, descending, spi_min(count, rows.size[1]), order->view.memory);
     }
     return sp_op_end(op, sp_transpose(order, axis, -1));
 }
 
+sp_tensor *sp_argsort(sp_tensor *x, int axis, bool descending) { return first_in_order(x, axis, descending, SP_END); }
+
 sp_tensor *sp_topk(sp_tensor *x, int64_t k, int axis, sp_tensor **indices) {
     sp_scope scope = spi_composite_begin("topk", x);
     if (k < 0 || k > sp_size(x, axis)) sp_fail("k is %" PRId64 ", but the axis has %" PRId64, k, sp_size(x, axis));
-    sp_tensor *best = sp_contiguous(sp_slice(sp_argsort(x, axis, true), axis, 0, k));
+    sp_tensor *best = sp_contiguous(first_in_order(x, axis, true, k));
     if (indices) sp_keep(best);
     sp_tensor *values = sp_scope_return(scope, sp_gather(x, axis, best));
     if (indices) *indices = values ? best : NULL;

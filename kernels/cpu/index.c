@@ -4,64 +4,87 @@
 
 #include "kernels/cpu/real.h"
 
-// The elements that share one index: a whole row if the index does not change along it.
-static int64_t run_length(const spi_view *index) { return index->stride[2] == 0 ? index->size[2] : 1; }
+typedef enum { GATHER, SCATTER, SCATTER_ADD } action;
 
-// The offset in the table for picked[outer, at, inner], or -1 for a bad index.
-static inline int64_t locate(const spk_indexing *indexing, int64_t outer, int64_t at, int64_t inner) {
-    const int64_t *stride = indexing->index->stride, *size = indexing->table->size;
-    int64_t index =
-        ((const int64_t *)spk_data(indexing->index))[outer * stride[0] + at * stride[1] + inner * stride[2]];
-    if (index >= 0 && index < size[1]) return (outer * size[1] + index) * size[2] + inner;
+static __attribute__((cold)) void report(const spk_indexing *indexing, int64_t index) {
     spi_device_state *state = spi_address(indexing->state);
     __atomic_store_n(&state->error, SPI_BAD_INDEX, __ATOMIC_RELAXED);  // any thread's will do
     __atomic_store_n(&state->bad_index, index, __ATOMIC_RELAXED);
-    __atomic_store_n(&state->limit, size[1], __ATOMIC_RELAXED);
-    return -1;
+    __atomic_store_n(&state->limit, indexing->table->size[1], __ATOMIC_RELAXED);
 }
 
-ALWAYS_INLINE void copy_runs(const spk_indexing *indexing, bool scatters) {
-    const int64_t *size = indexing->picked->size, run = run_length(indexing->index);
-    int64_t element = (int64_t)sp_dtype_size(indexing->table->dtype);
-#pragma omp parallel for collapse(2) if (spi_view_numel(indexing->picked) >= PARALLEL_ELEMENTS)
-    for (int64_t outer = 0; outer < size[0]; outer++) {
-        for (int64_t at = 0; at < size[1]; at++) {
-            for (int64_t inner = 0; inner < size[2]; inner += run) {
-                char *picked =
-                    (char *)spk_data(indexing->picked) + ((outer * size[1] + at) * size[2] + inner) * element;
-                int64_t place = locate(indexing, outer, at, inner);
-                if (place >= 0) {
-                    char *in_table = (char *)spk_data(indexing->table) + place * element;
-                    memcpy(scatters ? in_table : picked, scatters ? picked : in_table, (size_t)(run * element));
-                } else if (!scatters) {
-                    memset(picked, 0, (size_t)(run * element));
-                }
-            }
+// Picks along one axis of `picked`. Each is a run of `bytes` with one index.
+typedef struct {
+    const int64_t *index;
+    char *table, *picked;  // where the first pick's index is 0; the first pick
+    int64_t count, index_step, table_step, picked_step, row_bytes;
+} line;
+
+ALWAYS_INLINE void walk_line(const spk_indexing *indexing, action act, line l, int64_t bytes) {
+    const uint64_t length = (uint64_t)indexing->table->size[1];
+    for (; l.count > 0; l.count--, l.index += l.index_step, l.table += l.table_step, l.picked += l.picked_step) {
+        if ((uint64_t)*l.index >= length) {
+            report(indexing, *l.index);
+            if (act == GATHER) memset(l.picked, 0, (size_t)bytes);
+            continue;
+        }
+        char *place = l.table + *l.index * l.row_bytes;
+        if (act != SCATTER_ADD) {
+            memcpy(act == GATHER ? l.picked : place, act == GATHER ? place : l.picked, (size_t)bytes);
+            continue;
+        }
+        for (int64_t i = 0; i < bytes / (int64_t)sizeof(real); i++) ((real *)place)[i] += ((const real *)l.picked)[i];
+    }
+}
+
+// With a constant size, a pick is one load and one store.
+ALWAYS_INLINE void walk_by_size(const spk_indexing *indexing, action act, line l, int64_t bytes) {
+    switch (bytes) {
+        case 1: walk_line(indexing, act, l, 1); break;
+        case 2: walk_line(indexing, act, l, 2); break;
+        case 4: walk_line(indexing, act, l, 4); break;
+        case 8: walk_line(indexing, act, l, 8); break;
+        default: walk_line(indexing, act, l, bytes);
+    }
+}
+
+// picked[outer, at .. at + picks - 1, column .. column + columns - 1].
+ALWAYS_INLINE void walk_block(const spk_indexing *indexing, action act, int64_t element, int64_t outer, int64_t at,
+                              int64_t picks, int64_t column, int64_t columns) {
+    const int64_t *size = indexing->picked->size, *stride = indexing->index->stride, row_bytes = size[2] * element;
+    line l = {(const int64_t *)spk_data(indexing->index) + outer * stride[0] + at * stride[1] + column * stride[2],
+              (char *)spk_data(indexing->table) + outer * indexing->table->size[1] * row_bytes + column * element,
+              (char *)spk_data(indexing->picked) + (outer * size[1] + at) * row_bytes + column * element,
+              picks, stride[1], 0, row_bytes, row_bytes};
+    if (stride[2] == 0 || columns == 1) {
+        walk_by_size(indexing, act, l, columns * element);
+        return;
+    }
+    l.count = columns, l.index_step = stride[2], l.table_step = l.picked_step = element;
+    for (; picks > 0; picks--, l.index += stride[1], l.picked += row_bytes) walk_by_size(indexing, act, l, element);
+}
+
+// Threads share out the outer axis, and then the picks; but for sums the columns, so that no two add to one element.
+ALWAYS_INLINE void walk(const spk_indexing *indexing, action act) {
+    const int64_t *size = indexing->picked->size, count = spi_view_numel(indexing->picked);
+    const int64_t element = (int64_t)sp_dtype_size(indexing->table->dtype), threads = omp_get_max_threads();
+    if (count == 0) return;
+    const int64_t parts = count >= PARALLEL_ELEMENTS && size[0] < 4 * threads ? threads : 1;
+    const int64_t picks = act == SCATTER_ADD ? size[1] : spi_ceil_div(size[1], parts);
+    const int64_t columns = act == SCATTER_ADD ? spi_round_up(spi_ceil_div(size[2], parts), 32) : size[2];
+#pragma omp parallel for collapse(2) if (count >= PARALLEL_ELEMENTS)
+    for (int64_t part = 0; part < parts; part++) {
+        for (int64_t outer = 0; outer < size[0]; outer++) {
+            const int64_t at = act == SCATTER_ADD ? 0 : part * picks, column = act == SCATTER_ADD ? part * columns : 0;
+            if (at >= size[1] || column >= size[2]) continue;
+            walk_block(indexing, act, element, outer, at, spi_min(picks, size[1] - at), column,
+                       spi_min(columns, size[2] - column));
         }
     }
 }
 
-static void gather(const spk_indexing *indexing) { copy_runs(indexing, false); }
-static void scatter(const spk_indexing *indexing) { copy_runs(indexing, true); }
-
-// Threads share out the outer axis and the columns, never the indices, so no two write to one element.
-static void scatter_add(const spk_indexing *indexing) {
-    enum { COLUMNS = 256 };
-    const int64_t *size = indexing->picked->size;
-#pragma omp parallel for collapse(2) if (spi_view_numel(indexing->picked) >= PARALLEL_ELEMENTS)
-    for (int64_t outer = 0; outer < size[0]; outer++) {
-        for (int64_t first = 0; first < size[2]; first += COLUMNS) {
-            int64_t end = spi_min(first + COLUMNS, size[2]), run = spi_min(run_length(indexing->index), end - first);
-            for (int64_t at = 0; at < size[1]; at++) {
-                const real *row = (const real *)spk_data(indexing->picked) + (outer * size[1] + at) * size[2];
-                for (int64_t inner = first; inner < end; inner += run) {
-                    int64_t to = locate(indexing, outer, at, inner);
-                    for (int64_t i = 0; to >= 0 && i < run; i++)
-                        ((real *)spk_data(indexing->table))[to + i] += row[inner + i];
-                }
-            }
-        }
-    }
-}
+static void gather(const spk_indexing *indexing) { walk(indexing, GATHER); }
+static void scatter(const spk_indexing *indexing) { walk(indexing, SCATTER); }
+static void scatter_add(const spk_indexing *indexing) { walk(indexing, SCATTER_ADD); }
 
 CPU_KERNELS(index) = {gather, scatter, scatter_add};

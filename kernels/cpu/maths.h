@@ -9,6 +9,7 @@
 
 #include "kernels/arithmetic.h"
 #include "kernels/cpu/real.h"
+#include "kernels/series.h"
 
 #define spk_gauss(x) spk_exp(-(x) * (x))
 
@@ -34,6 +35,29 @@ ALWAYS_INLINE float spk_exp(float x) {
     return x < -86.6F ? 0.0F : (2 + r * (2 + 2 * r * tail)) * power;
 }
 
+ALWAYS_INLINE float spk_log(float x) {
+    spk_scaled parts = spk_split(x < FLT_MIN ? x * 0x1p24F : x);
+    parts.exponent -= x < FLT_MIN ? 24.0F : 0.0F;
+    float of_positive = spk_log_of(parts);
+    return x == 0 ? -INFINITY : x < 0 ? NAN : x < INFINITY ? of_positive : x;
+}
+
+// sin(x + pi * phase), for a phase of 0 or 1/2, and x that is_near_angle. In f64, x = pi (n - phase) + r loses nothing.
+ALWAYS_INLINE float near_sine(float x, double phase) {
+    const double rounder = 0x1.8p52;  // adding it rounds to an integer, and leaves that in the low bits
+    double shifted = (x * 0.318309886183790672 + phase) + rounder, turns = shifted - rounder - phase;
+    double r = x - turns * 0x1.921FB5p1 - turns * 3.178650954705639e-8, square = r * r;
+#define MULTIPLY_ADD(a, b, c) ((a) * (b) + (c))
+    double sine = r * SPK_SINC(double, MULTIPLY_ADD, square);
+    uint64_t bits, odd;
+    memcpy(&bits, &sine, sizeof bits);
+    memcpy(&odd, &shifted, sizeof odd);
+    bits ^= odd << 63;
+    memcpy(&sine, &bits, sizeof sine);
+    return (float)sine;
+}
+#define is_near_angle(x) (fabsf(x) < 0x1p27F)
+
 // Within 3e-7, absolute (Abramowitz and Stegun, 7.1.26): enough for GELU, which adds it to 1.
 ALWAYS_INLINE float spk_erf(float x) {
     float t = 1 / (1 + 0.3275911F * fabsf(x));
@@ -55,16 +79,22 @@ ALWAYS_INLINE float spk_tanh(float x) {
 #define REAL_MIN DBL_MIN
 #define REAL_MAX DBL_MAX
 #define spk_exp exp
+#define spk_log log
+#define near_sine(x, phase) ((phase) ? cos(x) : sin(x))
+#define is_near_angle(x) ((void)(x), true)
 #define spk_erf erf
 #define spk_tanh tanh
 
 #endif
 
 #define spk_abs LIBM(fabs)
-#define spk_log LIBM(log)
 #define spk_sqrt LIBM(sqrt)
-#define spk_sin LIBM(sin)
-#define spk_cos LIBM(cos)
+
+// Sines and powers call libm for rare arguments, which keeps a loop scalar. One that has seen that there are none shadows
+// this name.
+enum { NO_RARE_ARGUMENTS = false };
+#define spk_sin(x) (NO_RARE_ARGUMENTS || is_near_angle(x) ? near_sine(x, 0) : LIBM(sin)(x))
+#define spk_cos(x) (NO_RARE_ARGUMENTS || is_near_angle(x) ? near_sine(x, 0.5) : LIBM(cos)(x))
 
 #define spk_floor LIBM(floor)
 #define spk_round LIBM(rint)
@@ -106,7 +136,13 @@ ALWAYS_INLINE float spk_precise_erf(float x) {
 
 static inline real spk_remainder(real a, real b) { return (real)spk_real_remainder(a, b); }
 static inline real spk_floor_div(real a, real b) { return (real)spk_real_floor_div(a, b); }
-static inline real spk_pow(real base, real exponent) { return exponent == 2 ? base * base : LIBM(pow)(base, exponent); }
+
+ALWAYS_INLINE real small_power(real base, real exponent) {
+    real reciprocal = 1 / base, x = exponent < 0 ? reciprocal : base;
+    int n = (int)spk_abs(exponent);
+    return SPK_SMALL_POWER(x, n);
+}
+#define spk_pow(a, b) (NO_RARE_ARGUMENTS || spk_is_small_whole(b) ? small_power(a, b) : LIBM(pow)(a, b))
 
 #endif
 

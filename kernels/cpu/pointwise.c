@@ -4,24 +4,41 @@
 
 #include "kernels/cpu/bf16.h"
 #include "kernels/cpu/f16.h"
-#include "kernels/cpu/maths.h"
+#include "kernels/cpu/vector.h"
 
 typedef real T;
 #define T(x) ((T)(x))
 
-enum { CHUNK = 1024, VIEWS = SPK_OPERANDS + 1 };
+enum { CHUNK = 1024, TILE_HEIGHT = 32, SHORT_ROW = 128, VIEWS = SPK_OPERANDS + 1 };
 
 // ---- The loops ----
 
 typedef void chunk_loop(T *out, const T *as, const T *bs, const T *gs, int64_t count);
 
-#define LOOP(function, variables, formula)                                               \
-    static void function(T *out, const T *as, const T *bs, const T *gs, int64_t count) { \
-        (void)as, (void)bs, (void)gs;                                                    \
-        _Pragma("omp simd") for (int64_t i = 0; i < count; i++) {                        \
-            variables;                                                                   \
-            out[i] = (formula);                                                          \
-        }                                                                                \
+// Whether the op has rare arguments, and none is among these. A power's gradient has an exponent of one less.
+ALWAYS_INLINE bool has_no_rare_arguments(spk_pointwise_op op, const T *as, const T *bs, int64_t count) {
+    if (REAL_DTYPE == SP_I64 || (op != SPK_OP_sin && op != SPK_OP_cos && op != SPK_OP_pow)) return false;
+    lane_mask rare = 0;
+    for (int64_t i = 0; i < count; i++)
+        rare |= op == SPK_OP_pow ? !spk_is_small_whole(bs[i]) | (bs[i] < -7) : !is_near_angle(as[i]);
+    return !rare;
+}
+
+#define EVALUATE(formula, ...)                                \
+    _Pragma("omp simd") for (int64_t i = 0; i < count; i++) { \
+        __VA_ARGS__;                                          \
+        out[i] = (formula);                                   \
+    }
+
+#define LOOP(name, part, variables, formula)                                                   \
+    static void name##_##part(T *out, const T *as, const T *bs, const T *gs, int64_t count) { \
+        (void)gs;                                                                              \
+        if (has_no_rare_arguments(SPK_OP_##name, as, bs, count)) {                             \
+            enum { NO_RARE_ARGUMENTS = true };                                                 \
+            EVALUATE(formula, variables)                                                       \
+        } else {                                                                               \
+            EVALUATE(formula, variables)                                                       \
+        }                                                                                      \
     }
 
 // A gradient has only the variables that the table says it reads, so the compiler objects to one too few or too many.
@@ -36,13 +53,13 @@ typedef void chunk_loop(T *out, const T *as, const T *bs, const T *gs, int64_t c
 
 #ifdef SPK_VARIANT_i64
 #define OPS SPK_INTEGER_OPS
-#define DEFINE_LOOPS(name, kind, value, ...) LOOP(name##_value, VARIABLES_OF_VALUE, value)
+#define DEFINE_LOOPS(name, kind, formula, ...) LOOP(name, value, VARIABLES_OF_VALUE, formula)
 #define LIST_LOOPS(name, ...) [SPK_OP_##name] = {name##_value},
 #else
 #define OPS SPK_POINTWISE_OPS
-#define DEFINE_LOOPS(name, kind, value, reads_a, grad_a, reads_b, grad_b) \
-    LOOP(name##_value, VARIABLES_OF_VALUE, value)                         \
-    LOOP(name##_grad_a, VARIABLES_##reads_a, grad_a) LOOP(name##_grad_b, VARIABLES_##reads_b, grad_b)
+#define DEFINE_LOOPS(name, kind, formula, reads_a, for_a, reads_b, for_b) \
+    LOOP(name, value, VARIABLES_OF_VALUE, formula)                         \
+    LOOP(name, grad_a, VARIABLES_##reads_a, for_a) LOOP(name, grad_b, VARIABLES_##reads_b, for_b)
 #define LIST_LOOPS(name, ...) [SPK_OP_##name] = {name##_value, name##_grad_a, name##_grad_b},
 #endif
 
@@ -51,22 +68,28 @@ static chunk_loop *const loops[SPK_OP_COUNT][3] = {OPS(LIST_LOOPS)};
 
 // ---- Conversions ----
 
-// A loop of its own for a stride of 1 lets the compiler vectorise that one.
-#define FOR_EACH_ELEMENT(type, statement)                       \
-    if (stride == 1) {                                          \
-        for (int64_t i = 0; i < count; i++) {                   \
-            type *element = (type *)data + offset + i;          \
-            statement;                                          \
-        }                                                       \
-    } else {                                                    \
-        for (int64_t i = 0; i < count; i++) {                   \
-            type *element = (type *)data + offset + i * stride; \
-            statement;                                          \
-        }                                                       \
+// A part of a view, which is [rows, columns] in a buffer.
+typedef struct {
+    int64_t offset, rows, columns, row_stride, column_stride;
+} block;
+
+#define FOR_EACH_WITH_STRIDE(type, stride, statement)                                \
+    for (int64_t row = 0; row < part.rows; row++, chunk += part.columns) {           \
+        for (int64_t i = 0; i < part.columns; i++) {                                 \
+            type *element = (type *)data + part.offset + row * part.row_stride + i * (stride); \
+            statement;                                                               \
+        }                                                                            \
     }
 
-static void load(const spi_view *view, int64_t offset, int64_t count, T *restrict chunk) {
-    int64_t stride = view->stride[view->ndim - 1];
+// A loop of its own for a stride of 1 lets the compiler vectorise that one.
+#define FOR_EACH_ELEMENT(type, statement)                         \
+    if (part.column_stride == 1) {                                \
+        FOR_EACH_WITH_STRIDE(type, 1, statement)                  \
+    } else {                                                      \
+        FOR_EACH_WITH_STRIDE(type, part.column_stride, statement) \
+    }
+
+static void convert(const spi_view *view, block part, T *restrict chunk) {
     void *data = spk_data(view);
     switch (view->dtype) {
         case SP_F32: FOR_EACH_ELEMENT(float, chunk[i] = (T)*element) break;
@@ -80,8 +103,7 @@ static void load(const spi_view *view, int64_t offset, int64_t count, T *restric
     }
 }
 
-static void store(const spi_view *view, int64_t offset, int64_t count, const T *restrict chunk) {
-    int64_t stride = view->stride[view->ndim - 1];
+static void store(const spi_view *view, block part, const T *restrict chunk) {
     void *data = spk_data(view);
     switch (view->dtype) {
         case SP_F32: FOR_EACH_ELEMENT(float, *element = (float)chunk[i]) break;
@@ -95,47 +117,89 @@ static void store(const spi_view *view, int64_t offset, int64_t count, const T *
     }
 }
 
-static bool usable_in_place(const spi_view *view) {
-    return view->dtype == REAL_DTYPE && view->stride[view->ndim - 1] == 1;
+static void load(const spi_view *view, block part, T *restrict chunk) {
+    _Alignas(64) T turned[CHUNK];
+    if (part.column_stride == 0) {
+        convert(view, (block){part.offset, 1, part.rows, 0, part.row_stride}, turned);
+        for (int64_t row = 0; row < part.rows; row++) {
+            for (int64_t i = 0; i < part.columns; i++) chunk[row * part.columns + i] = turned[row];
+        }
+    } else if (part.row_stride != 1 || part.column_stride == 1 || part.rows < SQUARE) {
+        convert(view, part, chunk);
+    } else if (view->dtype == REAL_DTYPE) {
+        transpose(chunk, part.columns, (const T *)spk_data(view) + part.offset, part.column_stride, part.columns, part.rows);
+    } else {
+        convert(view, (block){part.offset, part.columns, part.rows, part.column_stride, 1}, turned);
+        transpose(chunk, part.columns, turned, part.rows, part.columns, part.rows);
+    }
+}
+
+static bool usable_in_place(const spi_view *view, block part) {
+    return view->dtype == REAL_DTYPE && part.column_stride == 1 && (part.rows == 1 || part.row_stride == part.columns);
 }
 
 // ---- The walk ----
 
-// Elements first .. end - 1, in the order of the simplified views: the result's, and then those of the operands.
-static void map_range(const spk_map *map, const spi_view *views, int64_t first, int64_t end) {
-    int last = views->ndim - 1;
-    int64_t position[SP_MAX_AXES], rest = first;
-    for (int axis = last; axis >= 0; rest /= views->size[axis--]) position[axis] = rest % views->size[axis];
+// A chunk is a piece of one row. But it has several rows if they are short, or if an operand runs across them.
+typedef struct {
+    int across;  // the axis of a chunk's rows
+    int64_t step[SP_MAX_AXES], chunks;
+} tiling;
+
+static tiling tiling_of(const spi_view *views) {
+    const int last = views->ndim - 1;
+    int crossing = -1;
+    for (int v = 1; v < VIEWS && crossing < 0; v++) crossing = spk_crossing_axis(&views[v]);
+    tiling tiles = {crossing >= 0 ? crossing : last > 0 ? last - 1 : 0, .chunks = 1};
+    for (int axis = 0; axis < last; axis++) tiles.step[axis] = 1;
+    int64_t widest = crossing < 0 ? CHUNK : CHUNK / spi_min(views->size[crossing], TILE_HEIGHT);
+    int64_t columns = spi_min(views->size[last], widest);
+    if (crossing >= 0 || columns < SHORT_ROW) tiles.step[tiles.across] = CHUNK / columns;
+    tiles.step[last] = columns;
+    for (int axis = 0; axis <= last; axis++)
+        tiles.chunks *= tiles.step[axis] == 1 ? views->size[axis] : spi_ceil_div(views->size[axis], tiles.step[axis]);
+    return tiles;
+}
+
+// Chunks first .. end - 1 of the simplified views: the result's, and then those of the operands.
+static void map_chunks(const spk_map *map, const spi_view *views, const tiling *tiles, int64_t first, int64_t end) {
+    const int last = views->ndim - 1, across = tiles->across;
+    const int64_t *size = views->size, *step = tiles->step, most = spi_min(CHUNK, spi_view_numel(views));
+    int64_t position[SP_MAX_AXES] = {0};
+    for (int64_t axis = last, rest = first; rest > 0; axis--) {
+        int64_t count = spi_ceil_div(size[axis], step[axis]);
+        position[axis] = rest % count * step[axis];
+        rest /= count;
+    }
 
     _Alignas(64) T buffers[VIEWS][CHUNK];
+    block loaded[VIEWS] = {0};  // an operand that repeats often has its next chunk in the buffer already
     for (int v = 1; v < VIEWS; v++) {
         const spk_operand *operand = &map->operands[v - 1];
         T constant = REAL_DTYPE == SP_I64 ? (T)operand->integer : (T)operand->real;
-        for (int64_t i = 0; !operand->view && i < spi_min(CHUNK, views->size[last]); i++) buffers[v][i] = constant;
+        for (int64_t i = 0; !operand->view && i < most; i++) buffers[v][i] = constant;
     }
 
-    for (int64_t count = 0; first < end; first += count) {
-        count = spi_min(CHUNK, spi_min(end - first, views->size[last] - position[last]));
-        int64_t offsets[VIEWS] = {0};
+    for (; first < end; first++) {
+        const int64_t rows = last > 0 ? spi_min(step[across], size[across] - position[across]) : 1;
+        const int64_t columns = spi_min(step[last], size[last] - position[last]);
         T *chunks[VIEWS];
         for (int v = 0; v < VIEWS; v++) {
             chunks[v] = buffers[v];
             if (v > 0 && !map->operands[v - 1].view) continue;
-            for (int axis = 0; axis <= last; axis++) offsets[v] += position[axis] * views[v].stride[axis];
-            if (usable_in_place(&views[v])) {
-                chunks[v] = (T *)spk_data(&views[v]) + offsets[v];
-            } else if (v > 0) {
-                load(&views[v], offsets[v], count, buffers[v]);
+            block part = {0, rows, columns, views[v].stride[across], views[v].stride[last]};
+            for (int axis = 0; axis <= last; axis++) part.offset += position[axis] * views[v].stride[axis];
+            if (usable_in_place(&views[v], part)) {
+                chunks[v] = (T *)spk_data(&views[v]) + part.offset;
+            } else if (part.offset != loaded[v].offset || rows != loaded[v].rows || columns != loaded[v].columns) {
+                if (v > 0) load(&views[v], part, buffers[v]);
+                loaded[v] = part;
             }
         }
-        loops[map->op][map->part](chunks[0], chunks[1], chunks[2], chunks[3], count);
-        if (chunks[0] == buffers[0]) store(views, offsets[0], count, buffers[0]);
+        loops[map->op][map->part](chunks[0], chunks[1], chunks[2], chunks[3], rows * columns);
+        if (chunks[0] == buffers[0]) store(views, loaded[0], buffers[0]);
 
-        position[last] += count;
-        for (int axis = last; axis > 0 && position[axis] == views->size[axis]; axis--) {
-            position[axis] = 0;
-            position[axis - 1]++;
-        }
+        for (int axis = last; axis >= 0 && (position[axis] += step[axis]) >= size[axis]; axis--) position[axis] = 0;
     }
 }
 
@@ -145,11 +209,15 @@ static void map(const spk_map *map) {
     spi_view views[VIEWS] = {*map->out};
     for (int v = 1; v < VIEWS; v++) views[v] = map->operands[v - 1].view ? *map->operands[v - 1].view : *map->out;
     spi_views_simplify(views, VIEWS);
-#pragma omp parallel if (count >= PARALLEL_ELEMENTS)
+    const tiling tiles = tiling_of(views);
+    if (count < PARALLEL_ELEMENTS) {
+        map_chunks(map, views, &tiles, 0, tiles.chunks);
+        return;
+    }
+#pragma omp parallel
     {
-        int64_t share = spi_round_up(spi_ceil_div(count, omp_get_num_threads()), 64);
-        int64_t first = share * omp_get_thread_num();
-        if (first < count) map_range(map, views, first, spi_min(first + share, count));
+        int64_t share = spi_ceil_div(tiles.chunks, omp_get_num_threads()), first = share * omp_get_thread_num();
+        if (first < tiles.chunks) map_chunks(map, views, &tiles, first, spi_min(first + share, tiles.chunks));
     }
 }
 

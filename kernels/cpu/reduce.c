@@ -1,6 +1,7 @@
+// Loops run along a long last axis. Else they run across the lines that are reduced, a sheet of those at a time.
 #include "kernels/reduce.h"
 
-#include "kernels/cpu/real.h"
+#include "kernels/cpu/keys.h"
 
 // Short runs are summed as reals, which is quick, and the runs in a wider type, which keeps the error from growing.
 #ifdef REAL_IS_FLOAT
@@ -9,40 +10,97 @@ typedef double total;
 typedef real total;
 #endif
 
-enum { COLUMNS = 256, ROWS_IN_RUN = 32, ELEMENTS_IN_RUN = 1024 };
+enum { LINES = 1024, SHORT_LINE = 32, NARROW = 16, ROWS_IN_RUN = 32, ELEMENTS_IN_RUN = 1024 };
 
-// x [rows, columns] with rows `stride` apart -> totals [columns].
-static void sum_columns(const real *x, int64_t rows, int64_t columns, int64_t stride, total *totals) {
-    for (int64_t c = 0; c < columns; c++) totals[c] = 0;
-    int64_t run_length = stride == 1 ? ELEMENTS_IN_RUN : ROWS_IN_RUN;
-    for (int64_t first = 0; first < rows; first += run_length) {
-        int64_t end = spi_min(first + run_length, rows);
-        if (stride == 1) {
-            real run = 0;
-#pragma omp simd reduction(+ : run)
-            for (int64_t r = first; r < end; r++) run += x[r];
-            totals[0] += run;
-            continue;
+// ---- Sheets ----
+
+// The lines of neighbouring outputs. Element r of line c is x[r * step + c * spacing].
+typedef struct {
+    const real *x;
+    int64_t length, lines, step, spacing, first_output;
+} sheet;
+
+static bool has_short_rows(const spk_reduction *r) { return r->inner == 1 && r->length < SHORT_LINE; }
+
+static int64_t count_sheets(const spk_reduction *r) {
+    return has_short_rows(r) ? spi_ceil_div(r->outer, LINES) : r->outer * spi_ceil_div(r->inner, LINES);
+}
+
+ALWAYS_INLINE sheet sheet_of(const spk_reduction *r, int64_t number) {
+    const real *x = spi_address(r->x);
+    if (has_short_rows(r)) {
+        int64_t outer = number * LINES;
+        return (sheet){x + outer * r->length, r->length, spi_min(LINES, r->outer - outer), 1, r->length, outer};
+    }
+    int64_t across = spi_ceil_div(r->inner, LINES), outer = across == 1 ? number : number / across;
+    int64_t column = (number - outer * across) * LINES;
+    return (sheet){x + outer * r->length * r->inner + column, r->length, spi_min(LINES, r->inner - column), r->inner, 1,
+                   outer * r->inner + column};
+}
+
+// Whether the rows of a sheet are so narrow, and so many, that several should be taken for one. They lie end to end.
+static bool is_narrow(sheet s) { return s.spacing == 1 && s.step < NARROW && s.length >= 8L * NARROW; }
+
+// `call` with a constant spacing where that is small, which lets its loops vectorise.
+#define WITH_SPACING(s, call)                    \
+    switch ((s).spacing) {                       \
+        case 1: (s).spacing = 1, (call); break; \
+        case 2: (s).spacing = 2, (call); break; \
+        case 4: (s).spacing = 4, (call); break; \
+        default: (call);                         \
+    }
+
+// ---- Sums ----
+
+ALWAYS_INLINE void add_lines(sheet s, total *totals) {
+    for (int64_t first = 0; first < s.length; first += ROWS_IN_RUN) {
+        real run[LINES];
+        for (int64_t c = 0; c < s.lines; c++) run[c] = s.x[first * s.step + c * s.spacing];
+        for (int64_t r = first + 1; r < spi_min(first + ROWS_IN_RUN, s.length); r++) {
+            for (int64_t c = 0; c < s.lines; c++) run[c] += s.x[r * s.step + c * s.spacing];
         }
-        real run[COLUMNS];
-        for (int64_t c = 0; c < columns; c++) run[c] = x[first * stride + c];
-        for (int64_t r = first + 1; r < end; r++) {
-            for (int64_t c = 0; c < columns; c++) run[c] += x[r * stride + c];
-        }
-        for (int64_t c = 0; c < columns; c++) totals[c] += run[c];
+        for (int64_t c = 0; c < s.lines; c++) totals[c] += run[c];
     }
 }
 
-static void store_sum(real *out, total sum, double scale, bool accumulate) {
-    *out = (accumulate ? *out : 0) + (real)(REAL_DTYPE == SP_I64 ? sum : (total)(scale * (double)sum));
+static total sum_row(const real *x, int64_t length) {
+    total sum = 0;
+    for (int64_t first = 0; first < length; first += ELEMENTS_IN_RUN) {
+        real run = 0;
+#pragma omp simd reduction(+ : run)
+        for (int64_t i = first; i < spi_min(first + ELEMENTS_IN_RUN, length); i++) run += x[i];
+        sum += run;
+    }
+    return sum;
+}
+
+static void sum_sheet(sheet s, total *totals) {
+    if (s.step == 1 && s.lines == 1) {
+        totals[0] = sum_row(s.x, s.length);
+        return;
+    }
+    for (int64_t c = 0; c < s.lines; c++) totals[c] = 0;
+    if (is_narrow(s)) {
+        total folded[NARROW * NARROW] = {0};
+        add_lines((sheet){s.x, s.length / NARROW, NARROW * s.lines, NARROW * s.lines, 1, 0}, folded);
+        for (int64_t r = 0; r < NARROW; r++) {
+            for (int64_t c = 0; c < s.lines; c++) totals[c] += folded[r * s.lines + c];
+        }
+        s.x += s.length / NARROW * NARROW * s.step, s.length %= NARROW;
+    }
+    WITH_SPACING(s, add_lines(s, totals))
+}
+
+static void store_sums(real *out, const total *sums, int64_t count, double scale, bool accumulate) {
+    for (int64_t i = 0; i < count; i++)
+        out[i] = (accumulate ? out[i] : 0) + (real)(REAL_DTYPE == SP_I64 ? sums[i] : (total)(scale * (double)sums[i]));
 }
 
 static void sum(const spk_reduction *reduction, double scale, bool accumulate, spi_memory result) {
-    int64_t length = reduction->length, inner = reduction->inner, outputs = reduction->outer * inner;
-    int64_t tiles = spi_ceil_div(inner, COLUMNS), tasks = reduction->outer * tiles;
+    int64_t length = reduction->length, outputs = reduction->outer * reduction->inner, sheets = count_sheets(reduction);
     bool parallel = outputs * length >= PARALLEL_ELEMENTS;
     // With few outputs the threads split the length instead, and their partial sums meet afterwards.
-    int64_t pieces = parallel && tasks < 4L * omp_get_max_threads() ? omp_get_max_threads() : 1;
+    int64_t pieces = parallel && sheets < 4L * omp_get_max_threads() && length >= SHORT_LINE ? omp_get_max_threads() : 1;
     int64_t piece_length = spi_ceil_div(length, pieces);
     total *partial = pieces > 1 ? spk_scratch(SP_CPU, (size_t)(pieces * outputs) * sizeof(total)) : NULL;
     if (pieces > 1 && !partial) return;
@@ -50,37 +108,79 @@ static void sum(const spk_reduction *reduction, double scale, bool accumulate, s
 
 #pragma omp parallel for collapse(2) if (parallel)
     for (int64_t piece = 0; piece < pieces; piece++) {
-        for (int64_t task = 0; task < tasks; task++) {
-            int64_t outer = task / tiles, column = task % tiles * COLUMNS, columns = spi_min(COLUMNS, inner - column);
-            int64_t first = spi_min(piece * piece_length, length), at = outer * inner + column;
-            total own[COLUMNS];
-            sum_columns((const real *)spi_address(reduction->x) + (outer * length + first) * inner + column,
-                        spi_min(piece_length, length - first), columns, inner,
-                        partial ? partial + piece * outputs + at : own);
-            for (int64_t c = 0; !partial && c < columns; c++) store_sum(out + at + c, own[c], scale, accumulate);
+        for (int64_t number = 0; number < sheets; number++) {
+            sheet s = sheet_of(reduction, number);
+            int64_t first = spi_min(piece * piece_length, length);
+            s.x += first * s.step, s.length = spi_min(piece_length, length - first);
+            total own[LINES];
+            sum_sheet(s, partial ? partial + piece * outputs + s.first_output : own);
+            if (!partial) store_sums(out + s.first_output, own, s.lines, scale, accumulate);
         }
     }
-    for (int64_t i = 0; partial && i < outputs; i++) {
-        for (int64_t piece = 1; piece < pieces; piece++) partial[i] += partial[piece * outputs + i];
-        store_sum(out + i, partial[i], scale, accumulate);
+    for (int64_t piece = 1; piece < pieces; piece++) {
+        for (int64_t i = 0; i < outputs; i++) partial[i] += partial[piece * outputs + i];
+    }
+    if (partial) store_sums(out, partial, outputs, scale, accumulate);
+}
+
+// ---- Extremes: the first element of the least rank ----
+
+ALWAYS_INLINE sort_key rank_of(real x, bool smallest) { return is_nan(x) ? 0 : key_of(x, !smallest); }
+
+// Finds the run that has the least rank, and then the element in it.
+static int64_t search_row(const real *x, int64_t length, bool smallest) {
+    enum { RUN = 256 };
+    sort_key best = LAST_KEY;
+    int64_t start = 0;
+    for (int64_t first = 0; first < length; first += RUN) {
+        sort_key least = LAST_KEY;
+        for (int64_t i = first; i < spi_min(first + RUN, length); i++) {
+            sort_key rank = rank_of(x[i], smallest);
+            least = rank < least ? rank : least;
+        }
+        start = least < best ? first : start;
+        best = least < best ? least : best;
+    }
+    uint32_t found = RUN;
+    for (uint32_t i = 0, count = (uint32_t)spi_min(RUN, length - start); i < count; i++) {
+        uint32_t at = i | (rank_of(x[start + i], smallest) == best ? 0 : RUN);
+        found = at < found ? at : found;
+    }
+    return start + found;
+}
+
+ALWAYS_INLINE void search_lines(sheet s, bool smallest, sort_key *best, int64_t *found) {
+    for (int64_t c = 0; c < s.lines; c++) best[c] = rank_of(s.x[c * s.spacing], smallest), found[c] = 0;
+    for (int64_t r = 1; r < s.length; r++) {
+#pragma omp simd
+        for (int64_t c = 0; c < s.lines; c++) {
+            sort_key rank = rank_of(s.x[r * s.step + c * s.spacing], smallest), before = best[c];
+            found[c] += (r - found[c]) & -(int64_t)(rank < before);
+            best[c] = rank < before ? rank : before;
+        }
     }
 }
 
-static void arg_extreme(const spk_reduction *reduction, bool smallest, spi_memory out_memory) {
-    int64_t *out = spi_address(out_memory);
-    int64_t length = reduction->length, inner = reduction->inner, outputs = reduction->outer * inner;
-#pragma omp parallel for if (outputs * length >= PARALLEL_ELEMENTS)
-    for (int64_t i = 0; i < outputs; i++) {
-        const real *x = (const real *)spi_address(reduction->x) + i / inner * length * inner + i % inner;
-        real best = x[0];
-        out[i] = 0;
-        for (int64_t at = 1; at < length && !is_nan(best); at++) {
-            real value = x[at * inner];
-            if (smallest ? value >= best : value <= best) continue;  // not so for NaN
-            best = value;
-            out[i] = at;
-        }
+static void search_sheet(sheet s, bool smallest, int64_t *found) {
+    sort_key best[LINES];
+    if (s.step == 1 && s.lines == 1) {
+        found[0] = search_row(s.x, s.length, smallest);
+    } else {
+        WITH_SPACING(s, search_lines(s, smallest, best, found))
     }
 }
 
-CPU_KERNELS(reduce) = {sum, arg_extreme};
+static void extreme(const spk_reduction *reduction, bool smallest, spi_memory values_memory, spi_memory positions_memory) {
+    real *values = spi_address(values_memory);
+    int64_t *positions = spi_address(positions_memory), sheets = count_sheets(reduction);
+#pragma omp parallel for if (reduction->outer * reduction->length * reduction->inner >= PARALLEL_ELEMENTS)
+    for (int64_t number = 0; number < sheets; number++) {
+        const sheet s = sheet_of(reduction, number);
+        int64_t own[LINES], *found = positions ? positions + s.first_output : own;
+        search_sheet(s, smallest, found);
+        for (int64_t c = 0; values && c < s.lines; c++)
+            values[s.first_output + c] = s.x[found[c] * s.step + c * s.spacing];
+    }
+}
+
+CPU_KERNELS(reduce) = {sum, extreme};

@@ -281,6 +281,23 @@ ALWAYS_INLINE void transpose_square(real *restrict to, int64_t to_row, const rea
 
 #endif
 
+// to [columns, rows] = from [rows, columns], transposed.
+static inline void transpose(real *to, int64_t to_row, const real *from, int64_t from_row, int64_t rows, int64_t columns) {
+    if (rows < SQUARE || columns < SQUARE) {
+        for (int64_t i = 0; i < rows; i++) {
+            for (int64_t j = 0; j < columns; j++) to[j * to_row + i] = from[i * from_row + j];
+        }
+        return;
+    }
+    // The last squares overlap those before them.
+    for (int64_t next_i = 0; next_i < rows; next_i += SQUARE) {
+        for (int64_t next_j = 0; next_j < columns; next_j += SQUARE) {
+            int64_t i = spi_min(next_i, rows - SQUARE), j = spi_min(next_j, columns - SQUARE);
+            transpose_square(to + j * to_row + i, to_row, from + i * from_row + j, from_row);
+        }
+    }
+}
+
 // to = exp(scores - largest), over whole vectors. Returns the sum.
 ALWAYS_INLINE real exponentiate(real *to, const real *scores, int64_t count, real largest) {
     vector sum = {0};

@@ -167,7 +167,7 @@ void scatter_in_order(const Picks &picks, int64_t outer, T *table, const T *pick
     if (!lines) return;
     launch(list_lines, grid_for(total, kThreads), kThreads, 0, picks, total, Divisor(lines_per_outer), lines);
     spi_view view = {spi_memory_at(lines), SP_I64, SP_CUDA, 2, {outer * lines_per_outer, count}, {count, 1}};
-    spk_sort_cuda.argsort(&view, false, spi_memory_at(lines + total));
+    spk_sort_cuda.argsort(&view, false, count, spi_memory_at(lines + total));
     if (sp_error()) return;
     launch(scatter_runs<T>, grid_for(picks.total, kThreads), kThreads, 0, picks, lines, lines + total, table, picked);
 }

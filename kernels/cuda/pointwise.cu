@@ -1,5 +1,6 @@
 // Pointwise maps. Rows of f32 and bf16 get a vector kernel for each op; one scalar kernel takes everything else.
 #include "kernels/cuda/pointwise.cuh"
+#include "kernels/cuda/transpose.cuh"
 
 namespace {
 
@@ -72,8 +73,8 @@ template <typename T, bool ThroughF64>
 __global__ void __launch_bounds__(kThreads) map_elements(const __grid_constant__ Arrays arrays, Constants<T> constants,
                                                          spk_pointwise_op op, spk_pointwise_part part, int64_t first) {
     for (int64_t element = first + grid_thread(); element < arrays.count; element += grid_threads()) {
-        int64_t offset[kArrays];
-        locate(arrays, element, offset);
+        int64_t offset[kArrays] = {element, element, element, element};
+        if (!arrays.contiguous) locate(arrays, element, offset);
         T in[SPK_OPERANDS];
 #pragma unroll
         for (int k = 0; k < SPK_OPERANDS; k++)
@@ -162,13 +163,10 @@ using QuadKernel = void (*)(Arrays, Constants<float>);
 
 constexpr bool needs_kernel(spk_pointwise_reads reads) { return reads != SPK_READS_ZERO && reads != SPK_READS_SAME; }
 
-// To keep the build short, there is none for gradients that are 0 or g, for tests, or for ops whose arithmetic
-// outweighs their loads.
+// To keep the build short, there is none for gradients that are 0 or g, for tests, or for ops that go through f64.
 template <spk_pointwise_op Op, spk_pointwise_part Part, bool Wanted>
 constexpr QuadKernel quad_kernel() {
-    constexpr bool slow =
-        Op == SPK_OP_pow || Op == SPK_OP_sin || Op == SPK_OP_cos || Op == SPK_OP_floor_div || Op == SPK_OP_remainder;
-    if constexpr (Wanted && !slow) return map_quads<Op, Part>;
+    if constexpr (Wanted && !goes_through_f64<float>(Op)) return map_quads<Op, Part>;
     return nullptr;
 }
 
@@ -194,8 +192,7 @@ bool falls_into_quads(const Arrays &arrays) {
     return true;
 }
 
-void map(const spk_map *map) {
-    if (spi_view_numel(map->out) == 0) return;
+void map_as_they_lie(const spk_map *map) {
     Arrays arrays = describe(*map);
     if (map->compute == SP_I64) return map_elements_from<int64_t>(0, *map, arrays);
     bool fills_floats = map->op == SPK_OP_copy && (map->out->dtype == SP_F32 || map->out->dtype == SP_BF16);
@@ -204,6 +201,49 @@ void map(const spk_map *map) {
     int64_t quads = kernel && falls_into_quads(arrays) ? arrays.count / 4 : 0;
     launch(kernel, ceil_div(quads, kThreads * kQuadsPerThread), kThreads, 0, arrays, constants_of<float>(*map));
     map_elements_from<float>(4 * quads, *map, arrays);
+}
+
+// ---- Transposed operands ----
+
+constexpr int64_t kWorthTransposing = 1 << 16;  // fewer elements take less time than another launch
+
+// Copies an operand that runs across `out` to scratch memory, in the order of `out`. Its repeats stay repeats.
+spi_view in_order_of(const spi_view &out, spi_view operand) {
+    spi_view from = operand, to = operand;
+    for (int d = 0; d < out.ndim; d++) to.size[d] = from.size[d] = operand.stride[d] ? operand.size[d] : 1;
+    for (int d = 0; d < out.ndim; d++) {
+        to.stride[d] = operand.stride[d] != 0;
+        for (int e = 0; e < out.ndim; e++) to.stride[d] *= out.stride[e] < out.stride[d] ? to.size[e] : 1;
+    }
+    Transposition plan;
+    if (spi_view_numel(&to) < kWorthTransposing || !plan_transposition(to, from, plan)) return operand;
+    to.memory = spi_memory_at(scratch<char>(spi_view_numel(&to) * sp_dtype_size(to.dtype)));
+    if (to.memory.buffer) transpose(plan, to, from);
+    memcpy(to.size, operand.size, sizeof to.size);
+    return to;
+}
+
+void map(const spk_map *given) {
+    const spi_view &out = *given->out, *first = given->operands[0].view;
+    int64_t count = spi_view_numel(&out);
+    if (count == 0) return;
+    Transposition plan;
+    bool copies = given->op == SPK_OP_copy && given->part == SPK_VALUE && first && first->dtype == out.dtype;
+    if (copies && plan_transposition(out, *first, plan)) return transpose(plan, out, *first);
+    if (count < kWorthTransposing) return map_as_they_lie(given);
+
+    sp_scope scope = sp_scope_open();
+    spk_map map = *given;
+    spi_view views[SPK_OPERANDS];
+    bool has_memory = true;
+    for (int k = 0; k < SPK_OPERANDS; k++) {
+        if (!map.operands[k].view) continue;
+        views[k] = in_order_of(out, *map.operands[k].view);
+        map.operands[k].view = &views[k];
+        has_memory = has_memory && views[k].memory.buffer;
+    }
+    if (has_memory) map_as_they_lie(&map);
+    sp_scope_close(scope);
 }
 
 }  // namespace

@@ -40,8 +40,18 @@ __device__ T spk_floor_div(T a, T b) {
     return T(spk_real_floor_div(a, b));
 }
 template <typename T>
+__device__ __noinline__ T large_power(T a, T b) {
+    return pow(a, b);
+}
+template <typename T>
+__device__ T spk_small_power(T a, T b) {
+    int n = abs(int(b));
+    T x = b < 0 ? 1 / a : a;
+    return SPK_SMALL_POWER(x, n);
+}
+template <typename T>
 __device__ T spk_pow(T a, T b) {
-    return b == 2 ? a * a : pow(a, b);
+    return b == 2 ? a * a : spk_is_small_whole(b) ? spk_small_power(a, b) : large_power(a, b);
 }
 __device__ inline int64_t spk_remainder(int64_t a, int64_t b) { return spk_integer_remainder(a, b); }
 __device__ inline int64_t spk_floor_div(int64_t a, int64_t b) { return spk_integer_floor_div(a, b); }
