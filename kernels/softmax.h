@@ -34,6 +34,8 @@ typedef struct spk_softmax_kernels {
     // `upstream` is one value, of the dtype of the totals. Ignored rows get zeros.
     // `dlogits` may be the logits.
     void (*cross_entropy_backward)(const spk_cross_entropy *loss, spi_memory upstream, spi_memory dlogits);
+    // Whether `forward` and `backward` also take [outer, length, inner], along the middle axis.
+    bool takes_columns;
 } spk_softmax_kernels;
 
 SPK_END

@@ -4,11 +4,35 @@
 #include "autograd/ops/operands.h"
 #include "kernels/sort.h"
 
-// A contiguous x about one axis, or as a single run.
+// x if kernels take its dtype and it fills its memory in some order of the axes, as a transpose does. Else a contiguous
+// copy.
+static sp_tensor *packed_for_kernel(sp_tensor *x) {
+    if (!x || sp_is_contiguous(x) || x->view.dtype != spk_kernel_dtype(x->view.device, x->view.dtype))
+        return spi_for_kernel(x);
+    spi_view flat = x->view;
+    spi_views_simplify(&flat, 1);
+    return flat.ndim == 1 && flat.stride[0] == 1 ? x : spi_for_kernel(x);
+}
+
+// Such an x about one axis, or as a single run.
 static spk_reduction reduction_of(const sp_tensor *x, int axis) {
     if (axis == SP_ALL_AXES) return (spk_reduction){x->view.dtype, x->view.memory, 1, sp_numel(x), 1};
     spi_view view = spi_around_axis(x, axis);
+    if (!sp_is_contiguous(x)) {
+        view.size[2] = view.size[1] > 1 ? x->view.stride[axis] : 1;
+        view.size[0] = sp_numel(x) / view.size[1] / view.size[2];
+    }
     return (spk_reduction){view.dtype, view.memory, view.size[0], view.size[1], view.size[2]};
+}
+
+// For the result of that reduction, whose axes are in the order that they have in the memory of x.
+static sp_tensor *empty_result(const sp_tensor *x, int axis, sp_shape shape, sp_dtype dtype) {
+    sp_tensor *out = sp_empty(shape, dtype);
+    for (int i = 0; out && !sp_is_contiguous(x) && i < shape.ndim; i++) {
+        int64_t stride = x->view.stride[i + (i >= axis)];
+        out->view.stride[i] = stride > x->view.stride[axis] ? stride / x->view.size[axis] : stride;
+    }
+    return out;
 }
 
 // Checks the axis, and makes it positive. Returns the shape that is left.
@@ -28,11 +52,11 @@ static sp_shape without_axis(const sp_tensor *x, int *axis) {
 // In f32, f64 or i64. x is ready for the kernel.
 static sp_tensor *sum_along(sp_tensor *x, int axis, sp_shape shape, double scale) {
     sp_dtype dtype = sp_dtype_of(x);
-    sp_tensor *out = sp_empty(shape, spi_is_half(dtype) ? SP_F32 : dtype);
+    sp_tensor *out = empty_result(x, axis, shape, spi_is_half(dtype) ? SP_F32 : dtype);
     if (!out) return NULL;
     spk_reduction reduction = reduction_of(x, axis);
     spk_kernels_for(x->view.device, dtype).reduce->sum(&reduction, scale, false, out->view.memory);
-    return out;
+    return spi_contiguous_as(out, out->view.dtype);
 }
 
 sp_tensor *spi_sum_to_shape(sp_tensor *x, sp_shape shape) {
@@ -95,7 +119,7 @@ static sp_tensor *sum_or_mean(const char *name, sp_tensor *x, int axis, bool mea
     scaled_sum sum = {axis, mean ? 1 / (double)(axis == SP_ALL_AXES ? sp_numel(x) : x->view.size[axis]) : 1};
     spi_note_arguments(axis);
     sp_op_set_attributes(op, &sum, sizeof sum);
-    sp_tensor *out = sum_along(spi_for_kernel(x), axis, shape, sum.scale);
+    sp_tensor *out = sum_along(packed_for_kernel(x), axis, shape, sum.scale);
     return sp_op_end(op, spi_is_half(x->view.dtype) ? sp_cast(out, x->view.dtype) : out);
 }
 
@@ -114,22 +138,28 @@ sp_tensor *sp_all(sp_tensor *x, int axis) {
 
 // ---- Extremes ----
 
-// Either output may be NULL.
-static void find_extremes(sp_tensor *x, int axis, bool smallest, sp_tensor *values, sp_tensor *positions) {
-    if (!(x = spi_for_kernel(x))) return;
-    spk_reduction reduction = reduction_of(x, axis);
-    spi_note_arguments(axis);
-    if (!reduction.length) sp_fail("%s has nothing to choose from", SPI_SHAPE_TEXT(x));
+// Makes the extremes and their positions, but for one whose pointer is NULL.
+static void find_extremes(sp_tensor *x, int *axis, bool smallest, sp_tensor **values, sp_tensor **positions) {
+    sp_shape shape = without_axis(x, axis);
+    sp_tensor *in = *axis == SP_ALL_AXES ? spi_for_kernel(x) : packed_for_kernel(x);
     if (sp_error()) return;
-    spk_kernels_for(x->view.device, x->view.dtype)
-        .reduce->extreme(&reduction, smallest, spi_memory_of(values), spi_memory_of(positions));
+    spk_reduction reduction = reduction_of(in, *axis);
+    spi_note_arguments(*axis);
+    if (!reduction.length) sp_fail("%s has nothing to choose from", SPI_SHAPE_TEXT(x));
+    sp_tensor *best = values ? empty_result(in, *axis, shape, in->view.dtype) : NULL;
+    sp_tensor *places = positions ? empty_result(in, *axis, shape, SP_I64) : NULL;
+    if (sp_error()) return;
+    spk_kernels_for(in->view.device, in->view.dtype)
+        .reduce->extreme(&reduction, smallest, spi_memory_of(best), spi_memory_of(places));
+    if (values) *values = spi_contiguous_as(best, x->view.dtype);
+    if (positions) *positions = spi_contiguous_as(places, SP_I64);
 }
 
 static sp_tensor *arg_extreme(const char *name, sp_tensor *x, int axis, bool smallest) {
     sp_op *op = sp_op_begin(name, NULL, SP_TENSORS(x));
     if (!op) return NULL;
-    sp_tensor *positions = sp_empty(without_axis(x, &axis), SP_I64);
-    find_extremes(x, axis, smallest, NULL, positions);
+    sp_tensor *positions = NULL;
+    find_extremes(x, &axis, smallest, NULL, &positions);
     return sp_op_end(op, positions);
 }
 
@@ -148,13 +178,11 @@ static void extreme_backward(sp_op *op) {
 static sp_tensor *extreme(const char *name, sp_tensor *x, int axis, bool smallest) {
     sp_op *op = spi_differentiable_op_begin(name, extreme_backward, SP_TENSORS(x));
     if (!op) return NULL;
-    sp_shape shape = without_axis(x, &axis);
-    sp_tensor *values = sp_empty(shape, spk_kernel_dtype(x->view.device, x->view.dtype));
-    sp_tensor *positions = sp_op_wants_grad(op, 0) ? sp_empty(shape, SP_I64) : NULL;
-    find_extremes(x, axis, smallest, values, positions);
+    sp_tensor *values = NULL, *positions = NULL;
+    find_extremes(x, &axis, smallest, &values, sp_op_wants_grad(op, 0) ? &positions : NULL);
     sp_op_save(op, positions);
     sp_op_set_attributes(op, &axis, sizeof axis);
-    return sp_op_end(op, sp_cast(values, x->view.dtype));
+    return sp_op_end(op, values);
 }
 
 sp_tensor *sp_max(sp_tensor *x, int axis) { return extreme("max", x, axis, false); }

@@ -7,29 +7,41 @@ static bool lacks_kernels(const sp_tensor *x) {
     return x && spi_is_float(sp_dtype_of(x)) && !sp_error() && !spk_kernels_for(x->view.device, x->view.dtype).softmax;
 }
 
-// ---- Softmax: the kernels work along the last axis, to which another is first swapped ----
+// ---- Softmax: the kernels work along the last axis, to which another is swapped unless they take columns ----
 
 typedef struct {
     int axis;
     bool take_log;
+    int worked_axis;  // -1; or the axis itself, made positive
 } softmax_form;
+
+static spi_view for_kernel(const sp_tensor *x, const softmax_form *form) {
+    return form->worked_axis < 0 ? spi_as_rows(x) : spi_around_axis(x, form->worked_axis);
+}
+
+// Columns pay if there are enough side by side to fill a vector.
+static int axis_to_work_along(const sp_tensor *x, int axis) {
+    if (sp_error() || !x->view.ndim || !sp_is_contiguous(x) || (axis = spi_axis(axis, x->view.ndim)) < 0) return -1;
+    bool takes_columns = spk_kernels_for(x->view.device, x->view.dtype).softmax->takes_columns;
+    return takes_columns && spi_around_axis(x, axis).size[2] >= 16 ? axis : -1;
+}
 
 static void softmax_backward(sp_op *op) {
     const softmax_form *form = sp_op_attributes(op);
     sp_tensor *y = sp_op_saved(op, 0);
-    sp_tensor *dy = spi_for_kernel(sp_transpose(sp_op_upstream(op, 0), form->axis, -1));
+    sp_tensor *dy = spi_for_kernel(sp_transpose(sp_op_upstream(op, 0), form->axis, form->worked_axis));
     sp_tensor *dx = sp_empty(sp_shape_of(y), y->view.dtype);
     if (!dx) return;
-    spi_view rows = spi_as_rows(y);
+    spi_view rows = for_kernel(y, form);
     spk_kernels_for(rows.device, rows.dtype).softmax->backward(&rows, form->take_log, dy->view.memory, dx->view.memory);
-    sp_op_add_grad(op, 0, sp_transpose(dx, form->axis, -1));
+    sp_op_add_grad(op, 0, sp_transpose(dx, form->axis, form->worked_axis));
 }
 
 // dx = y (g - sum(g y)), or for the logarithm g - exp(y) sum(g). The input is gone, so no plain form could run.
 static void differentiable_softmax_backward(sp_op *op) {
     const softmax_form *form = sp_op_attributes(op);
     sp_dtype dtype = op->inputs->dtype;
-    sp_tensor *y = spi_attached_output(op, 0, dtype, sp_transpose(op->saved->tensor, form->axis, -1));
+    sp_tensor *y = spi_attached_output(op, 0, dtype, sp_transpose(op->saved->tensor, form->axis, form->worked_axis));
     sp_tensor *g = sp_cast(sp_op_upstream(op, 0), spi_sum_dtype(dtype));
     y = sp_cast(y, spi_sum_dtype(dtype));
     sp_tensor *sum = sp_sum(form->take_log ? g : sp_mul(g, y), form->axis);
@@ -45,19 +57,20 @@ static sp_tensor *softmax(const char *name, sp_tensor *x, softmax_form form) {
     sp_op *op = sp_op_begin(name, softmax_backward, SP_TENSORS(x));
     if (!op) return NULL;
     spi_check_float(x, "the input");
-    sp_tensor *swapped = spi_for_kernel(sp_transpose(x, form.axis, -1));
+    form.worked_axis = axis_to_work_along(x, form.axis);
+    sp_tensor *swapped = spi_for_kernel(sp_transpose(x, form.axis, form.worked_axis));
     sp_tensor *y = sp_empty(sp_shape_of(swapped), sp_dtype_of(swapped));
     if (!y) return sp_op_end(op, NULL);
-    spi_view rows = spi_as_rows(swapped);
+    spi_view rows = for_kernel(swapped, &form);
     spk_kernels_for(rows.device, rows.dtype).softmax->forward(&rows, form.take_log, y->view.memory);
     sp_op_save(op, y);
     sp_op_set_differentiable_backward(op, differentiable_softmax_backward);
     sp_op_set_attributes(op, &form, sizeof form);
-    return sp_op_end(op, sp_transpose(sp_cast(y, x->view.dtype), form.axis, -1));
+    return sp_op_end(op, sp_transpose(sp_cast(y, x->view.dtype), form.axis, form.worked_axis));
 }
 
-sp_tensor *sp_softmax(sp_tensor *x, int axis) { return softmax("softmax", x, (softmax_form){axis, false}); }
-sp_tensor *sp_log_softmax(sp_tensor *x, int axis) { return softmax("log_softmax", x, (softmax_form){axis, true}); }
+sp_tensor *sp_softmax(sp_tensor *x, int axis) { return softmax("softmax", x, (softmax_form){axis, false, -1}); }
+sp_tensor *sp_log_softmax(sp_tensor *x, int axis) { return softmax("log_softmax", x, (softmax_form){axis, true, -1}); }
 
 // ---- Cross-entropy ----
 

@@ -4,6 +4,8 @@
 
 #include "kernels/cpu/real.h"
 
+enum { AHEAD_BYTES = 1 << 16 };
+
 typedef enum { GATHER, SCATTER, SCATTER_ADD } action;
 
 static __attribute__((cold)) void report(const spk_indexing *indexing, int64_t index) {
@@ -56,6 +58,11 @@ ALWAYS_INLINE void walk_block(const spk_indexing *indexing, action act, int64_t 
               (char *)spk_data(indexing->table) + outer * indexing->table->size[1] * row_bytes + column * element,
               (char *)spk_data(indexing->picked) + (outer * size[1] + at) * row_bytes + column * element,
               picks, stride[1], 0, row_bytes, row_bytes};
+    // Picks in no order defeat the prefetcher, so a small slice that they will mostly cover is fetched ahead.
+    const int64_t slice = indexing->table->size[1] * row_bytes;
+    if (outer + 1 < size[0] && slice <= AHEAD_BYTES && row_bytes < 64 && 64 * picks >= slice) {
+        for (int64_t i = 0; i < slice; i += 64) __builtin_prefetch(l.table + slice + i, 0, 2);
+    }
     if (stride[2] == 0 || columns == 1) {
         walk_by_size(indexing, act, l, columns * element);
         return;

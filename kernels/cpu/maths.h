@@ -1,5 +1,5 @@
-// Functions of one real. The float ones that training leans on have no branches or calls, so that a loop under
-// `#pragma omp simd` turns them into vector code; the rest come from libm.
+// Functions of one real. Those that training leans on have no branches or calls, so that a loop under `#pragma omp simd`
+// turns them into vector code; the rest come from libm.
 #ifndef SPOOL_KERNELS_CPU_MATHS_H
 #define SPOOL_KERNELS_CPU_MATHS_H
 
@@ -8,7 +8,7 @@
 #include <string.h>
 
 #include "kernels/arithmetic.h"
-#include "kernels/cpu/real.h"
+#include "kernels/cpu/maths_f64.h"
 #include "kernels/series.h"
 
 #define spk_gauss(x) spk_exp(-(x) * (x))
@@ -42,21 +42,11 @@ ALWAYS_INLINE float spk_log(float x) {
     return x == 0 ? -INFINITY : x < 0 ? NAN : x < INFINITY ? of_positive : x;
 }
 
-// sin(x + pi * phase), for a phase of 0 or 1/2, and x that is_near_angle. In f64, x = pi (n - phase) + r loses nothing.
-ALWAYS_INLINE float near_sine(float x, double phase) {
-    const double rounder = 0x1.8p52;  // adding it rounds to an integer, and leaves that in the low bits
-    double shifted = (x * 0.318309886183790672 + phase) + rounder, turns = shifted - rounder - phase;
-    double r = x - turns * 0x1.921FB5p1 - turns * 3.178650954705639e-8, square = r * r;
+// In f64, so that it rounds to 1 at the top.
+ALWAYS_INLINE float sin_of_reduced(double r) {
 #define MULTIPLY_ADD(a, b, c) ((a) * (b) + (c))
-    double sine = r * SPK_SINC(double, MULTIPLY_ADD, square);
-    uint64_t bits, odd;
-    memcpy(&bits, &sine, sizeof bits);
-    memcpy(&odd, &shifted, sizeof odd);
-    bits ^= odd << 63;
-    memcpy(&sine, &bits, sizeof sine);
-    return (float)sine;
+    return (float)(r * SPK_SINC(double, MULTIPLY_ADD, r * r));
 }
-#define is_near_angle(x) (fabsf(x) < 0x1p27F)
 
 // Within 3e-7, absolute (Abramowitz and Stegun, 7.1.26): enough for GELU, which adds it to 1.
 ALWAYS_INLINE float spk_erf(float x) {
@@ -78,10 +68,9 @@ ALWAYS_INLINE float spk_tanh(float x) {
 #define LIBM(name) name
 #define REAL_MIN DBL_MIN
 #define REAL_MAX DBL_MAX
-#define spk_exp exp
-#define spk_log log
-#define near_sine(x, phase) ((phase) ? cos(x) : sin(x))
-#define is_near_angle(x) ((void)(x), true)
+#define spk_exp exp_f64
+#define spk_log log  // whose table beats a series in two lanes
+#define sin_of_reduced sin_f64
 #define spk_erf erf
 #define spk_tanh tanh
 
@@ -90,11 +79,14 @@ ALWAYS_INLINE float spk_tanh(float x) {
 #define spk_abs LIBM(fabs)
 #define spk_sqrt LIBM(sqrt)
 
-// Sines and powers call libm for rare arguments, which keeps a loop scalar. One that has seen that there are none shadows
-// this name.
-enum { NO_RARE_ARGUMENTS = false };
-#define spk_sin(x) (NO_RARE_ARGUMENTS || is_near_angle(x) ? near_sine(x, 0) : LIBM(sin)(x))
-#define spk_cos(x) (NO_RARE_ARGUMENTS || is_near_angle(x) ? near_sine(x, 0.5) : LIBM(cos)(x))
+// Sines and powers call libm for rare arguments, which keeps a loop scalar. A loop that has looked at its arguments says
+// what it knows by shadowing KNOWN_ARGUMENTS.
+typedef enum { ANY_ARGUMENTS, COMMON_ARGUMENTS, ONE_SMALL_EXPONENT } known_arguments;
+enum { KNOWN_ARGUMENTS = ANY_ARGUMENTS };
+#define KNOWS(kind) ((int)KNOWN_ARGUMENTS == (kind))
+
+#define spk_sin(x) (KNOWS(COMMON_ARGUMENTS) || is_near_angle(x) ? sin_of_reduced(reduced_angle(x, 0)) : LIBM(sin)(x))
+#define spk_cos(x) (KNOWS(COMMON_ARGUMENTS) || is_near_angle(x) ? sin_of_reduced(reduced_angle(x, 0.5)) : LIBM(cos)(x))
 
 #define spk_floor LIBM(floor)
 #define spk_round LIBM(rint)
@@ -138,11 +130,20 @@ static inline real spk_remainder(real a, real b) { return (real)spk_real_remaind
 static inline real spk_floor_div(real a, real b) { return (real)spk_real_floor_div(a, b); }
 
 ALWAYS_INLINE real small_power(real base, real exponent) {
-    real reciprocal = 1 / base, x = exponent < 0 ? reciprocal : base;
+    if (exponent == 2) return base * base;
+    real x = exponent < 0 ? 1 / base : base;
     int n = (int)spk_abs(exponent);
     return SPK_SMALL_POWER(x, n);
 }
-#define spk_pow(a, b) (NO_RARE_ARGUMENTS || spk_is_small_whole(b) ? small_power(a, b) : LIBM(pow)(a, b))
+
+// Of f32, with a base that has no minus sign, and a finite exponent.
+ALWAYS_INLINE real common_power(real base, real exponent) {
+    real power = (real)exp_f64(exponent * log_f64(base));
+    return exponent == 0 ? 1 : power;
+}
+
+#define spk_pow(a, b) \
+    (KNOWS(COMMON_ARGUMENTS) ? common_power(a, b) : KNOWS(ONE_SMALL_EXPONENT) || spk_is_small_whole(b) ? small_power(a, b) : LIBM(pow)(a, b))
 
 #endif
 

@@ -15,38 +15,51 @@ enum { CHUNK = 1024, TILE_HEIGHT = 32, SHORT_ROW = 128, VIEWS = SPK_OPERANDS + 1
 
 typedef void chunk_loop(T *out, const T *as, const T *bs, const T *gs, int64_t count);
 
-// Whether the op has rare arguments, and none is among these. A power's gradient has an exponent of one less.
-ALWAYS_INLINE bool has_no_rare_arguments(spk_pointwise_op op, const T *as, const T *bs, int64_t count) {
-    if (REAL_DTYPE == SP_I64 || (op != SPK_OP_sin && op != SPK_OP_cos && op != SPK_OP_pow)) return false;
-    lane_mask rare = 0;
-    for (int64_t i = 0; i < count; i++)
-        rare |= op == SPK_OP_pow ? !spk_is_small_whole(bs[i]) | (bs[i] < -7) : !is_near_angle(as[i]);
-    return !rare;
+ALWAYS_INLINE known_arguments look_at(spk_pointwise_op op, const T *as, const T *bs, int64_t count) {
+    if (REAL_DTYPE == SP_I64) return ANY_ARGUMENTS;
+    T rare = 0;  // a count, since not every instruction set can turn a comparison of reals into an integer
+    if (op == SPK_OP_sin || op == SPK_OP_cos) {
+#pragma omp simd reduction(+ : rare)
+        for (int64_t i = 0; i < count; i++) rare += is_near_angle(as[i]) ? (T)0 : (T)1;
+        return rare ? ANY_ARGUMENTS : COMMON_ARGUMENTS;
+    }
+    if (op != SPK_OP_pow) return ANY_ARGUMENTS;
+    // The gradient has an exponent of one less.
+    if (spk_is_small_whole(bs[0]) && bs[0] > -8 && !memcmp(bs, bs + 1, (size_t)(count - 1) * sizeof *bs))
+        return ONE_SMALL_EXPONENT;
+    if (REAL_DTYPE != SP_F32) return ANY_ARGUMENTS;
+#pragma omp simd reduction(+ : rare)
+    for (int64_t i = 0; i < count; i++) rare += LIBM(copysign)(1, as[i]) > 0 && bs[i] - bs[i] == 0 ? (T)0 : (T)1;
+    return rare ? ANY_ARGUMENTS : COMMON_ARGUMENTS;
 }
 
-#define EVALUATE(formula, ...)                                \
-    _Pragma("omp simd") for (int64_t i = 0; i < count; i++) { \
-        __VA_ARGS__;                                          \
-        out[i] = (formula);                                   \
+#define LOOP_IF(kind, formula, ...)                               \
+    if (known == (kind)) {                                        \
+        enum { KNOWN_ARGUMENTS = (kind) };                        \
+        _Pragma("omp simd") for (int64_t i = 0; i < count; i++) { \
+            __VA_ARGS__;                                          \
+            out[i] = (formula);                                   \
+        }                                                         \
     }
 
-#define LOOP(name, part, variables, formula)                                                   \
+// For most ops the compiler sees that only the first loop can run.
+#define LOOP(name, part, variables, formula)                                                  \
     static void name##_##part(T *out, const T *as, const T *bs, const T *gs, int64_t count) { \
-        (void)gs;                                                                              \
-        if (has_no_rare_arguments(SPK_OP_##name, as, bs, count)) {                             \
-            enum { NO_RARE_ARGUMENTS = true };                                                 \
-            EVALUATE(formula, variables)                                                       \
-        } else {                                                                               \
-            EVALUATE(formula, variables)                                                       \
-        }                                                                                      \
+        const known_arguments known = look_at(SPK_OP_##name, as, bs, count);                  \
+        const T first_b = bs[0];                                                              \
+        (void)gs, (void)first_b;                                                              \
+        LOOP_IF(ANY_ARGUMENTS, formula, variables)                                            \
+        LOOP_IF(COMMON_ARGUMENTS, formula, variables)                                         \
+        LOOP_IF(ONE_SMALL_EXPONENT, formula, variables)                                       \
     }
 
 // A gradient has only the variables that the table says it reads, so the compiler objects to one too few or too many.
-#define VARIABLES_OF_VALUE __attribute__((unused)) T a = as[i], b = bs[i], g = gs[i]
+#define THIS_B (KNOWS(ONE_SMALL_EXPONENT) ? first_b : bs[i])
+#define VARIABLES_OF_VALUE __attribute__((unused)) T a = as[i], b = THIS_B, g = gs[i]
 #define VARIABLES_G T g = gs[i]
 #define VARIABLES_A VARIABLES_G, a = as[i]
-#define VARIABLES_B VARIABLES_G, b = bs[i]
-#define VARIABLES_AB VARIABLES_A, b = bs[i]
+#define VARIABLES_B VARIABLES_G, b = THIS_B
+#define VARIABLES_AB VARIABLES_A, b = THIS_B
 #define VARIABLES_Y VARIABLES_G, y = as[i]
 #define VARIABLES_SAME VARIABLES_G
 #define VARIABLES_ZERO

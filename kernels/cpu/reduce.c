@@ -1,7 +1,7 @@
 // Loops run along a long last axis. Else they run across the lines that are reduced, a sheet of those at a time.
 #include "kernels/reduce.h"
 
-#include "kernels/cpu/keys.h"
+#include "kernels/cpu/vector.h"
 
 // Short runs are summed as reals, which is quick, and the runs in a wider type, which keeps the error from growing.
 #ifdef REAL_IS_FLOAT
@@ -123,48 +123,69 @@ static void sum(const spk_reduction *reduction, double scale, bool accumulate, s
     if (partial) store_sums(out, partial, outputs, scale, accumulate);
 }
 
-// ---- Extremes: the first element of the least rank ----
+// ---- Extremes ----
 
-ALWAYS_INLINE sort_key rank_of(real x, bool smallest) { return is_nan(x) ? 0 : key_of(x, !smallest); }
+// Whether x takes the place of the best so far.
+ALWAYS_INLINE bool beats(real x, real best, bool smallest) {
+    return !(smallest ? x >= best : x <= best) & !spk_isnan(best);
+}
 
-// Finds the run that has the least rank, and then the element in it.
-static int64_t search_row(const real *x, int64_t length, bool smallest) {
+ALWAYS_INLINE vector_mask nan_lanes(vector x) { return spk_isnan(x); }
+
+// NaN if there is one. The last vector overlaps the one before it, or reaches back before x.
+ALWAYS_INLINE real extreme_of_run(const real *x, int64_t length, bool smallest) {
+    vector best = vector_load(x + length - LANES);
+    vector_mask unordered = nan_lanes(best);
+    for (int64_t i = 0; i < length - LANES; i += LANES) {
+        const vector next = vector_load(x + i);
+        best = smallest ? vector_min(next, best) : vector_max(next, best);
+        unordered |= nan_lanes(next);
+    }
+    if (REAL_DTYPE != SP_I64 && vector_bits(unordered)) return (real)NAN;
+    const real flip = REAL_DTYPE == SP_I64 ? -1 : 0;  // turns the order round without overflow
+    return smallest ? flip - vector_largest(flip - best) : vector_largest(best);
+}
+
+// Finds the first run that has the extreme, and then its place.
+ALWAYS_INLINE int64_t search_row(const real *x, int64_t length, bool smallest) {
     enum { RUN = 256 };
-    sort_key best = LAST_KEY;
+    real best = x[0];
     int64_t start = 0;
     for (int64_t first = 0; first < length; first += RUN) {
-        sort_key least = LAST_KEY;
-        for (int64_t i = first; i < spi_min(first + RUN, length); i++) {
-            sort_key rank = rank_of(x[i], smallest);
-            least = rank < least ? rank : least;
+        const real of_run = extreme_of_run(x + first, spi_min(RUN, length - first), smallest);
+        if (beats(of_run, best, smallest)) best = of_run, start = first;
+    }
+    for (;; start += 4L * LANES) {
+        uint64_t found = 0;
+        start = spi_min(start, length - LANES);
+        UNROLLED for (int64_t v = 0; v < 4; v++) {
+            const int64_t at = spi_min(v * LANES, length - LANES - start);
+            const vector next = vector_load(x + start + at);
+            found |= (uint64_t)vector_bits((next == best) | nan_lanes(next)) << at;
         }
-        start = least < best ? first : start;
-        best = least < best ? least : best;
+        if (found) return start + __builtin_ctzll(found);
     }
-    uint32_t found = RUN;
-    for (uint32_t i = 0, count = (uint32_t)spi_min(RUN, length - start); i < count; i++) {
-        uint32_t at = i | (rank_of(x[start + i], smallest) == best ? 0 : RUN);
-        found = at < found ? at : found;
-    }
-    return start + found;
 }
 
-ALWAYS_INLINE void search_lines(sheet s, bool smallest, sort_key *best, int64_t *found) {
-    for (int64_t c = 0; c < s.lines; c++) best[c] = rank_of(s.x[c * s.spacing], smallest), found[c] = 0;
+ALWAYS_INLINE void search_lines(sheet s, bool smallest, real *restrict best, int64_t *restrict found) {
+    for (int64_t c = 0; c < s.lines; c++) best[c] = s.x[c * s.spacing];
+    for (int64_t c = 0; found && c < s.lines; c++) found[c] = 0;
     for (int64_t r = 1; r < s.length; r++) {
-#pragma omp simd
+        const real *row = s.x + r * s.step;
+        for (int64_t c = 0; found && c < s.lines; c++)
+            found[c] += (r - found[c]) & -(int64_t)beats(row[c * s.spacing], best[c], smallest);
         for (int64_t c = 0; c < s.lines; c++) {
-            sort_key rank = rank_of(s.x[r * s.step + c * s.spacing], smallest), before = best[c];
-            found[c] += (r - found[c]) & -(int64_t)(rank < before);
-            best[c] = rank < before ? rank : before;
+            const real x = row[c * s.spacing], before = best[c];
+            best[c] = beats(x, before, smallest) ? x : before;
         }
     }
 }
 
-static void search_sheet(sheet s, bool smallest, int64_t *found) {
-    sort_key best[LINES];
-    if (s.step == 1 && s.lines == 1) {
-        found[0] = search_row(s.x, s.length, smallest);
+ALWAYS_INLINE void search_sheet(sheet s, bool smallest, real *best, int64_t *found) {
+    if (s.step == 1 && s.length >= SHORT_LINE) {
+        const int64_t position = search_row(s.x, s.length, smallest);
+        *best = s.x[position];
+        if (found) *found = position;
     } else {
         WITH_SPACING(s, search_lines(s, smallest, best, found))
     }
@@ -176,10 +197,9 @@ static void extreme(const spk_reduction *reduction, bool smallest, spi_memory va
 #pragma omp parallel for if (reduction->outer * reduction->length * reduction->inner >= PARALLEL_ELEMENTS)
     for (int64_t number = 0; number < sheets; number++) {
         const sheet s = sheet_of(reduction, number);
-        int64_t own[LINES], *found = positions ? positions + s.first_output : own;
-        search_sheet(s, smallest, found);
-        for (int64_t c = 0; values && c < s.lines; c++)
-            values[s.first_output + c] = s.x[found[c] * s.step + c * s.spacing];
+        real own[LINES], *best = values ? values + s.first_output : own;
+        int64_t *found = positions ? positions + s.first_output : NULL;
+        smallest ? search_sheet(s, true, best, found) : search_sheet(s, false, best, found);
     }
 }
 

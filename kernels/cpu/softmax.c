@@ -1,6 +1,83 @@
 #include "kernels/softmax.h"
 
-#include "kernels/cpu/maths.h"
+#include "kernels/cpu/vector.h"
+
+// ---- Down columns, many side by side ----
+
+enum { COLUMNS = 256, SHORT_ROW = 32 };
+
+// Rows are `stride` apart. x may be y.
+static void forward_columns(const real *x, real *y, int64_t length, int64_t columns, int64_t stride, bool take_log) {
+    real shifts[COLUMNS], factors[COLUMNS];
+    double sums[COLUMNS];
+    for (int64_t c = 0; c < columns; c++) shifts[c] = -INFINITY, sums[c] = 0;
+    for (const real *row = x; row < x + length * stride; row += stride) {
+        for (int64_t c = 0; c < columns; c++) shifts[c] = row[c] > shifts[c] ? row[c] : shifts[c];
+    }
+    for (int64_t c = 0; c < columns; c++) shifts[c] = shifts[c] == -INFINITY ? 0 : shifts[c];
+    for (int64_t at = 0; at < length * stride; at += stride) {
+#pragma omp simd
+        for (int64_t c = 0; c < columns; c++) {
+            real gap = x[at + c] - shifts[c], weight = spk_exp(gap);
+            sums[c] += weight;
+            y[at + c] = take_log ? gap : weight;
+        }
+    }
+    for (int64_t c = 0; c < columns; c++) {
+        real sum = (real)sums[c] == 0 ? 1 : (real)sums[c];
+        factors[c] = take_log ? spk_log(sum) : 1 / sum;
+    }
+    for (real *row = y; row < y + length * stride; row += stride) {
+        for (int64_t c = 0; c < columns; c++) row[c] = take_log ? row[c] - factors[c] : row[c] * factors[c];
+    }
+}
+
+static void backward_columns(const real *y, const real *dy, real *dx, int64_t length, int64_t columns, int64_t stride,
+                             bool take_log) {
+    double sums[COLUMNS];
+    for (int64_t c = 0; c < columns; c++) sums[c] = 0;
+    for (int64_t at = 0; at < length * stride; at += stride) {
+        for (int64_t c = 0; c < columns; c++) sums[c] += take_log ? dy[at + c] : dy[at + c] * y[at + c];
+    }
+    for (int64_t at = 0; at < length * stride; at += stride) {
+        for (int64_t c = 0; c < columns; c++) {
+            real sum = (real)sums[c];
+            dx[at + c] = take_log ? dy[at + c] - spk_exp(y[at + c]) * sum : y[at + c] * (dy[at + c] - sum);
+        }
+    }
+}
+
+// The forward pass if there is no dy, over [outer, length, inner].
+static void along_middle_axis(const spi_view *view, bool take_log, const real *dy, real *out) {
+    const int64_t length = view->size[1], inner = view->size[2];
+    const real *in = spk_data(view);
+#pragma omp parallel for collapse(2) if (spi_view_numel(view) >= PARALLEL_ELEMENTS / 4)
+    for (int64_t outer = 0; outer < view->size[0]; outer++) {
+        for (int64_t first = 0; first < inner; first += COLUMNS) {
+            const int64_t at = outer * length * inner + first, columns = spi_min(COLUMNS, inner - first);
+            if (dy) {
+                backward_columns(in + at, dy + at, out + at, length, columns, inner, take_log);
+            } else {
+                forward_columns(in + at, out + at, length, columns, inner, take_log);
+            }
+        }
+    }
+}
+
+// Short rows would leave most of each vector empty, so they are turned into columns.
+static void forward_short_rows(const real *x, real *y, int64_t rows, int64_t length, bool take_log) {
+    enum { ROWS = 64 };
+#pragma omp parallel for if (rows * length >= PARALLEL_ELEMENTS / 4)
+    for (int64_t first = 0; first < rows; first += ROWS) {
+        real turned[SHORT_ROW * ROWS];
+        const int64_t count = spi_min(ROWS, rows - first);
+        transpose(turned, ROWS, x + first * length, length, count, length);
+        forward_columns(turned, turned, length, count, ROWS, take_log);
+        transpose(y + first * length, length, turned, ROWS, length, count);
+    }
+}
+
+// ---- Along rows ----
 
 // The row's maximum, or 0 for a row of -inf, whose exponentials are then zeros rather than NaNs.
 static real shift_of(const real *x, int64_t length) {
@@ -24,6 +101,14 @@ static real sum_of_exponentials(const real *x, int64_t length, real shift) {
 
 static void forward(const spi_view *input, bool take_log, spi_memory output) {
     int64_t rows = input->size[0], length = input->size[1];
+    if (input->ndim == 3) {
+        along_middle_axis(input, take_log, NULL, spi_address(output));
+        return;
+    }
+    if (length < SHORT_ROW) {
+        forward_short_rows(spk_data(input), spi_address(output), rows, length, take_log);
+        return;
+    }
 #pragma omp parallel for if (rows * length >= PARALLEL_ELEMENTS / 4)
     for (int64_t row = 0; row < rows; row++) {
         const real *x = (const real *)spk_data(input) + row * length;
@@ -43,6 +128,10 @@ static void forward(const spi_view *input, bool take_log, spi_memory output) {
 
 static void backward(const spi_view *output, bool take_log, spi_memory upstream, spi_memory gradient) {
     int64_t rows = output->size[0], length = output->size[1];
+    if (output->ndim == 3) {
+        along_middle_axis(output, take_log, spi_address(upstream), spi_address(gradient));
+        return;
+    }
 #pragma omp parallel for if (rows * length >= PARALLEL_ELEMENTS / 4)
     for (int64_t row = 0; row < rows; row++) {
         const real *y = (const real *)spk_data(output) + row * length,
@@ -109,4 +198,4 @@ static void cross_entropy_backward(const spk_cross_entropy *loss, spi_memory ups
     }
 }
 
-CPU_KERNELS(softmax) = {forward, backward, cross_entropy, cross_entropy_backward};
+CPU_KERNELS(softmax) = {forward, backward, cross_entropy, cross_entropy_backward, .takes_columns = true};

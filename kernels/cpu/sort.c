@@ -1,5 +1,18 @@
 // A radix sort of keys, with their positions. A top-k sorts only the few that can still be among the best.
-#include "kernels/cpu/keys.h"
+#include "kernels/sort.h"
+
+#include "kernels/cpu/real.h"
+
+#ifdef REAL_IS_FLOAT
+typedef uint32_t sort_key;
+#else
+typedef uint64_t sort_key;
+#endif
+
+ALWAYS_INLINE sort_key key_of(real x, bool descending) {
+    sort_key key = _Generic(x, float: spk_key_of_f32, double: spk_key_of_f64, int64_t: spk_key_of_i64)(x);
+    return key ^ ((sort_key)0 - descending);
+}
 
 enum { DIGITS = sizeof(sort_key), LONGEST_INSERTION = 12 * DIGITS, GLANCE = 32 };
 

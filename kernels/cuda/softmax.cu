@@ -208,4 +208,4 @@ void cross_entropy_backward(const spk_cross_entropy *loss, spi_memory upstream_m
 
 }  // namespace
 
-const spk_softmax_kernels spk_softmax_cuda = {forward, backward, cross_entropy, cross_entropy_backward};
+const spk_softmax_kernels spk_softmax_cuda = {forward, backward, cross_entropy, cross_entropy_backward, false};

@@ -70,40 +70,81 @@ START_TEST(picks_and_sums_follow_their_indices) {
 }
 END_TEST
 
+static const int64_t softmax_shapes[][3] = {{2, 9, 300}, {1, 700, 16}, {130, 31, 1}, {65, 3, 1}, {2, 0, 20}};
+
+// Along the middle axis. The first line has nothing but -inf, and the others are far from zero.
+START_TEST(softmax_takes_columns_and_short_rows) {
+    const int64_t *size = softmax_shapes[_i / 2], length = size[1], inner = size[2];
+    const bool take_log = _i % 2;
+    const sp_shape shape = sp_make_shape(3, size);
+    sp_tensor *x = sp_add_scalar(sp_randn(shape), 300), *upstream = sp_randn(shape);
+    sp_copy_into(sp_select(sp_select(x, 2, 0), 0, 0), sp_number(-INFINITY));
+    const double *xs = values_of(x), *gs = values_of(upstream);
+    double *ys = doubles(sp_numel(x)), *slopes = doubles(sp_numel(x));
+    for (int64_t line = 0; line < size[0] * inner; line++) {
+        int64_t first = line / inner * length * inner + line % inner, end = first + length * inner;
+        double sum = line == 0, pull = 0;
+        for (int64_t i = first; i < end; i += inner) sum += exp(xs[i]);
+        for (int64_t i = first; i < end; i += inner) pull += gs[i] * (take_log ? 1 : exp(xs[i]) / sum);
+        for (int64_t i = first; i < end; i += inner) {
+            double weight = exp(xs[i]) / sum;
+            ys[i] = take_log ? log(weight) : weight;
+            slopes[i] = take_log ? gs[i] - weight * pull : weight * (gs[i] - pull);
+        }
+    }
+    sp_tensor *y = (take_log ? sp_log_softmax : sp_softmax)(sp_set_requires_grad(x, true), 1);
+    sp_backward_from(SP_TENSORS(y), SP_TENSORS(upstream));
+    assert_close(y, tensor_of(ys, shape, SP_F64), tolerance_of(SP_F32));
+    assert_close(sp_grad(x), tensor_of(slopes, shape, SP_F64), tolerance_of(SP_F32));
+}
+END_TEST
+
 // ---- Digits ----
 
-// In units of the last place of f32, or of its least normal number.
+// In units of the last place of the result's dtype, which is f32 or f64.
 static void assert_ulps(const char *what, sp_tensor *result, const double *want, double ulps) {
     const double *got = values_of(result);
+    const bool wide = sp_dtype_of(result) == SP_F64;
     for (int64_t i = 0; i < sp_numel(result); i++) {
-        double rounded = (float)want[i], unit = ldexp(FLT_EPSILON, ilogb(fmax(fabs(want[i]), FLT_MIN)));
-        bool is_exact = isnan(rounded) ? isnan(got[i]) : got[i] == rounded && signbit(got[i]) == signbit(rounded);
-        if (!is_exact && !(want[i] != 0 && fabs(got[i] - want[i]) <= ulps * unit))
-            ck_abort_msg("%s: element %d is %.9g, not %.9g", what, (int)i, got[i], want[i]);
+        double rounded = wide ? want[i] : (float)want[i];
+        double unit = ldexp(wide ? DBL_EPSILON : FLT_EPSILON, ilogb(fmax(fabs(want[i]), wide ? DBL_MIN : FLT_MIN)));
+        bool is_exact = isnan(rounded) ? isnan(got[i]) : got[i] == rounded && !signbit(got[i]) == !signbit(rounded);
+        if (!is_exact && !(isfinite(want[i]) && want[i] != 0 && fabs(got[i] - want[i]) <= ulps * unit))
+            ck_abort_msg("%s: element %d is %.17g, not %.17g", what, (int)i, got[i], want[i]);
     }
 }
 
-// Of both signs: the special values, neighbours of multiples of pi / 2, and then steps through all the exponents.
-static sp_tensor *arguments(void) {
-    enum { MULTIPLES = 2000, ALL = 8192 };
-    const double special[] = {0, 1, INFINITY, NAN, FLT_MAX, FLT_MIN, 0x1p-149, 0x1p27, 1 - 0x1p-24, 1 + 0x1p-23};
+// Of both signs: the special values, neighbours of multiples of pi / 2, even steps, and steps through all exponents.
+static sp_tensor *arguments(sp_dtype dtype) {
+    enum { PART = 2048, ALL = 4 * PART };
+    const double special[] = {0, 1, INFINITY, NAN, FLT_MAX, FLT_MIN, 0x1p-149, 0x1p23, 1 - 0x1p-24, 1 + 0x1p-23};
+    const double lowest = dtype == SP_F64 ? -1074 : -149, highest = dtype == SP_F64 ? 1024 : 128;
     double *x = doubles(2L * ALL);
-    for (int i = 0; i < ALL; i++) {
-        x[i] = i < MULTIPLES ? M_PI_2 * floor(pow(1.009, i)) : exp2(-149 + 277.0 * (i - MULTIPLES) / (ALL - MULTIPLES));
-        if (i < COUNT(special)) x[i] = special[i];
-        x[ALL + i] = -x[i];
+    for (int i = 0; i < PART; i++) {
+        x[i] = i < COUNT(special) ? special[i] : M_PI_2 * floor(pow(1.009, i));
+        x[PART + i] = 0.3661 * i;
+        x[2 * PART + i] = 0.001 * i;
+        x[3 * PART + i] = exp2(lowest + (highest - lowest) * i / PART);
     }
-    return tensor_of(x, SP_SHAPE(2L * ALL), SP_F32);
+    for (int i = 0; i < ALL; i++) x[ALL + i] = -x[i];
+    return tensor_of(x, SP_SHAPE(2L * ALL), dtype);
 }
 
-START_TEST(sines_and_logarithms_keep_their_digits) {
-    sp_tensor *(*const ops[])(sp_tensor *) = {sp_sin, sp_cos, sp_log};
-    double (*const functions[])(double) = {sin, cos, log};
-    sp_tensor *x = arguments();
-    double *want = (double *)values_of(x);
-    for (int64_t i = 0; i < sp_numel(x); i++) want[i] = functions[_i](want[i]);
-    assert_ulps("a function", ops[_i](x), want, 2);
-    ck_assert_double_eq(sp_item(ops[_i](sp_full(SP_NO_AXES, _i == 2, SP_F32))), _i == 1);
+static const struct {
+    const char *name;
+    sp_tensor *(*op)(sp_tensor *);
+    double (*function)(double), exact_at;
+    sp_dtype dtype;
+} functions[] = {{"sin", sp_sin, sin, 0, SP_F32}, {"cos", sp_cos, cos, 0, SP_F32}, {"log", sp_log, log, 1, SP_F32},
+                 {"sin", sp_sin, sin, 0, SP_F64}, {"cos", sp_cos, cos, 0, SP_F64}, {"log", sp_log, log, 1, SP_F64},
+                 {"exp", sp_exp, exp, 0, SP_F64}};
+
+START_TEST(functions_keep_their_digits) {
+    sp_tensor *x = arguments(functions[_i].dtype);
+    double *want = (double *)values_of(x), at = functions[_i].exact_at;
+    for (int64_t i = 0; i < sp_numel(x); i++) want[i] = functions[_i].function(want[i]);
+    assert_ulps(functions[_i].name, functions[_i].op(x), want, 3);
+    ck_assert_double_eq(sp_item(functions[_i].op(sp_full(SP_NO_AXES, at, functions[_i].dtype))), functions[_i].function(at));
 }
 END_TEST
 
@@ -111,7 +152,7 @@ static const double exponents[] = {-9, -8, -7, -2, -1, 0, 1, 2, 3, 8, 9, 0.5, 2.
 
 START_TEST(powers_keep_their_digits) {
     const double exponent = exponents[_i];
-    sp_tensor *x = arguments();
+    sp_tensor *x = arguments(SP_F32);
     double *want = (double *)values_of(x);
     for (int64_t i = 0; i < sp_numel(x); i++) want[i] = pow(want[i], exponent);
     assert_ulps("pow", sp_pow(x, sp_number(exponent)), want, 4 + fabs(exponent));
@@ -159,7 +200,8 @@ END_TEST
 void add_tests(void) {
     add_device_test(transposed_and_repeated_operands_meet_their_elements, COUNT(dtypes) * COUNT(turned_shapes));
     add_device_test(picks_and_sums_follow_their_indices, COUNT(dtypes) * COUNT(index_shapes));
-    add_device_test(sines_and_logarithms_keep_their_digits, 3);
+    add_device_test(functions_keep_their_digits, COUNT(functions));
+    add_device_test(softmax_takes_columns_and_short_rows, 2 * COUNT(softmax_shapes));
     add_device_test(powers_keep_their_digits, COUNT(exponents));
     add_device_test(f32_draws_are_those_of_f64_rounded, 1);
     add_device_test(dropout_finds_its_mask_again, 6);

@@ -114,7 +114,22 @@ START_TEST(sums_take_each_element_once) {
 }
 END_TEST
 
+// In each order of three axes, with a fourth of size 1.
+START_TEST(permuted_tensors_reduce_as_their_copies_do) {
+    const int64_t orders[][4] = {{0, 1, 3, 2}, {2, 0, 1, 3}, {2, 3, 0, 1}, {3, 1, 0, 2}, {1, 3, 2, 0}};
+    sp_tensor *x = sp_permute(sp_cast(sp_randint(SP_SHAPE(3, 1, 40, 5), -9, 10), SP_F32), sp_make_shape(4, orders[_i]));
+    sp_tensor *(*const ops[])(sp_tensor *, int) = {sp_sum, sp_max, sp_argmin}, *copy = sp_clone(x);
+    for (int i = 0; i < 5 * COUNT(ops); i++) {
+        int axis = i % 5 < 4 ? i % 5 : SP_ALL_AXES;
+        sp_tensor *got = ops[i / 5](x, axis);
+        ck_assert(sp_is_contiguous(got));
+        assert_close(got, ops[i / 5](copy, axis), 0);
+    }
+}
+END_TEST
+
 void add_tests(void) {
+    add_device_test(permuted_tensors_reduce_as_their_copies_do, 5);
     add_device_test(argsort_is_stable, DTYPES * COUNT(sorted_shapes));
     add_device_test(topk_is_the_start_of_the_order, DTYPES * COUNT(top_shapes));
     add_device_test(extremes_are_the_first_of_their_kind, DTYPES * COUNT(reduced_shapes));
