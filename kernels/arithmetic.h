@@ -13,7 +13,7 @@
 // product that is used overflows unless the result does.
 #define spk_is_small_whole(b) ((int)((b) >= -8 && (b) <= 8 ? (b) : 0) == (b))
 #define SPK_SQUARE(x) ((x) * (x))
-#define SPK_SMALL_POWER(x, n)                                                             \
+#define SPK_SMALL_POWER(x, n)                                                                    \
     (((n)&1 ? (x) : 1) * ((n)&2 ? SPK_SQUARE(x) : 1) * ((n)&4 ? SPK_SQUARE(SPK_SQUARE(x)) : 1) * \
      ((n)&8 ? SPK_SQUARE(SPK_SQUARE(SPK_SQUARE(x))) : 1))
 

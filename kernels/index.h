@@ -20,6 +20,9 @@ typedef struct spk_index_kernels {
     void (*scatter)(const spk_indexing *indexing);
     // table[o, index[o, c, i], i] += picked[o, c, i], in f32, f64 or i64.
     void (*scatter_add)(const spk_indexing *indexing);
+    // Puts contiguous [rows, any width] of one dtype side by side. A back end has it if filling whole rows in turn is
+    // faster than a copy for each part.
+    void (*join)(const spi_view *parts, int count, const spi_view *out);
 } spk_index_kernels;
 
 SPK_END

@@ -41,8 +41,8 @@ SPI_SHARED float spk_log_of(spk_scaled x) {
 }
 
 // sin(r) / r for r^2 = z, where |r| <= pi / 2, within 7e-9. `fma` is that of the type T.
-#define SPK_SINC(T, fma, z)                                                                                    \
-    fma(fma(fma(fma((T)2.605765654e-6, z, (T)-1.98095964944e-4), z, (T)8.33306616426e-3), z, (T)-0.166666595475), \
-        z, (T)1)
+#define SPK_SINC(T, fma, z)                                                                                          \
+    fma(fma(fma(fma((T)2.605765654e-6, z, (T)-1.98095964944e-4), z, (T)8.33306616426e-3), z, (T)-0.166666595475), z, \
+        (T)1)
 
 #endif

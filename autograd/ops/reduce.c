@@ -201,7 +201,8 @@ static sp_tensor *first_in_order(sp_tensor *x, int axis, bool descending, int64_
     sp_tensor *order = sp_empty(shape, SP_I64);
     if (order) {
         spi_view rows = spi_as_rows(x);
-        spk_kernels_for(rows.device, rows.dtype).sort->argsort(&rows, descending, spi_min(count, rows.size[1]), order->view.memory);
+        spk_kernels_for(rows.device, rows.dtype)
+            .sort->argsort(&rows, descending, spi_min(count, rows.size[1]), order->view.memory);
     }
     return sp_op_end(op, sp_transpose(order, axis, -1));
 }

@@ -1,6 +1,7 @@
 // Views, and the ops that join tensors.
 #include "autograd/ops/channels_last.h"
 #include "autograd/ops/operands.h"
+#include "kernels/index.h"
 
 // ---- Reshaping ----
 
@@ -277,6 +278,25 @@ static void join_backward(sp_op *op) {
     }
 }
 
+// False, with nothing done, unless the device has the kernel, and the parts have many plain rows that are not short.
+static bool join_by_rows(sp_tensors parts, int axis, sp_tensor *out) {
+    if (!out || !sp_is_contiguous(out)) return false;
+    const spk_index_kernels *kernels = spk_kernels_for(out->view.device, out->view.dtype).index;
+    int64_t rows = spi_product(out->view.size, axis);
+    bool pays = kernels->join && rows >= 64 && sp_numel(out) / rows >= 16L * parts.count;
+    for (int i = 0; i < parts.count && pays; i++)
+        pays = sp_is_contiguous(parts.items[i]) && parts.items[i]->view.dtype == out->view.dtype;
+    spi_view *views = pays ? spk_scratch(SP_CPU, (parts.count + 1) * sizeof *views) : NULL;
+    if (!views) return false;
+    for (int i = 0; i <= parts.count; i++) {
+        views[i] = (i < parts.count ? parts.items[i] : out)->view;
+        spi_view_set_contiguous(&views[i], SP_SHAPE(rows, spi_view_numel(&views[i]) / rows));
+    }
+    spi_note_arguments(axis);
+    kernels->join(views, parts.count, &views[parts.count]);
+    return true;
+}
+
 static sp_tensor *join(const char *name, sp_tensors parts, int axis, bool stacked) {
     sp_op *op = spi_differentiable_op_begin(name, join_backward, parts);
     if (!op) return NULL;
@@ -299,7 +319,8 @@ static sp_tensor *join(const char *name, sp_tensors parts, int axis, bool stacke
     }
     sp_tensor *out = spi_empty_like(shape, dtype, parts);
     int64_t start = 0;
-    for (int i = 0; i < parts.count; i++) {
+    bool is_joined = join_by_rows(parts, how.axis, out);
+    for (int i = 0; i < parts.count && !is_joined; i++) {
         spi_store(place_in(out, &how, sp_shape_of(parts.items[i]), &start), parts.items[i], false);
     }
     sp_op_set_attributes(op, &how, sizeof how);

@@ -57,7 +57,11 @@ ALWAYS_INLINE void walk_block(const spk_indexing *indexing, action act, int64_t 
     line l = {(const int64_t *)spk_data(indexing->index) + outer * stride[0] + at * stride[1] + column * stride[2],
               (char *)spk_data(indexing->table) + outer * indexing->table->size[1] * row_bytes + column * element,
               (char *)spk_data(indexing->picked) + (outer * size[1] + at) * row_bytes + column * element,
-              picks, stride[1], 0, row_bytes, row_bytes};
+              picks,
+              stride[1],
+              0,
+              row_bytes,
+              row_bytes};
     // Picks in no order defeat the prefetcher, so a small slice that they will mostly cover is fetched ahead.
     const int64_t slice = indexing->table->size[1] * row_bytes;
     if (outer + 1 < size[0] && slice <= AHEAD_BYTES && row_bytes < 64 && 64 * picks >= slice) {
@@ -94,4 +98,17 @@ static void gather(const spk_indexing *indexing) { walk(indexing, GATHER); }
 static void scatter(const spk_indexing *indexing) { walk(indexing, SCATTER); }
 static void scatter_add(const spk_indexing *indexing) { walk(indexing, SCATTER_ADD); }
 
-CPU_KERNELS(index) = {gather, scatter, scatter_add};
+static void join(const spi_view *parts, int count, const spi_view *out) {
+    const int64_t element = (int64_t)sp_dtype_size(out->dtype);
+#pragma omp parallel for if (spi_view_numel(out) >= PARALLEL_ELEMENTS)
+    for (int64_t row = 0; row < out->size[0]; row++) {
+        char *to = (char *)spk_data(out) + row * out->size[1] * element;
+        for (int i = 0; i < count; i++) {
+            const int64_t bytes = parts[i].size[1] * element;
+            memcpy(to, (const char *)spk_data(&parts[i]) + row * bytes, (size_t)bytes);
+            to += bytes;
+        }
+    }
+}
+
+CPU_KERNELS(index) = {gather, scatter, scatter_add, join};

@@ -1,5 +1,5 @@
-// Functions of one real. Those that training leans on have no branches or calls, so that a loop under `#pragma omp simd`
-// turns them into vector code; the rest come from libm.
+// Functions of one real. Those that training leans on have no branches or calls, so that a loop under `#pragma omp
+// simd` turns them into vector code; the rest come from libm.
 #ifndef SPOOL_KERNELS_CPU_MATHS_H
 #define SPOOL_KERNELS_CPU_MATHS_H
 
@@ -45,7 +45,7 @@ ALWAYS_INLINE float spk_log(float x) {
 // In f64, so that it rounds to 1 at the top.
 ALWAYS_INLINE float sin_of_reduced(double r) {
 #define MULTIPLY_ADD(a, b, c) ((a) * (b) + (c))
-    return (float)(r * SPK_SINC(double, MULTIPLY_ADD, r * r));
+    return (float)(r * SPK_SINC(double, MULTIPLY_ADD, r *r));
 }
 
 // Within 3e-7, absolute (Abramowitz and Stegun, 7.1.26): enough for GELU, which adds it to 1.
@@ -79,8 +79,8 @@ ALWAYS_INLINE float spk_tanh(float x) {
 #define spk_abs LIBM(fabs)
 #define spk_sqrt LIBM(sqrt)
 
-// Sines and powers call libm for rare arguments, which keeps a loop scalar. A loop that has looked at its arguments says
-// what it knows by shadowing KNOWN_ARGUMENTS.
+// Sines and powers call libm for rare arguments, which keeps a loop scalar. A loop that has looked at its arguments
+// says what it knows by shadowing KNOWN_ARGUMENTS.
 typedef enum { ANY_ARGUMENTS, COMMON_ARGUMENTS, ONE_SMALL_EXPONENT } known_arguments;
 enum { KNOWN_ARGUMENTS = ANY_ARGUMENTS };
 #define KNOWS(kind) ((int)KNOWN_ARGUMENTS == (kind))
@@ -142,8 +142,10 @@ ALWAYS_INLINE real common_power(real base, real exponent) {
     return exponent == 0 ? 1 : power;
 }
 
-#define spk_pow(a, b) \
-    (KNOWS(COMMON_ARGUMENTS) ? common_power(a, b) : KNOWS(ONE_SMALL_EXPONENT) || spk_is_small_whole(b) ? small_power(a, b) : LIBM(pow)(a, b))
+#define spk_pow(a, b)                                                          \
+    (KNOWS(COMMON_ARGUMENTS)                              ? common_power(a, b) \
+     : KNOWS(ONE_SMALL_EXPONENT) || spk_is_small_whole(b) ? small_power(a, b)  \
+                                                          : LIBM(pow)(a, b))
 
 #endif
 

@@ -33,14 +33,18 @@ ALWAYS_INLINE double exp_f64(double x) {
     // x = n log 2 + r. 2^n comes in two factors, so that it reaches the denormals and infinity.
     double bounded = x > 710 ? 710 : x, n = (bounded * 1.4426950408889634 + F64_ROUNDER) - F64_ROUNDER;
     double r = bounded - n * LOG_2_HIGH - n * LOG_2_LOW, z = r * r, half = n * 0.5 + F64_ROUNDER;
-    double even = 1.0 / 2 + z * (1.0 / 24 + z * (1.0 / 720 + z * (1.0 / 40320 + z * (1.0 / 3628800 + z * (1.0 / 479001600)))));
-    double odd = 1.0 / 6 + z * (1.0 / 120 + z * (1.0 / 5040 + z * (1.0 / 362880 + z * (1.0 / 39916800 + z * (1.0 / 6227020800)))));
-    double power = (1 + (r + z * (even + r * odd))) * power_of_two(half) * power_of_two(n - (half - F64_ROUNDER) + F64_ROUNDER);
+    double even =
+        1.0 / 2 + z * (1.0 / 24 + z * (1.0 / 720 + z * (1.0 / 40320 + z * (1.0 / 3628800 + z * (1.0 / 479001600)))));
+    double odd = 1.0 / 6 + z * (1.0 / 120 +
+                                z * (1.0 / 5040 + z * (1.0 / 362880 + z * (1.0 / 39916800 + z * (1.0 / 6227020800)))));
+    double power =
+        (1 + (r + z * (even + r * odd))) * power_of_two(half) * power_of_two(n - (half - F64_ROUNDER) + F64_ROUNDER);
     return x < -746 ? 0 : power;
 }
 
 ALWAYS_INLINE double log_f64(double x) {
-    // x = 2^n (1 + f), with 1 + f within a factor of sqrt(2) of 1, and log(1 + f) = 2 atanh(s) = f - s f + 2 s^3 / 3 + ...
+    // x = 2^n (1 + f), with 1 + f within a factor of sqrt(2) of 1, and log(1 + f) = 2 atanh(s) = f - s f + 2 s^3 / 3 +
+    // ...
     uint64_t bits = bits_of_f64(x * (x < DBL_MIN ? 0x1p54 : 1)), exponent = (bits + 0x95F619980C433) >> 52;
     double n = f64_of_bits(bits_of_f64(0x1p52) | exponent) - 0x1p52 - (x < DBL_MIN ? 1023.0 + 54 : 1023.0);
     double f = f64_of_bits(bits - ((exponent - 1023) << 52)) - 1, s = f / (2 + f), z = s * s, w = z * z;
@@ -68,7 +72,8 @@ ALWAYS_INLINE double reduced_angle(double x, double phase) {
 // Of a reduced angle.
 ALWAYS_INLINE double sin_f64(double r) {
     double z = r * r, w = z * z;
-    double even = 1.0 / 120 + w * (1.0 / 362880 + w * (1.0 / 6227020800 + w * (1 / 355687428096e3 + w * (1 / 5109094217170944e4))));
+    double even = 1.0 / 120 +
+                  w * (1.0 / 362880 + w * (1.0 / 6227020800 + w * (1 / 355687428096e3 + w * (1 / 5109094217170944e4))));
     double odd = 1.0 / 5040 + w * (1.0 / 39916800 + w * (1.0 / 1307674368e3 + w * (1 / 121645100408832e3)));
     double sine = r + r * z * (z * (even - z * odd) - 1.0 / 6);
     return r == 0 ? r : sine > 1 ? 1 : sine < -1 ? -1 : sine;

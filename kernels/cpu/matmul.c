@@ -154,7 +154,8 @@ static void multiply_narrow(const matrices *x) {
 static void multiply_part(const matrices *x, real *panels) {
     if (x->m == 0 || x->n == 0) return;
     const bool few_rows = x->m <= 2 * TILE_ROWS;
-    const bool small = x->b_column == 1 && x->n > 4 && x->a_step == 1 && x->k * x->b_row * (int64_t)sizeof(real) <= FIRST_CACHE / 4;
+    const bool small =
+        x->b_column == 1 && x->n > 4 && x->a_step == 1 && x->k * x->b_row * (int64_t)sizeof(real) <= FIRST_CACHE / 4;
     if (x->k == 0 || small) {
         tile t = tile_at(x, 0, x->n, 0, x->k);
         tile_product(&t);
@@ -226,7 +227,8 @@ static matrices part_of(matrices x, cuts by, int64_t part, real *partials) {
 static void run_task(const spk_product *product, cuts by, int64_t task, real *partials, real *panels) {
     const int64_t parts = by.m * by.n * by.k, batch = parts == 1 ? task : task / parts;
     const matrices whole = matrices_of(product, batch);
-    const matrices x = parts == 1 ? whole : part_of(whole, by, task % parts, partials + batch * (by.k - 1) * whole.m * whole.n);
+    const matrices x =
+        parts == 1 ? whole : part_of(whole, by, task % parts, partials + batch * (by.k - 1) * whole.m * whole.n);
     multiply_part(&x, panels);
 }
 

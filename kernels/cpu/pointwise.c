@@ -71,7 +71,7 @@ ALWAYS_INLINE known_arguments look_at(spk_pointwise_op op, const T *as, const T 
 #else
 #define OPS SPK_POINTWISE_OPS
 #define DEFINE_LOOPS(name, kind, formula, reads_a, for_a, reads_b, for_b) \
-    LOOP(name, value, VARIABLES_OF_VALUE, formula)                         \
+    LOOP(name, value, VARIABLES_OF_VALUE, formula)                        \
     LOOP(name, grad_a, VARIABLES_##reads_a, for_a) LOOP(name, grad_b, VARIABLES_##reads_b, for_b)
 #define LIST_LOOPS(name, ...) [SPK_OP_##name] = {name##_value, name##_grad_a, name##_grad_b},
 #endif
@@ -86,12 +86,12 @@ typedef struct {
     int64_t offset, rows, columns, row_stride, column_stride;
 } block;
 
-#define FOR_EACH_WITH_STRIDE(type, stride, statement)                                \
-    for (int64_t row = 0; row < part.rows; row++, chunk += part.columns) {           \
-        for (int64_t i = 0; i < part.columns; i++) {                                 \
+#define FOR_EACH_WITH_STRIDE(type, stride, statement)                                          \
+    for (int64_t row = 0; row < part.rows; row++, chunk += part.columns) {                     \
+        for (int64_t i = 0; i < part.columns; i++) {                                           \
             type *element = (type *)data + part.offset + row * part.row_stride + i * (stride); \
-            statement;                                                               \
-        }                                                                            \
+            statement;                                                                         \
+        }                                                                                      \
     }
 
 // A loop of its own for a stride of 1 lets the compiler vectorise that one.
@@ -140,7 +140,8 @@ static void load(const spi_view *view, block part, T *restrict chunk) {
     } else if (part.row_stride != 1 || part.column_stride == 1 || part.rows < SQUARE) {
         convert(view, part, chunk);
     } else if (view->dtype == REAL_DTYPE) {
-        transpose(chunk, part.columns, (const T *)spk_data(view) + part.offset, part.column_stride, part.columns, part.rows);
+        transpose(chunk, part.columns, (const T *)spk_data(view) + part.offset, part.column_stride, part.columns,
+                  part.rows);
     } else {
         convert(view, (block){part.offset, part.columns, part.rows, part.column_stride, 1}, turned);
         transpose(chunk, part.columns, turned, part.rows, part.columns, part.rows);

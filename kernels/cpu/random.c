@@ -14,7 +14,8 @@ ALWAYS_INLINE spk_random_bits bits_at(word_rows words, int i) {
 // `first` is a multiple of BATCH, so the counters differ in their low words alone.
 static void run_philox(uint64_t seed, uint64_t draw, int64_t first, int count, word_rows words) {
     for (int i = 0; i < count; i++) {
-        spk_random_bits counter = {{(uint32_t)first + i, (uint32_t)(first >> 32), (uint32_t)draw, (uint32_t)(draw >> 32)}};
+        spk_random_bits counter = {
+            {(uint32_t)first + i, (uint32_t)(first >> 32), (uint32_t)draw, (uint32_t)(draw >> 32)}};
         spk_random_bits bits = spk_philox_rounds(seed, counter);
         for (int w = 0; w < 4; w++) words[w][i] = bits.word[w];
     }

@@ -10,7 +10,7 @@ typedef double total;
 typedef real total;
 #endif
 
-enum { LINES = 1024, SHORT_LINE = 32, NARROW = 16, ROWS_IN_RUN = 32, ELEMENTS_IN_RUN = 1024 };
+enum { LINES = 1024, SHORT_LINE = 16, NARROW = 16, ROWS_IN_RUN = 32, ELEMENTS_IN_RUN = 1024 };
 
 // ---- Sheets ----
 
@@ -20,34 +20,43 @@ typedef struct {
     int64_t length, lines, step, spacing, first_output;
 } sheet;
 
-static bool has_short_rows(const spk_reduction *r) { return r->inner == 1 && r->length < SHORT_LINE; }
+static int64_t lines_in_sheet(const spk_reduction *r) {
+    return r->inner > 1 ? LINES : spi_max(1, spi_min(LINES, 4 * LINES / spi_max(r->length, 1)));
+}
 
 static int64_t count_sheets(const spk_reduction *r) {
-    return has_short_rows(r) ? spi_ceil_div(r->outer, LINES) : r->outer * spi_ceil_div(r->inner, LINES);
+    return r->inner == 1 ? spi_ceil_div(r->outer, lines_in_sheet(r)) : r->outer * spi_ceil_div(r->inner, LINES);
 }
 
 ALWAYS_INLINE sheet sheet_of(const spk_reduction *r, int64_t number) {
     const real *x = spi_address(r->x);
-    if (has_short_rows(r)) {
-        int64_t outer = number * LINES;
-        return (sheet){x + outer * r->length, r->length, spi_min(LINES, r->outer - outer), 1, r->length, outer};
+    if (r->inner == 1) {
+        int64_t lines = lines_in_sheet(r), outer = number * lines;
+        return (sheet){x + outer * r->length, r->length, spi_min(lines, r->outer - outer), 1, r->length, outer};
     }
     int64_t across = spi_ceil_div(r->inner, LINES), outer = across == 1 ? number : number / across;
     int64_t column = (number - outer * across) * LINES;
-    return (sheet){x + outer * r->length * r->inner + column, r->length, spi_min(LINES, r->inner - column), r->inner, 1,
+    return (sheet){x + outer * r->length * r->inner + column,
+                   r->length,
+                   spi_min(LINES, r->inner - column),
+                   r->inner,
+                   1,
                    outer * r->inner + column};
 }
+
+// Whether its lines are rows that fill a vector.
+static bool has_long_rows(sheet s) { return s.step == 1 && s.length >= SHORT_LINE; }
 
 // Whether the rows of a sheet are so narrow, and so many, that several should be taken for one. They lie end to end.
 static bool is_narrow(sheet s) { return s.spacing == 1 && s.step < NARROW && s.length >= 8L * NARROW; }
 
 // `call` with a constant spacing where that is small, which lets its loops vectorise.
-#define WITH_SPACING(s, call)                    \
-    switch ((s).spacing) {                       \
+#define WITH_SPACING(s, call)                   \
+    switch ((s).spacing) {                      \
         case 1: (s).spacing = 1, (call); break; \
         case 2: (s).spacing = 2, (call); break; \
         case 4: (s).spacing = 4, (call); break; \
-        default: (call);                         \
+        default: (call);                        \
     }
 
 // ---- Sums ----
@@ -63,20 +72,25 @@ ALWAYS_INLINE void add_lines(sheet s, total *totals) {
     }
 }
 
-static total sum_row(const real *x, int64_t length) {
+ALWAYS_INLINE total sum_row(const real *x, int64_t length) {
     total sum = 0;
-    for (int64_t first = 0; first < length; first += ELEMENTS_IN_RUN) {
-        real run = 0;
-#pragma omp simd reduction(+ : run)
-        for (int64_t i = first; i < spi_min(first + ELEMENTS_IN_RUN, length); i++) run += x[i];
-        sum += run;
+    for (const real *last = x + length; x < last;) {
+        const real *end = x + spi_min(ELEMENTS_IN_RUN, last - x);
+        vector sums[4] = {0};
+        for (; end - x >= 4L * LANES; x += 4L * LANES) {
+            UNROLLED for (int64_t v = 0; v < 4; v++) sums[v] += vector_load(x + v * LANES);
+        }
+        for (; end - x >= LANES; x += LANES) sums[0] += vector_load(x);
+        if (x < end) sums[1] += vector_load_first(x, end - x);
+        sum += vector_sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
+        x = end;
     }
     return sum;
 }
 
 static void sum_sheet(sheet s, total *totals) {
-    if (s.step == 1 && s.lines == 1) {
-        totals[0] = sum_row(s.x, s.length);
+    if (has_long_rows(s)) {
+        for (int64_t c = 0; c < s.lines; c++) totals[c] = sum_row(s.x + c * s.spacing, s.length);
         return;
     }
     for (int64_t c = 0; c < s.lines; c++) totals[c] = 0;
@@ -100,7 +114,8 @@ static void sum(const spk_reduction *reduction, double scale, bool accumulate, s
     int64_t length = reduction->length, outputs = reduction->outer * reduction->inner, sheets = count_sheets(reduction);
     bool parallel = outputs * length >= PARALLEL_ELEMENTS;
     // With few outputs the threads split the length instead, and their partial sums meet afterwards.
-    int64_t pieces = parallel && sheets < 4L * omp_get_max_threads() && length >= SHORT_LINE ? omp_get_max_threads() : 1;
+    int64_t pieces =
+        parallel && sheets < 4L * omp_get_max_threads() && length >= SHORT_LINE ? omp_get_max_threads() : 1;
     int64_t piece_length = spi_ceil_div(length, pieces);
     total *partial = pieces > 1 ? spk_scratch(SP_CPU, (size_t)(pieces * outputs) * sizeof(total)) : NULL;
     if (pieces > 1 && !partial) return;
@@ -136,10 +151,10 @@ ALWAYS_INLINE vector_mask nan_lanes(vector x) { return spk_isnan(x); }
 ALWAYS_INLINE real extreme_of_run(const real *x, int64_t length, bool smallest) {
     vector best = vector_load(x + length - LANES);
     vector_mask unordered = nan_lanes(best);
-    for (int64_t i = 0; i < length - LANES; i += LANES) {
-        const vector next = vector_load(x + i);
-        best = smallest ? vector_min(next, best) : vector_max(next, best);
-        unordered |= nan_lanes(next);
+    for (int64_t i = 0; i < length - LANES; i += 2L * LANES) {
+        const vector a = vector_load(x + i), b = vector_load(x + spi_min(i + LANES, length - LANES));
+        best = smallest ? vector_min(vector_min(a, b), best) : vector_max(vector_max(a, b), best);
+        unordered |= nan_lanes(a) | nan_lanes(b);
     }
     if (REAL_DTYPE != SP_I64 && vector_bits(unordered)) return (real)NAN;
     const real flip = REAL_DTYPE == SP_I64 ? -1 : 0;  // turns the order round without overflow
@@ -182,16 +197,22 @@ ALWAYS_INLINE void search_lines(sheet s, bool smallest, real *restrict best, int
 }
 
 ALWAYS_INLINE void search_sheet(sheet s, bool smallest, real *best, int64_t *found) {
-    if (s.step == 1 && s.length >= SHORT_LINE) {
-        const int64_t position = search_row(s.x, s.length, smallest);
-        *best = s.x[position];
-        if (found) *found = position;
-    } else {
+    if (!has_long_rows(s)) {
         WITH_SPACING(s, search_lines(s, smallest, best, found))
+        return;
+    }
+    for (int64_t c = 0; c < s.lines; c++) {
+        const real *row = s.x + c * s.spacing;
+        best[c] = found ? 0 : extreme_of_run(row, s.length, smallest);
+        if (best[c] != 0) continue;  // a zero has the sign of the first
+        const int64_t position = search_row(row, s.length, smallest);
+        best[c] = row[position];
+        if (found) found[c] = position;
     }
 }
 
-static void extreme(const spk_reduction *reduction, bool smallest, spi_memory values_memory, spi_memory positions_memory) {
+static void extreme(const spk_reduction *reduction, bool smallest, spi_memory values_memory,
+                    spi_memory positions_memory) {
     real *values = spi_address(values_memory);
     int64_t *positions = spi_address(positions_memory), sheets = count_sheets(reduction);
 #pragma omp parallel for if (reduction->outer * reduction->length * reduction->inner >= PARALLEL_ELEMENTS)

@@ -10,7 +10,7 @@ typedef uint64_t sort_key;
 #endif
 
 ALWAYS_INLINE sort_key key_of(real x, bool descending) {
-    sort_key key = _Generic(x, float: spk_key_of_f32, double: spk_key_of_f64, int64_t: spk_key_of_i64)(x);
+    sort_key key = _Generic(x, float : spk_key_of_f32, double : spk_key_of_f64, int64_t : spk_key_of_i64)(x);
     return key ^ ((sort_key)0 - descending);
 }
 

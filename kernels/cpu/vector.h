@@ -282,7 +282,8 @@ ALWAYS_INLINE void transpose_square(real *restrict to, int64_t to_row, const rea
 #endif
 
 // to [columns, rows] = from [rows, columns], transposed.
-static inline void transpose(real *to, int64_t to_row, const real *from, int64_t from_row, int64_t rows, int64_t columns) {
+static inline void transpose(real *to, int64_t to_row, const real *from, int64_t from_row, int64_t rows,
+                             int64_t columns) {
     if (rows < SQUARE || columns < SQUARE) {
         for (int64_t i = 0; i < rows; i++) {
             for (int64_t j = 0; j < columns; j++) to[j * to_row + i] = from[i * from_row + j];

@@ -1,5 +1,5 @@
-// An element's key above its position, in one unsigned number. Entries rise in the order of a stable sort, and no two of
-// a row are equal, so kernels need no rule for ties.
+// An element's key above its position, in one unsigned number. Entries rise in the order of a stable sort, and no two
+// of a row are equal, so kernels need no rule for ties.
 #pragma once
 #include "kernels/cuda/device/elements.cuh"
 #include "kernels/sort.h"

@@ -197,4 +197,4 @@ void scatter_add(const spk_indexing *indexing) {
 
 }  // namespace
 
-const spk_index_kernels spk_index_cuda = {copy_picks<false>, copy_picks<true>, scatter_add};
+const spk_index_kernels spk_index_cuda = {copy_picks<false>, copy_picks<true>, scatter_add, nullptr};

@@ -33,12 +33,13 @@ void reduce_middle_axis(Reducer reducer, const T *x, const spk_reduction &shape)
     if constexpr (sizeof(typename Reducer::State) <= 8) {  // what a shuffle moves
         if (shape.inner == 1 && shape.length > 0 && shape.length <= kLongestForTeam) {
             dim3 block = teams_for(wide ? shape.length / N : shape.length, kBatch);
-            launch(wide ? reduce_rows<N, Reducer, T> : reduce_rows<1, Reducer, T>, grid_for(shape.outer, block.y), block,
-                   0, reducer, x, shape.outer, shape.length);
+            launch(wide ? reduce_rows<N, Reducer, T> : reduce_rows<1, Reducer, T>, grid_for(shape.outer, block.y),
+                   block, 0, reducer, x, shape.outer, shape.length);
             return;
         }
     }
-    (wide && shape.inner > 1 ? reduce<N, Reducer, T> : reduce<1, Reducer, T>)(reducer, x, shape.outer, shape.length, shape.inner);
+    (wide && shape.inner > 1 ? reduce<N, Reducer, T> : reduce<1, Reducer, T>)(reducer, x, shape.outer, shape.length,
+                                                                              shape.inner);
 }
 
 template <typename A>
@@ -92,10 +93,15 @@ void extreme(const spk_reduction *reduction, bool smallest, spi_memory values, s
         using T = decltype(element);
         const T *x = static_cast<const T *>(spi_address(reduction->x));
         auto reducer_for = [&](auto entry) {
-            return Extreme<T, decltype(entry)>{x, static_cast<T *>(spi_address(values)),
-                static_cast<int64_t *>(spi_address(positions)), reduction->length, reduction->inner, smallest};
+            return Extreme<T, decltype(entry)>{x,
+                                               static_cast<T *>(spi_address(values)),
+                                               static_cast<int64_t *>(spi_address(positions)),
+                                               reduction->length,
+                                               reduction->inner,
+                                               smallest};
         };
-        if (reduction->length > kLongestRow) return reduce_middle_axis<1>(reducer_for(EntryOf<double>()), x, *reduction);
+        if (reduction->length > kLongestRow)
+            return reduce_middle_axis<1>(reducer_for(EntryOf<double>()), x, *reduction);
         reduce_middle_axis<sizeof(T) == 8 ? 1 : 4>(reducer_for(EntryOf<T>()), x, *reduction);
     });
 }

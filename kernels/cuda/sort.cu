@@ -132,10 +132,12 @@ __global__ void __launch_bounds__(kThreads)
         auto place_of = [&](int k) { return first + ((k * kThreads + threadIdx.x) & ((1 << run_bits) - 1)); };
         Entry own[kOwn];
 #pragma unroll
-        for (int k = 0; k < kOwn; k++) own[k] = source.at(min(row_of(k), rows - 1), min(place_of(k), source.length - 1));
+        for (int k = 0; k < kOwn; k++)
+            own[k] = source.at(min(row_of(k), rows - 1), min(place_of(k), source.length - 1));
         __syncthreads();
 #pragma unroll
-        for (int k = 0; k < kOwn; k++) tile[k * kThreads + threadIdx.x] = place_of(k) < source.length ? own[k] : ~Entry(0);
+        for (int k = 0; k < kOwn; k++)
+            tile[k * kThreads + threadIdx.x] = place_of(k) < source.length ? own[k] : ~Entry(0);
         __syncthreads();
 
         int start = threadIdx.x * kOwn;
@@ -183,7 +185,8 @@ __global__ void __launch_bounds__(kThreads)
     __shared__ Tile<Entry> tile;
     __shared__ int64_t splits[2];
     for (int64_t number = blockIdx.x; number < tiles; number += gridDim.x) {
-        int64_t row = number, first = tiles_in_row.split(row) * kTile, pair = first & -(2 * run), skipped = first - pair;
+        int64_t row = number, first = tiles_in_row.split(row) * kTile, pair = first & -(2 * run),
+                skipped = first - pair;
         int64_t most = min(run, target.count), a_length = min(most, target.length - pair);
         int64_t b_length = max(int64_t(0), min(most, target.length - pair - run));
         if (skipped >= target.count) continue;

@@ -82,5 +82,8 @@ inline void transpose(const Transposition &t, const spi_view &to, const spi_view
                static_cast<const Word *>(spk_data(&from)), static_cast<Word *>(spk_data(&to)));
     };
     size_t bytes = sp_dtype_size(to.dtype);
-    bytes == 8 ? copy_as(uint64_t()) : bytes == 4 ? copy_as(uint32_t()) : bytes == 2 ? copy_as(uint16_t()) : copy_as(uint8_t());
+    bytes == 8   ? copy_as(uint64_t())
+    : bytes == 4 ? copy_as(uint32_t())
+    : bytes == 2 ? copy_as(uint16_t())
+                 : copy_as(uint8_t());
 }

@@ -23,7 +23,8 @@ START_TEST(transposed_and_repeated_operands_meet_their_elements) {
     const sp_dtype dtype = dtypes[_i % COUNT(dtypes)];
     const sp_shape shape = sp_make_shape(3, size);
     sp_tensor *x = sp_cast(sp_randint(shape, 0, 100), dtype);
-    sp_tensor *y = sp_cast(sp_randint(SP_SHAPE(size[0], columns, rows), 0, 100), dtype), *turned = sp_transpose(y, 1, 2);
+    sp_tensor *y = sp_cast(sp_randint(SP_SHAPE(size[0], columns, rows), 0, 100), dtype),
+              *turned = sp_transpose(y, 1, 2);
     const double *xs = values_of(x), *ys = values_of(y);
     double *want[4];
     for (int k = 0; k < 4; k++) want[k] = doubles(sp_numel(x));
@@ -47,6 +48,16 @@ START_TEST(transposed_and_repeated_operands_meet_their_elements) {
 }
 END_TEST
 
+START_TEST(joined_rows_hold_their_parts) {
+    const int64_t widths[] = {50, 0, 1, 70};
+    sp_tensor *whole = sp_cast(sp_randint(SP_SHAPE(3, 67, 121), 0, 100), dtypes[_i]), *parts[COUNT(widths)];
+    for (int64_t i = 0, start = 0; i < COUNT(widths); start += widths[i++])
+        parts[i] = sp_clone(sp_slice(whole, 2, start, start + widths[i]));
+    assert_close(sp_concat((sp_tensors){COUNT(widths), parts}, 2), whole, 0);
+    assert_close(sp_select(sp_stack(SP_TENSORS(sp_add(whole, whole), whole), 2), 2, 1), whole, 0);
+}
+END_TEST
+
 // The outer size, the table's length, the picks and the inner size.
 static const int64_t index_shapes[][4] = {{40, 90, 500, 1}, {1, 90, 20001, 1}, {1, 70, 300, 77}, {3, 9, 3000, 2}};
 
@@ -55,8 +66,10 @@ START_TEST(picks_and_sums_follow_their_indices) {
     const sp_dtype dtype = dtypes[_i % COUNT(dtypes)];
     const sp_shape shape = SP_SHAPE(size[0], length, inner), picked_shape = SP_SHAPE(size[0], picks, inner);
     for (int whole_rows = 0; whole_rows < 2; whole_rows++) {
-        sp_tensor *table = sp_cast(sp_randint(shape, 0, 100), dtype), *source = sp_cast(sp_randint(picked_shape, 0, 2), dtype);
-        sp_tensor *index = sp_expand(sp_randint(SP_SHAPE(size[0], picks, whole_rows ? 1 : inner), 0, length), picked_shape);
+        sp_tensor *table = sp_cast(sp_randint(shape, 0, 100), dtype),
+                  *source = sp_cast(sp_randint(picked_shape, 0, 2), dtype);
+        sp_tensor *index =
+            sp_expand(sp_randint(SP_SHAPE(size[0], picks, whole_rows ? 1 : inner), 0, length), picked_shape);
         const double *values = values_of(table), *places = values_of(index), *addends = values_of(source);
         double *picked = doubles(sp_numel(index)), *sums = (double *)values_of(table);
         for (int64_t i = 0; i < sp_numel(index); i++) {
@@ -144,7 +157,8 @@ START_TEST(functions_keep_their_digits) {
     double *want = (double *)values_of(x), at = functions[_i].exact_at;
     for (int64_t i = 0; i < sp_numel(x); i++) want[i] = functions[_i].function(want[i]);
     assert_ulps(functions[_i].name, functions[_i].op(x), want, 3);
-    ck_assert_double_eq(sp_item(functions[_i].op(sp_full(SP_NO_AXES, at, functions[_i].dtype))), functions[_i].function(at));
+    ck_assert_double_eq(sp_item(functions[_i].op(sp_full(SP_NO_AXES, at, functions[_i].dtype))),
+                        functions[_i].function(at));
 }
 END_TEST
 
@@ -199,6 +213,7 @@ END_TEST
 
 void add_tests(void) {
     add_device_test(transposed_and_repeated_operands_meet_their_elements, COUNT(dtypes) * COUNT(turned_shapes));
+    add_device_test(joined_rows_hold_their_parts, COUNT(dtypes));
     add_device_test(picks_and_sums_follow_their_indices, COUNT(dtypes) * COUNT(index_shapes));
     add_device_test(functions_keep_their_digits, COUNT(functions));
     add_device_test(softmax_takes_columns_and_short_rows, 2 * COUNT(softmax_shapes));

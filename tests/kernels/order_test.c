@@ -80,9 +80,9 @@ START_TEST(topk_is_the_start_of_the_order) {
 }
 END_TEST
 
-static const int64_t reduced_shapes[][3] = {{2500, 2, 1}, {1030, 3, 1}, {70, 4, 1},   {9, 31, 1},  {9, 32, 1},
-                                            {5, 257, 1},  {4, 1540, 1}, {2, 32772, 1}, {3, 300, 3}, {1, 4000, 8},
-                                            {2, 5, 1028}, {0, 4, 2}};
+static const int64_t reduced_shapes[][3] = {{2500, 2, 1}, {1030, 3, 1}, {70, 4, 1},   {9, 15, 1},
+                                            {300, 16, 1}, {5, 257, 1},  {4, 1540, 1}, {2, 32772, 1},
+                                            {3, 300, 3},  {1, 4000, 8}, {2, 5, 1028}, {0, 4, 2}};
 
 START_TEST(extremes_are_the_first_of_their_kind) {
     const int64_t *size = reduced_shapes[_i / DTYPES], length = size[1], inner = size[2];
@@ -95,7 +95,8 @@ START_TEST(extremes_are_the_first_of_their_kind) {
         for (int64_t i = 0; i < size[0] * inner; i++) {
             const double *line = values + i / inner * length * inner + i % inner, sign = smallest ? -1 : 1;
             int64_t best = 0;
-            for (int64_t at = 1; at < length; at++) best = is_above(sign * line[at * inner], sign * line[best * inner]) ? at : best;
+            for (int64_t at = 1; at < length; at++)
+                best = is_above(sign * line[at * inner], sign * line[best * inner]) ? at : best;
             wrong += positions[i] != (double)best || !is_same(extremes[i], line[best * inner]);
         }
         ck_assert_int_eq(wrong, 0);
