@@ -2,9 +2,7 @@
 
 #include <math.h>
 
-#include "tensor/view.h"
-
-static sp_tensor *widened(sp_tensor *x) { return sp_cast(x, spi_sum_dtype(sp_dtype_of(x))); }
+#include "autograd/ops/operands.h"
 
 // x with `by` in place of `value`.
 static sp_tensor *replaced(sp_tensor *x, double value, double by) {
@@ -13,7 +11,7 @@ static sp_tensor *replaced(sp_tensor *x, double value, double by) {
 
 // A row of nothing but -inf has a peak of 0 and a total of 1 here, and so gives zeros.
 sp_tensor *spi_plain_softmax(sp_tensor *x, int axis, bool take_log) {
-    sp_tensor *rows = sp_transpose(widened(x), axis, -1);
+    sp_tensor *rows = sp_transpose(spi_widened(x), axis, -1);
     if (!sp_numel(x)) return sp_clone(x);
     if (!sp_ndim(x)) rows = sp_unsqueeze(rows, 0);
     sp_tensor *shifted = sp_sub(rows, sp_unsqueeze(replaced(sp_max(sp_detach(rows), -1), -INFINITY, 0), -1));
@@ -25,7 +23,7 @@ sp_tensor *spi_plain_softmax(sp_tensor *x, int axis, bool take_log) {
 sp_tensor *spi_plain_cross_entropy(sp_tensor *logits, sp_tensor *target) {
     target = sp_unsqueeze(target, -1);
     sp_tensor *counts = sp_ne(target, sp_integer(SP_IGNORE)), *zero = sp_number(0);
-    sp_tensor *log_p = spi_plain_softmax(sp_where(counts, widened(logits), zero), -1, true);
+    sp_tensor *log_p = spi_plain_softmax(sp_where(counts, spi_widened(logits), zero), -1, true);
     sp_tensor *losses = sp_where(counts, sp_neg(sp_gather(log_p, -1, sp_where(counts, target, sp_integer(0)))), zero);
     // Over the rows, the sum overflows only where the mean does.
     sp_tensor *rows = sp_integer(sp_numel(target)),
@@ -53,7 +51,7 @@ static sp_tensor *normalised(bool centred, sp_tensor *x, double eps) {
 }
 
 sp_tensor *spi_plain_norm(bool centred, sp_tensor *x, sp_tensor *weight, sp_tensor *bias, double eps) {
-    x = sp_numel(x) ? normalised(centred, widened(x), eps) : sp_clone(widened(x));
+    x = sp_numel(x) ? normalised(centred, spi_widened(x), eps) : sp_clone(spi_widened(x));
     if (weight) x = sp_mul(x, weight);
     return bias ? sp_add(x, bias) : x;
 }
