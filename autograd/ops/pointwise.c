@@ -231,6 +231,7 @@ static void lerp_backward(sp_op *op) {
     if (sp_op_wants_grad(op, 0)) sp_op_add_grad(op, 0, sp_lerp(g, sp_number(0), weight));
     if (sp_op_wants_grad(op, 1)) sp_op_add_grad(op, 1, sp_mul(g, weight));
     if (!sp_op_wants_grad(op, 2)) return;
+    sp_use_dtype(spi_sum_dtype(sp_dtype_of(g)));  // for two plain numbers
     sp_tensor *half = spi_binary(SPK_OP_half_gap, sp_op_saved(op, 1), sp_op_saved(op, 0));
     sp_op_add_grad(op, 2, sp_mul_scalar(sp_mul(g, half), 2));
 }

@@ -364,6 +364,7 @@ static void run_and_keep(void *context) {
     const stepped *s = context;
     sp_tensor *out = call(s->t->inputs, s->t);
     sp_copy_into(s->kept, out);
+    if (sp_requires_grad(out) && sp_requires_grad(s->t->inputs[0])) sp_gradient(out, s->t->inputs[0]);
     if (sp_requires_grad(out)) sp_backward_from(SP_TENSORS(out), SP_TENSORS(sp_detach(out)));
 }
 
