@@ -211,7 +211,7 @@ START_TEST(a_run_of_many_tied_tensors_saves_and_loads) {
     sp_run run = {.model = sp_module_new(NULL, "model")};
     sp_tensor *values = sp_arange(0, COUNT, 1), *held = sp_clone(values);
     for (int i = 0; i < COUNT; i++) {
-        char name[16];
+        char name[32];
         snprintf(name, sizeof name, "%d", i);
         sp_tensor *x = sp_module_add_buffer(run.model, name, sp_select(held, 0, i));
         snprintf(name, sizeof name, "%d.tied", i);
