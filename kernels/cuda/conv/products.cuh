@@ -158,6 +158,7 @@ __device__ __forceinline__ void multiply(P &product, int count, Copy copy) {
 #pragma unroll 1
     for (int i = 0, current = 0, spent = P::kSlices - 1; i < count; i++) {
         cp_async_wait<P::kSlices - 2>();
+        if (runs_on_hopper()) fence_async_readers();
         __syncthreads();
         product.start(slices[current]);
         if (i + P::kSlices - 1 < count) copy(slices[spent]);
