@@ -1,4 +1,4 @@
-// One whole AdamW step of a Llama at SmolLM2-135M's sizes, written from plain layers as a user would write it.
+// One whole AdamW step of a Llama at SmolLM2-135M's sizes, written with public calls as a user would write it.
 #include <stdio.h>
 
 #include "bench/bench.h"
@@ -33,24 +33,20 @@ static llama_layer layer_new(sp_module *parent, int position) {
     };
 }
 
-// [B, N, HIDDEN] -> [B, heads, N, WIDTH]
-static sp_tensor *project_heads(const sp_linear *projection, sp_tensor *x) {
-    sp_shape shape = SP_SHAPE(sp_size(x, 0), sp_size(x, 1), -1, WIDTH);
-    return sp_transpose(sp_reshape(sp_linear_forward(projection, x), shape), 1, 2);
-}
-
 static sp_tensor *layer_forward(const llama_layer *layer, sp_tensor *x) {
     sp_scope scope = sp_scope_open();
     sp_attention_options causal = sp_attention_options_defaults();
     causal.causal = true;
-    sp_tensor *normed = sp_rms_norm_forward(layer->norm1, x);
-    sp_tensor *q = sp_rotary(project_heads(layer->q, normed), WIDTH, 0, 1e5);
-    sp_tensor *k = sp_rotary(project_heads(layer->k, normed), WIDTH, 0, 1e5);
-    sp_tensor *mixed = sp_transpose(sp_attention_with(q, k, project_heads(layer->v, normed), causal), 1, 2);
-    x = sp_add(x, sp_linear_forward(layer->o, sp_reshape(mixed, sp_shape_of(x))));
-    normed = sp_rms_norm_forward(layer->norm2, x);
-    sp_tensor *gated = sp_mul(sp_silu(sp_linear_forward(layer->gate, normed)), sp_linear_forward(layer->up, normed));
-    return sp_scope_return(scope, sp_add(x, sp_linear_forward(layer->down, gated)));
+    sp_tensor *qkv[3], *gate_and_up[2];
+    sp_linear_forward_many((sp_linear *[]){layer->q, layer->k, layer->v}, 3,
+                           sp_rms_norm_forward_autocast(layer->norm1, x), qkv);
+    sp_tensor *q = sp_rotary(sp_split_heads(qkv[0], HEADS), WIDTH, 0, 1e5);
+    sp_tensor *k = sp_rotary(sp_split_heads(qkv[1], KV_HEADS), WIDTH, 0, 1e5);
+    sp_tensor *mixed = sp_attention_with(q, k, sp_split_heads(qkv[2], KV_HEADS), causal);
+    x = sp_linear_forward_onto(layer->o, sp_merge_heads(mixed), x);
+    sp_linear_forward_many((sp_linear *[]){layer->gate, layer->up}, 2, sp_rms_norm_forward_autocast(layer->norm2, x),
+                           gate_and_up);
+    return sp_scope_return(scope, sp_linear_forward_onto(layer->down, sp_swiglu(gate_and_up[0], gate_and_up[1]), x));
 }
 
 static void prepare_llama(bench_state *state, const bench_options *options) {
@@ -67,7 +63,8 @@ static void prepare_llama(bench_state *state, const bench_options *options) {
 static void step_llama(const bench_state *state) {
     sp_tensor *x = sp_apply_embedding(model.table, state->inputs[0]);
     for (int i = 0; i < LAYERS; i++) x = layer_forward(&model.layers[i], x);
-    sp_backward(sp_cross_entropy_of_linear(sp_rms_norm_forward(model.norm, x), model.table, NULL, state->inputs[1]));
+    x = sp_rms_norm_forward_autocast(model.norm, x);
+    sp_backward(sp_cross_entropy_of_linear(x, model.table, NULL, state->inputs[1]));
     sp_optimizer_step(state->object);
 }
 

@@ -86,6 +86,8 @@
     OP(tanh,          REAL, spk_tanh(a),           Y,  g * (1 - y * y),            ZERO, 0)                            \
     OP(sigmoid,       REAL, SPK_SIGMOID(a),        Y,  g * y * (1 - y),            ZERO, 0)                            \
     OP(silu,          REAL, a * SPK_SIGMOID(a),    A,  g * SPK_SILU_SLOPE(a),      ZERO, 0)                            \
+    OP(swiglu,        REAL, a * SPK_SIGMOID(a) * b,                                                                    \
+                                                   AB, g * (b * SPK_SILU_SLOPE(a)), A,   g * (a * SPK_SIGMOID(a)))     \
     OP(gelu,          REAL, a * SPK_NORMAL_CDF(a), A,  g * SPK_GELU_SLOPE(a),      ZERO, 0)                            \
     OP(gelu_tanh,     REAL, a * SPK_TANH_CDF(a),   A,  g * SPK_TANH_GELU_SLOPE(a), ZERO, 0)                            \
     OP(rsqrt,         REAL, 1 / spk_sqrt(a),       Y,  T(-0.5) * g * y * y * y,    ZERO, 0)                            \

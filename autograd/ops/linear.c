@@ -2,8 +2,8 @@
 // input of a GELU before it, and each weight.
 #include "autograd/ops/linear.h"
 
-#include "autograd/ops/formula.h"
 #include "autograd/ops/product.h"
+#include "autograd/ops/recorded_gradient.h"
 #include "kernels/matmul.h"
 
 enum { X, RESIDUAL, FIRST_WEIGHT };

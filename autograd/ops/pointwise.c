@@ -2,8 +2,8 @@
 #include <math.h>
 
 #include "autograd/ops/channels_last.h"
-#include "autograd/ops/formula.h"
 #include "autograd/ops/operands.h"
+#include "autograd/ops/recorded_gradient.h"
 
 #define DESCRIBE(name, kind, value, reads_a, grad_a, reads_b, grad_b) \
     {#name, SPK_KIND_##kind, {SPK_READS_##reads_a, SPK_READS_##reads_b}},
@@ -158,8 +158,6 @@ static sp_tensor *pointwise(spk_pointwise_op which, sp_tensors operands) {
     return sp_op_end(op, out);
 }
 
-sp_tensor *spi_pointwise(spk_pointwise_op which, sp_tensors operands) { return pointwise(which, operands); }
-
 // clang-format off
 #define UNARY(name) sp_tensor *sp_##name(sp_tensor *x) { return pointwise(SPK_OP_##name, SP_TENSORS(x)); }
 #define BINARY(name) sp_tensor *sp_##name(sp_tensor *a, sp_tensor *b) { return pointwise(SPK_OP_##name, SP_TENSORS(a, b)); }
@@ -168,7 +166,7 @@ UNARY(neg) UNARY(abs) UNARY(exp) UNARY(log) UNARY(sqrt) UNARY(sin) UNARY(cos) UN
 UNARY(relu) UNARY(silu) UNARY(gelu) UNARY(gelu_tanh) UNARY(logical_not)
 UNARY(rsqrt) UNARY(log1p) UNARY(expm1) UNARY(erf) UNARY(softplus) UNARY(sign)
 BINARY(add) BINARY(sub) BINARY(mul) BINARY(div) BINARY(floor_div) BINARY(remainder) BINARY(pow)
-BINARY(minimum) BINARY(maximum)
+BINARY(minimum) BINARY(maximum) BINARY(swiglu)
 BINARY(eq) BINARY(ne) BINARY(lt) BINARY(le) BINARY(gt) BINARY(ge) BINARY(logical_and) BINARY(logical_or)
 
 sp_tensor *sp_add_scalar(sp_tensor *x, double value) { return sp_add(x, sp_number(value)); }

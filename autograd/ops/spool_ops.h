@@ -161,8 +161,9 @@ sp_tensor *sp_relu(sp_tensor *x);
 sp_tensor *sp_leaky_relu(sp_tensor *x, double negative_slope);
 sp_tensor *sp_softplus(sp_tensor *x);  // log(1 + e^x); above 20, x
 sp_tensor *sp_silu(sp_tensor *x);
-sp_tensor *sp_gelu(sp_tensor *x);       // with erf
-sp_tensor *sp_gelu_tanh(sp_tensor *x);  // GPT-2's approximation
+sp_tensor *sp_swiglu(sp_tensor *a, sp_tensor *b);  // silu(a) * b, in one pass
+sp_tensor *sp_gelu(sp_tensor *x);                  // with erf
+sp_tensor *sp_gelu_tanh(sp_tensor *x);             // GPT-2's approximation
 
 // These give bool. For the last three, whatever is not zero is true.
 sp_tensor *sp_isnan(sp_tensor *x);

@@ -82,6 +82,8 @@ static truth true_gelu(double x) {
     OP(gelu, true_gelu(a))                                                                  \
     OP(gelu_tanh, true_gelu_tanh(a))
 #define BINARY_OPS(OP)                                                                      \
+    OP(swiglu, (truth){a * logistic(a) * b, b * logistic(a) * (1 + a * logistic(-a)),       \
+                       a * logistic(a), 1e-30 * fabs(b) /* silu underflows */, fabs(b)})    \
     OP(add, (truth){a + b, 1, 1, 0, 0})                                                     \
     OP(sub, (truth){a - b, 1, -1, 0, 0})                                                    \
     OP(mul, (truth){a * b, b, a, 0, 0})                                                     \
