@@ -31,7 +31,7 @@ static void make_model(bench_state *state, const bench_options *options) {
                                  .dtype = p->dtype,
                                  .tied = true,
                                  .rope = {.base = 1e5, .attention_factor = 1}};
-    sp_use_mixed_precision(options->gpu || p->dtype == SP_BF16);
+    sp_use_mixed_precision(options->gpu);
     if (model_init(&m, config)) model_randomize(&m);
     if (p->sparse) model_add_selectors(&m, selector_config_for(SELECTOR_WIDTH, TOPK, KEY_BLOCK));
     for (int i = 0; i < 2; i++) state->inputs[i] = sp_randint(SP_SHAPE(1, p->tokens), 0, config.vocabulary);
@@ -39,10 +39,9 @@ static void make_model(bench_state *state, const bench_options *options) {
 
 static void prepare_decoding(bench_state *state, const bench_options *options) {
     make_model(state, options);
-    sp_use_mixed_precision(m.config.dtype == SP_BF16);
-    sp_use_grad(false);
     const int64_t capacity = sp_numel(state->inputs[0]) + WARMUP_TOKENS + DECODING_RUNS * TOKENS_A_RUN;
-    decoder_init(&d, &m, (sampling){.greedy = true, .choices = m.config.vocabulary}, state->inputs[0], capacity);
+    decoder_init(&d, &m, (sampling){.greedy = true, .repetition_penalty = 1, .choices = m.config.vocabulary},
+                 state->inputs[0], capacity);
     decoder_next(&d);
 }
 

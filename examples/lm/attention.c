@@ -6,7 +6,8 @@ enum { WINDOW_SINKS = 4 };
 
 static int parts_of_a_block(const model *m) { return m->selectors ? CACHED_SK + 1 : CACHED_V + 1; }
 
-// With one cache for all blocks, a captured step checks and moves one length.
+// With one cache for all blocks, a captured step checks and moves one length. Its layer is a norm, whose
+// weight is always f32, so that mixed precision alone decides its dtype.
 sp_cache *model_cache_new(const model *m, int64_t capacity) {
     const int parts = parts_of_a_block(m), count = parts * (int)m->config.layers;
     sp_shape shapes[MOST_PARTS * MAX_LAYERS];
@@ -14,13 +15,13 @@ sp_cache *model_cache_new(const model *m, int64_t capacity) {
         shapes[i] = i % parts == CACHED_SK ? SP_SHAPE(1, capacity, m->selector_config.width)
                                            : SP_SHAPE(1, m->config.kv_heads, capacity, m->config.head_width);
     }
-    return sp_cache_new(m->root, count, shapes);
+    return sp_cache_new(m->final_norm, count, shapes);
 }
 
 // x with the cache's earlier tokens before it.
 static sp_tensor *cached(const block *b, const pass *p, int part, sp_tensor *x) {
     const model *m = b->model;
-    return sp_cache_append(p->cache, m->root, (int)(b - m->blocks) * parts_of_a_block(m) + part, x);
+    return sp_cache_append(p->cache, m->final_norm, (int)(b - m->blocks) * parts_of_a_block(m) + part, x);
 }
 
 // A selection of nothing but forced keys.

@@ -12,10 +12,18 @@ static sp_tensor *choose(sp_tensor *logits, sampling how) {
     return sp_index_select(candidates, 0, sp_sample(best));
 }
 
+static sp_tensor *penalised(const decoder *d, sp_tensor *logits, sp_tensor *tokens) {
+    const double penalty = d->sampling.repetition_penalty;
+    if (penalty == 1) return logits;
+    sp_copy_into(d->counts, sp_scatter_add(d->counts, 0, sp_select(tokens, 0, 0), sp_ones(SP_SHAPE(1))));
+    sp_tensor *factors = sp_where(sp_lt(logits, sp_number(0)), sp_number(penalty), sp_number(1 / penalty));
+    return sp_where(sp_gt(d->counts, sp_number(0)), sp_mul(logits, factors), logits);
+}
+
 // Adds tokens [1, N] to the cache, and draws the one after them.
 static void read_and_draw(decoder *d, sp_tensor *tokens) {
     sp_tensor *states = model_states(d->model, tokens, (pass){.cache = d->cache}, NULL);
-    sp_tensor *logits = model_logits(d->model, sp_select(sp_select(states, 0, 0), 0, -1));
+    sp_tensor *logits = penalised(d, model_logits(d->model, sp_select(sp_select(states, 0, 0), 0, -1)), tokens);
     sp_copy_into(d->latest, choose(sp_slice(logits, 0, 0, d->sampling.choices), d->sampling));
 }
 
@@ -33,15 +41,15 @@ static int32_t *host_tokens(int64_t count) {
 }
 
 bool decoder_init(decoder *d, const model *m, sampling how, sp_tensor *prompt, int64_t capacity) {
-    *d = (decoder){m,
-                   how,
-                   model_cache_new(m, capacity),
-                   sp_step_new(take_step, d),
-                   sp_empty(SP_SHAPE(1, 1), SP_I64),
-                   host_tokens(capacity),
-                   sp_numel(prompt),
-                   capacity,
-                   .starts_over = true};
+    sp_use_grad(false);
+    // The CPU attends in f32, so it would widen a bf16 cache again for each token.
+    sp_use_mixed_precision(m->config.dtype == SP_BF16 && sp_current_device() != SP_CPU);
+    *d = (decoder){m, how, .length = sp_numel(prompt), .capacity = capacity, .starts_over = true};
+    d->cache = model_cache_new(m, capacity);
+    d->step = sp_step_new(take_step, d);
+    d->latest = sp_empty(SP_SHAPE(1, 1), SP_I64);
+    d->counts = sp_zeros(SP_SHAPE(m->config.vocabulary));
+    d->tokens = host_tokens(capacity);
     return sp_to_array(prompt, d->tokens, d->length, SP_I32);
 }
 

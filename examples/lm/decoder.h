@@ -7,8 +7,10 @@
 typedef struct {
     bool greedy;
     double temperature;
-    int64_t top_k;    // 0 for all
-    int64_t choices;  // only the ids below this are drawn
+    double repetition_penalty;  // 1, or what the logit of a token that the text holds is divided by, or if negative,
+                                // multiplied
+    int64_t top_k;              // 0 for all
+    int64_t choices;            // only the ids below this are drawn
 } sampling;
 
 // Its parts belong to the scope that was open when it was made. The step points back to it, so it stays where it is.
@@ -18,12 +20,14 @@ typedef struct {
     sp_cache *cache;
     sp_step *step;
     sp_tensor *latest;  // [1, 1]: the last token, which the cache has yet to get
+    sp_tensor *counts;  // [vocabulary]: how often each token has been read
     int32_t *tokens;    // on the host, with room for the cache's capacity
     int64_t length, capacity;
     bool starts_over;  // the cache is empty, so the next draw reads all the tokens
 } decoder;
 
-// prompt: [N], from 1 to `capacity` tokens. Gradients must be off from here on.
+// prompt: [N], from 1 to `capacity` tokens. It switches gradients off, and chooses the precision, for the
+// current scope.
 bool decoder_init(decoder *d, const model *m, sampling how, sp_tensor *prompt, int64_t capacity);
 // Draws the next token. Returns -1 on an error.
 int32_t decoder_next(decoder *d);

@@ -18,6 +18,27 @@ typedef struct {
     int device, bf16;
 } options;
 
+// Of the folder's wishes, only the end tokens and the penalty are followed, so the others that shape a text are named.
+static void read_generation_config(const language_model *lm, options *o) {
+    static const char *const unused[] = {"top_p",
+                                         "min_p",
+                                         "typical_p",
+                                         "temperature",
+                                         "top_k",
+                                         "num_beams",
+                                         "no_repeat_ngram_size",
+                                         "min_new_tokens",
+                                         "suppress_tokens",
+                                         "bad_words_ids"};
+    enum { SAMPLING_ONLY = 5 };  // the first ones
+    const double penalty = json_number_value(json_object_get(lm->generation, "repetition_penalty"));
+    if (o->sampling.repetition_penalty == 0) o->sampling.repetition_penalty = penalty > 0 ? penalty : 1;
+    for (size_t i = o->sampling.greedy ? SAMPLING_ONLY : 0; i < sizeof unused / sizeof *unused; i++) {
+        if (!json_is_set(lm->generation, unused[i])) continue;
+        fprintf(stderr, "%s: warning: generation_config.json sets %s, but only the flags count\n", o->model, unused[i]);
+    }
+}
+
 static bool generate(const language_model *lm, const char *prompt, options *o) {
     const vocabulary *v = &lm->vocabulary;
     const int32_t first = language_model_first_token(lm);
@@ -31,6 +52,7 @@ static bool generate(const language_model *lm, const char *prompt, options *o) {
     const int64_t capacity = length + o->tokens < positions ? length + o->tokens : positions;
     // Either the model or its tokenizer may have more tokens than the other.
     o->sampling.choices = v->size;
+    read_generation_config(lm, o);
     decoder d;
     if (!decoder_init(&d, &lm->model, o->sampling, start, capacity)) return false;
 
@@ -55,6 +77,8 @@ int generate_command(int argc, char **argv) {
         {"--greedy", NULL, "always take the likeliest token", .on = &o.sampling.greedy},
         {"--temperature", "T", "lower is more cautious", .real = &o.sampling.temperature, .min = 0.001, .max = 100},
         {"--top-k", "N", "draw among this many likeliest tokens; 0 for all", .integer = &o.sampling.top_k, .max = 1e9},
+        {"--repetition-penalty", "X", "above 1 avoids the text's tokens (default the folder's, or 1)",
+         .real = &o.sampling.repetition_penalty, .min = 0.01, .max = 100},
         {"--seed", "N", "for the draws", .integer = &o.seed, .max = MAX_SEED},
         {"--precision", "f32|bf16", "bf16 holds the weights in half the memory", .choice = &o.bf16},
         ENCODING_FLAG(&o.encoding),
@@ -69,11 +93,9 @@ int generate_command(int argc, char **argv) {
     if (prompts.count != 1) return flags_refuse(&command, "give one PROMPT, in quotes if it has spaces");
 
     sp_scope scope = command_begin(o.device);
-    sp_use_mixed_precision(o.bf16);
     language_model lm = {0};
     bool ok = !sp_error() && language_model_load(&lm, o.model, o.bf16 ? SP_BF16 : SP_F32);
     char *piped = ok && strcmp(prompts.items[0], "-") == 0 ? read_text("-", o.encoding).bytes : NULL;
-    sp_use_grad(false);
     ok = ok && !sp_error() && generate(&lm, piped ? piped : prompts.items[0], &o);
     free(piped);
     language_model_free(&lm);

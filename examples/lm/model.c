@@ -158,7 +158,8 @@ sp_tensor *model_states(const model *m, sp_tensor *tokens, pass p, sp_tensor **s
 }
 
 sp_tensor *model_logits(const model *m, sp_tensor *states) {
-    return sp_slice(sp_apply_linear(states, m->head, m->head_bias), -1, 0, m->config.vocabulary);
+    return sp_slice(sp_apply_linear(operand_for(m->config.dtype, states), m->head, m->head_bias), -1, 0,
+                    m->config.vocabulary);
 }
 
 sp_tensor *model_loss(const model *m, sp_tensor *states, sp_tensor *targets) {

@@ -5,7 +5,7 @@
 projection projection_new(sp_module *parent, const char *name, int64_t in, int64_t out, bool bias, sp_dtype dtype) {
     sp_scope scope = sp_scope_open();
     sp_use_dtype(dtype);
-    const projection p = {.linear = (bias ? sp_linear_new : sp_linear_new_without_bias)(parent, name, in, out)};
+    const projection p = {.linear = (bias ? sp_linear_new : sp_linear_new_without_bias)(parent, name, in, out), dtype};
     sp_scope_close(scope);
     return p;
 }
@@ -29,6 +29,8 @@ void projection_merge_adapter(const projection *p) {
     sp_scope_close(scope);
 }
 
+sp_tensor *operand_for(sp_dtype dtype, sp_tensor *x) { return dtype == SP_BF16 ? sp_cast(x, dtype) : x; }
+
 static sp_tensor *adapted(const projection *p, sp_tensor *x, sp_tensor *y) {
     return p->up ? sp_add(y, sp_apply_linear(sp_apply_linear(x, p->down, NULL), p->up, NULL)) : y;
 }
@@ -36,10 +38,14 @@ static sp_tensor *adapted(const projection *p, sp_tensor *x, sp_tensor *y) {
 void project(const projection *p, int count, sp_tensor *x, sp_tensor **outputs) {
     sp_linear *linears[3] = {0};
     for (int i = 0; i < count; i++) linears[i] = p[i].linear;
-    sp_linear_forward_many(linears, count, x, outputs);
+    sp_linear_forward_many(linears, count, operand_for(p->dtype, x), outputs);
     for (int i = 0; i < count; i++) outputs[i] = adapted(&p[i], x, outputs[i]);
 }
 
+sp_tensor *project_one(const projection *p, sp_tensor *x) {
+    return adapted(p, x, sp_linear_forward(p->linear, operand_for(p->dtype, x)));
+}
+
 sp_tensor *project_onto(const projection *p, sp_tensor *x, sp_tensor *residual) {
-    return adapted(p, x, sp_linear_forward_onto(p->linear, x, residual));
+    return adapted(p, x, sp_linear_forward_onto(p->linear, operand_for(p->dtype, x), residual));
 }

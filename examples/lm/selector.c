@@ -58,11 +58,11 @@ void selector_start_from(const selector *s, const projection *q, const projectio
 // ---- Scoring ----
 
 sp_tensor *selector_queries(const selector *s, sp_tensor *normed, sp_tensor *positions) {
-    return rope_rotate(sp_linear_forward(s->q.linear, normed), s->frequencies, positions);
+    return rope_rotate(project_one(&s->q, normed), s->frequencies, positions);
 }
 
 sp_tensor *selector_keys(const selector *s, sp_tensor *normed, sp_tensor *positions) {
-    return rope_rotate(sp_linear_forward(s->k.linear, normed), s->frequencies, positions);
+    return rope_rotate(project_one(&s->k, normed), s->frequencies, positions);
 }
 
 // A short last block is filled up with zeros. Its score does not matter: a query that sees it has it among its recent.

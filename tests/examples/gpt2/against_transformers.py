@@ -104,9 +104,11 @@ def training_flags(context: int, rate: float) -> list[str]:
 
 
 class Comparison:
+    tokenizer_class: Any = AutoTokenizer
+
     def __init__(self, program: Path, folder: Path, scratch: Path, sample: str = SAMPLE) -> None:
         self.program, self.folder, self.scratch, self.sample = program, folder, scratch, sample
-        self.model, self.tokenizer = load_model(folder), AutoTokenizer.from_pretrained(folder)
+        self.model, self.tokenizer = load_model(folder), self.tokenizer_class.from_pretrained(folder)
         self.ids: list[int] = self.tokenizer.encode(sample)
         self.failed = False
 
@@ -164,7 +166,9 @@ class Comparison:
         error = max(abs(a - b) for a, b in zip(got, want, strict=True))
         self.report(error <= TOLERANCE, f"{STEPS} losses, {want[0]:.4f} to {want[-1]:.4f}: off by at most {error:.1e}")
         self.predictions(out, load_model(out), "the saved model's")
-        self.report(AutoTokenizer.from_pretrained(out).encode(self.sample) == self.ids, "the saved tokenizer's ids")
+        self.report(
+            self.tokenizer_class.from_pretrained(out).encode(self.sample) == self.ids, "the saved tokenizer's ids"
+        )
 
 
 def main() -> None:

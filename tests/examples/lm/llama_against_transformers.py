@@ -21,11 +21,12 @@ from against_transformers import PROMPT, TOLERANCE, Comparison, awkward_text, lo
 
 
 class LlamaComparison(Comparison):
+    # For a folder that names GPT2Tokenizer, AutoTokenizer puts GPT-2's pattern in place of the folder's own.
+    tokenizer_class = PreTrainedTokenizerFast
+
     def token_ids(self) -> None:
-        # For a folder that names GPT2Tokenizer, AutoTokenizer puts GPT-2's pattern in place of the folder's own.
-        tokenizer = PreTrainedTokenizerFast.from_pretrained(self.folder)
-        text = TEXT if tokenizer.backend_tokenizer.normalizer else TEXT + awkward_text(20000)
-        want = tokenizer.encode(text, verbose=False)
+        text = TEXT if self.tokenizer.backend_tokenizer.normalizer else TEXT + awkward_text(20000)
+        want = self.tokenizer.encode(text, verbose=False)
         got = [int(word) for word in self.run("tokenize", "--model", self.folder, "--text", "-", text=text).split()]
         self.report(got == want, f"{len(want)} token ids")
 

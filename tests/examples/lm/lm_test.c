@@ -221,6 +221,10 @@ static const shell_case cases[] = {
      "no token stands for 1 of its bytes, which are left out\n0 17 18\n"},
 
     // Folders
+    {COPY GENERATE "--model qwen2 --greedy --tokens 24 --repetition-penalty 1 'The meaning of life is' >out && ! cmp "
+                   "out qwen2.greedy",
+     0, "differ"},
+    {COPY "echo '{\"top_p\": 0.9}' >m/generation_config.json && " GENERATE "a", 0, "sets top_p, but only the flags"},
     {COPY "lm score --model qwen2 --text documents.txt --logits qwen2/model-00001-*", 1, "would overwrite the input"},
     {COPY "echo '{{ chat }}' >m/chat_template.jinja && " TRAIN "--out o >log && cat o/chat*", 0, "{{ chat }}\n"},
     {COPY SELECTORS("tokens") TRAIN "--out m >log && " TRAIN "--model llama --out m >log && ! ls m/sel*", 0, "No such"},

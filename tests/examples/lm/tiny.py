@@ -79,12 +79,13 @@ def write_tokenizer(name: str, folder: Path) -> None:
 
 
 def write_model(name: str, folder: Path, sizes: dict[str, int]) -> None:
-    """Qwen2 is in bf16, and in shards."""
+    """Qwen2 is in bf16 and in shards, and has a repetition penalty."""
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**sizes | MODELS[name]))
     for parameter in model.parameters():
         parameter.data += 0.4 * torch.randn_like(parameter)
     if name == "qwen2":
+        model.generation_config.repetition_penalty = 1.5
         model.bfloat16().save_pretrained(folder, max_shard_size="12KB")
     else:
         model.save_pretrained(folder)
