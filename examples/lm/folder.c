@@ -14,7 +14,7 @@
 #include "weights.h"
 
 #define WEIGHTS "model.safetensors"
-#define INDEX WEIGHTS ".index.json"
+#define INDEX "model.safetensors.index.json"
 #define SELECTORS "selectors.safetensors"
 #define CHAT_TEMPLATE "chat_template.jinja"
 #define CONFIG "config.json"
