@@ -8,6 +8,10 @@
 #include "nn/formats/shards.h"
 #include "tensor/tensor.h"
 
+static bool ends_with(const char *text, const char *end) {
+    return strlen(text) >= strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;
+}
+
 static void *read_any_format(const spi_input *input) {
     char start[256] = {0};
     if (!spi_read_bytes(input, 0, start, spi_min(input->size, sizeof start - 1))) return NULL;
@@ -16,7 +20,8 @@ static void *read_any_format(const spi_input *input) {
     if (header_length <= SPI_MAX_HEADER_BYTES && input->size >= 8) return spi_safetensors_read(input);
     if (memcmp(start, "PK\3\4", 4) == 0 || memcmp(start, "PK\5\6", 4) == 0) return spi_npz_read(input);
     const char *text = start + spi_json_start(input);
-    return text[strspn(text, " \t\r\n")] == '{' ? spi_shards_read(input) : spi_safetensors_read(input);
+    const bool is_index = text[strspn(text, " \t\r\n")] == '{' || ends_with(input->path, ".json");  // or a damaged one
+    return is_index ? spi_shards_read(input) : spi_safetensors_read(input);
 }
 
 sp_archive *sp_archive_load_with(const char *path, sp_load_options options) {
@@ -26,10 +31,6 @@ sp_archive *sp_archive_load_with(const char *path, sp_load_options options) {
 sp_archive *sp_archive_load(const char *path) { return sp_archive_load_with(path, sp_load_options_defaults()); }
 
 sp_save_options sp_save_options_defaults(void) { return (sp_save_options){.compress = false}; }
-
-static bool ends_with(const char *text, const char *end) {
-    return strlen(text) >= strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;
-}
 
 bool sp_archive_save_with(const sp_archive *archive, const char *path, sp_save_options options) {
     // Synchronising reports a bad index that the GPU met earlier, while the old file is still there.

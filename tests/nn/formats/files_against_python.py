@@ -34,7 +34,9 @@ def sample(dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
 
 
 def assert_same(got: torch.Tensor, original: torch.Tensor, dtype: str, keep: bool) -> None:
-    want = original if keep and dtype in ("float16", "uint8") else original.to(getattr(torch, WIDENED.get(dtype, dtype)))
+    want = (
+        original if keep and dtype in ("float16", "uint8") else original.to(getattr(torch, WIDENED.get(dtype, dtype)))
+    )
     torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
     assert torch.equal(got[got == 0].double().signbit(), want[want == 0].double().signbit())
 
@@ -48,7 +50,9 @@ class Switch(ctypes.Structure):
 def copy(spool: ctypes.CDLL, kind: str, source: str, target: str, keep: bool, compress: bool = False) -> None:
     load, save = getattr(spool, f"sp_{kind}_load_with"), getattr(spool, f"sp_{kind}_save" + "_with" * compress)
     load.restype, save.restype, spool.sp_error.restype = ctypes.c_void_p, ctypes.c_bool, ctypes.c_char_p
-    assert save(ctypes.c_void_p(load(source.encode(), Switch(keep))), target.encode(), *[Switch(True)] * compress), spool.sp_error()
+    assert save(ctypes.c_void_p(load(source.encode(), Switch(keep))), target.encode(), *[Switch(True)] * compress), (
+        spool.sp_error()
+    )
 
 
 def check_npy(spool: ctypes.CDLL, source: str, target: str) -> None:

@@ -61,6 +61,7 @@ static const char *const BAD_INDEXES[][2] = {
     {"{" MAP("2") "}", "the shard of \"bias\" is no file name"},
     {"{" MAP("\"2\", \"bias\": \"2\"") "}", "duplicate"},
     {"{" MAP("\"2\""), "the index is bad JSON"},
+    {"// a comment\n{" MAP("\"2\"") "}", "the index is bad JSON"},
     {"{\"model_type\": \"gpt2\"}", "without the object \"weight_map\""},
 };
 
