@@ -164,6 +164,7 @@ static void multiply_part(const matrices *x, real *panels) {
         for (int64_t p = 0; p < x->k; p += depth) {
             tile t = tile_at(x, 0, x->n, p, depth);
             t.b_row = x->b_column;
+            t.distant |= t.b_row == t.k && x->n * x->k > SECOND_CACHE / 4;
             tile_dots(&t);
         }
     } else if (x->b_column == 1 && few_rows && x->n > BREADTH) {

@@ -176,13 +176,16 @@ ALWAYS_INLINE void dot_step(vector sums[][DOT_COLUMNS], const real *a, int64_t a
     }
 }
 
-// The block of c at (i, j), from the rows `b`.
-ALWAYS_INLINE void dot_block(const tile *t, const real *const *b, int64_t i, int64_t j, int rows) {
+// The block of c at (i, j), from the rows `b`. Unless `later` is NULL, as much as it reads is fetched from there on.
+ALWAYS_INLINE void dot_block(const tile *t, const real *const *b, const real *later, int64_t i, int64_t j, int rows) {
     const real *a = t->a + i * t->a_row;
     const int64_t whole = t->k & -(int64_t)LANES, a_row = t->a_row, c_row = t->c_row;
     vector sums[DOT_ROWS][DOT_COLUMNS];
     UNROLLED for (int r = 0; r < rows; r++) { UNROLLED for (int s = 0; s < DOT_COLUMNS; s++) sums[r][s] = (vector){0}; }
-    for (int64_t p = 0; p < whole; p += LANES) dot_step(sums, a, a_row, b, p, rows, true, LANES);
+    for (int64_t p = 0; p < whole; p += LANES) {
+        if (later) fetch_vectors(later + DOT_COLUMNS * p, DOT_COLUMNS);
+        dot_step(sums, a, a_row, b, p, rows, true, LANES);
+    }
     if (whole < t->k) dot_step(sums, a, a_row, b, whole, rows, false, t->k - whole);
 
     real *c = t->c + i * c_row + j;
@@ -208,16 +211,18 @@ ALWAYS_INLINE const real *dot_operand(const tile *t, int64_t j) {
 
 // `count` blocks of `rows`, from row i of c down. Four rows of b stay in the first cache while they pass.
 ALWAYS_INLINE void dot_blocks(const tile *t, int64_t i, int64_t count, int rows) {
+    // Main memory serves one run faster than four side by side, so rows that adjoin are fetched as one.
+    const bool one_run = t->distant && !t->b_index && t->b_row == t->k;
     for (int64_t j = 0; j < t->n; j += DOT_COLUMNS) {
         const real *b[DOT_COLUMNS];
         UNROLLED for (int s = 0; s < DOT_COLUMNS; s++) b[s] = dot_operand(t, j + s);
         for (int64_t block = 0; block < count; block++) {
             fetch_ahead(t->ahead, t->k / LANES);
-            for (int64_t s = block; t->distant && s < DOT_COLUMNS; s += count) {
+            for (int64_t s = block; t->distant && !one_run && s < DOT_COLUMNS; s += count) {
                 const real *row = dot_operand(t, j + AHEAD + s);
                 for (int64_t p = 0; p < t->k; p += LINE_REALS) __builtin_prefetch(row + p);
             }
-            dot_block(t, b, i + block * rows, j, rows);
+            dot_block(t, b, one_run && i + block == 0 ? b[0] + AHEAD * t->k : NULL, i + block * rows, j, rows);
         }
     }
 }
