@@ -1,4 +1,5 @@
 // Copies with the elements in other places: padded, flipped, rolled, repeated, or with a part replaced.
+#include "autograd/ops/channels_last.h"
 #include "autograd/ops/operands.h"
 
 // ---- Flipping and rolling, each of which is its own gradient ----
@@ -71,7 +72,8 @@ static sp_tensor *framed(sp_tensor *x, sp_shape amounts, double value) {
     spi_note_bytes(amounts.size, (size_t)amounts.ndim * sizeof *amounts.size);
     sp_shape shape = sp_shape_of(x);
     for (int i = 0; i < amounts.ndim; i++) shape.size[shape.ndim - 1 - i / 2] += spi_max(amounts.size[i], 0);
-    sp_tensor *out = sp_full(shape, value, x->view.dtype);
+    sp_tensor *out = spi_empty_like(shape, x->view.dtype, SP_TENSORS(x));
+    spi_store(out, spi_is_float(x->view.dtype) ? sp_number(value) : sp_full(SP_NO_AXES, value, x->view.dtype), false);
     spi_store(cropped(out, negated(amounts)), x, false);
     sp_op_set_attributes(op, &amounts, sizeof amounts);
     return sp_op_end(op, out);
@@ -129,7 +131,8 @@ sp_tensor *sp_pad(sp_tensor *x, sp_shape amounts, sp_pad_mode mode, double value
     if (sp_error() || !check_padding(x, amounts, mode, value)) return sp_scope_return(scope, NULL);
     if (mode == SP_PAD_CONSTANT) return sp_scope_return(scope, framed(cropped(x, amounts), amounts, value));
     if (mode == SP_PAD_CIRCULAR) return sp_scope_return(scope, bordered(cropped(x, amounts), amounts, mode));
-    return sp_scope_return(scope, sp_contiguous(cropped(bordered(x, amounts, mode), amounts)));
+    x = cropped(bordered(x, amounts, mode), amounts);
+    return sp_scope_return(scope, x && spi_is_image(x) ? x : sp_contiguous(x));
 }
 
 // ---- Repeating ----

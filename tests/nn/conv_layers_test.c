@@ -155,6 +155,8 @@ START_TEST(a_chain_never_transposes) {
     sp_tensor *y = watched(sp_gelu(watched(sp_mul(sp_randn(SP_SHAPE(2, 4, 1, 1)), x))));
     y = watched(sp_where(sp_gt(y, sp_number(0)), y, sp_mul_scalar(x, 0.1)));
     y = watched(sp_cast(watched(sp_cast(watched(sp_add(x, y)), SP_BF16)), SP_F32));
+    y = watched(sp_pad(watched(sp_dropout(y, 0.5, true)), SP_SHAPE(1, -1), SP_PAD_CONSTANT, 1));
+    ck_assert(has_channels_last(sp_pad(y, SP_SHAPE(1, 1, 1, 1), SP_PAD_REFLECT, 0)));
     sp_backward(sp_sum(sp_conv_forward(net.last, watched(sp_concat(SP_TENSORS(y, sp_relu(x)), 1))), SP_ALL_AXES));
     ck_assert(sp_is_contiguous(sp_grad(sp_module_get(net.module, "stem.weight"))));
 }
