@@ -44,10 +44,14 @@ sp_tensor *spi_channels_last_as(sp_tensor *x, sp_dtype dtype) {
     return sp_op_end(op, copy);
 }
 
+static void to_end_backward(sp_op *op) { sp_op_add_grad(op, 0, spi_as_images(sp_op_upstream(op, 0))); }
+
 sp_tensor *spi_channels_to_end(sp_tensor *x) {
+    sp_op *op = spi_differentiable_op_begin("permute", to_end_backward, SP_TENSORS(x));
+    if (!op) return NULL;
     sp_shape axes = {.ndim = sp_ndim(x)};
     for (int axis = 1; axis < axes.ndim; axis++) axes.size[axis] = axis + 1 < axes.ndim ? axis + 1 : 1;
-    return sp_permute(x, axes);
+    return sp_op_end(op, sp_permute(x, axes));
 }
 
 sp_tensor *spi_channels_from_end(sp_tensor *x) {
@@ -57,6 +61,6 @@ sp_tensor *spi_channels_from_end(sp_tensor *x) {
 }
 
 sp_tensor *spi_as_images(sp_tensor *x) {
-    if (x) x->storage->holds_images = x->view.ndim > 2;
+    if (x && x->view.ndim > 2 && sp_is_contiguous(x)) x->storage->holds_images = true;
     return spi_channels_from_end(x);
 }

@@ -20,7 +20,7 @@ sp_tensor *spi_channels_last_as(sp_tensor *x, sp_dtype dtype);
 // Recorded views: [B, C, ...] as [B, ..., C]; and back.
 sp_tensor *spi_channels_to_end(sp_tensor *x);
 sp_tensor *spi_channels_from_end(sp_tensor *x);
-// The second for a contiguous tensor that the caller has just made, which then counts as an image.
+// The second, after which a contiguous x counts as an image. The first's gradient does too.
 sp_tensor *spi_as_images(sp_tensor *x);
 
 #endif

@@ -1,5 +1,6 @@
 // Random tensors, dropout, and arange, which the same kernel fills.
 #include "kernels/random.h"
+#include "autograd/ops/channels_last.h"
 #include "autograd/ops/operands.h"
 
 static sp_tensor *fill(const char *name, sp_shape shape, sp_dtype dtype, spk_draw draw) {
@@ -85,7 +86,9 @@ static sp_tensor *dropped(sp_tensor *x, sp_tensor *key, double p) {
 sp_tensor *sp_dropout(sp_tensor *x, double p, bool training) {
     sp_scope scope = spi_composite_begin("dropout", x);
     if (!(p >= 0 && p <= 1)) sp_fail("p is %g, but must be from 0 to 1", p);
-    if (spi_check_float(x, "the input") && training && p > 0)
-        x = dropped(x, sp_randint(SP_NO_AXES, INT64_MIN, INT64_MAX), p);
+    if (spi_check_float(x, "the input") && training && p > 0) {
+        sp_tensor *key = sp_randint(SP_NO_AXES, INT64_MIN, INT64_MAX);
+        x = spi_is_image(x) ? spi_as_images(dropped(spi_channels_to_end(x), key, p)) : dropped(x, key, p);
+    }
     return sp_scope_return(scope, x);
 }

@@ -122,9 +122,12 @@ typedef struct {
 static void slice_backward(sp_op *op) {
     const slice *part = sp_op_attributes(op);
     bool accumulate = false;
-    sp_tensor *whole = sp_op_grad_buffer(op, 0, &accumulate);
+    sp_tensor *g = sp_op_upstream(op, 0);
+    sp_tensor *whole = spi_is_image(g) ? spi_empty_channels_last(sp_op_input_shape(op, 0), g->view.dtype)
+                                       : sp_op_grad_buffer(op, 0, &accumulate);
     if (!accumulate) spi_store(whole, sp_number(0), false);
-    spi_store(sp_slice_step(whole, part->axis, part->start, part->stop, part->step), sp_op_upstream(op, 0), accumulate);
+    spi_store(sp_slice_step(whole, part->axis, part->start, part->stop, part->step), g, accumulate);
+    if (spi_is_image(g)) sp_op_add_grad(op, 0, whole);
 }
 
 static void unslice_backward(sp_op *op) {
