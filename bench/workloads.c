@@ -12,6 +12,7 @@ typedef struct {
 typedef struct {
     dense_size size;
     bool causal;
+    double dropout;
 } dense_problem;
 
 static void prepare_dense(bench_state *state, const bench_options *options) {
@@ -24,6 +25,7 @@ static void prepare_dense(bench_state *state, const bench_options *options) {
 static void step_dense(const bench_state *state) {
     sp_attention_options options = sp_attention_options_defaults();
     options.causal = ((const dense_problem *)state->problem)->causal;
+    options.dropout = ((const dense_problem *)state->problem)->dropout;
     sp_tensor *out = sp_attention_with(state->inputs[0], state->inputs[1], state->inputs[2], options);
     backward_from(out, state->upstreams[0]);
 }
@@ -33,11 +35,11 @@ void bench_dense(const bench_options *options) {
     static const dense_size on_cpu[] = {{1, 8, 2048, 64}, {64, 4, 81, 32}};
     for (int i = 0; i < (options->gpu ? COUNT_OF(on_gpu) : COUNT_OF(on_cpu)); i++) {
         dense_size size = options->gpu ? on_gpu[i] : on_cpu[i];
-        for (int causal = 0; causal < 2; causal++) {
-            dense_problem problem = {size, causal};
+        for (int variant = 0; variant < 4; variant++) {
+            dense_problem problem = {size, .causal = variant / 2, .dropout = variant % 2 ? 0.1 : 0};
             bench_line line = {"dense", "spool", .runs = 10, &problem, prepare_dense, step_dense};
-            snprintf(line.shape, sizeof line.shape, "%dx%dx%dx%d%s", size.batch, size.heads, size.tokens, size.width,
-                     causal ? " causal" : "");
+            snprintf(line.shape, sizeof line.shape, "%dx%dx%dx%d%s%s", size.batch, size.heads, size.tokens, size.width,
+                     problem.causal ? " causal" : "", problem.dropout > 0 ? " dropout" : "");
             measure(&line, options);
         }
     }

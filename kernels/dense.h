@@ -6,6 +6,21 @@
 
 SPK_BEGIN
 
+// Dropout of the weights. Each row of [B, H, Nq] and each key has a random odd word, and a weight is kept if the
+// product of its two words, wrapped to 32 bits, is above a threshold. That is three instructions a weight in any
+// layout, where Philox takes twenty. Odd words are a group under this product, so weights are exactly independent
+// unless they form a cycle of rows and keys, and a cycle shows only in the low bits.
+typedef struct {
+    spi_memory draws;   // NULL for no dropout, or i64 [B H Nq + Nk]: the rows', then the keys'
+    int32_t threshold;  // -2^31 + p 2^32
+    double factor;      // of the kept weights
+} spk_weight_dropout;
+
+SPI_SHARED uint32_t spk_dropout_word(int64_t draw) { return 2 * (uint32_t)draw + 1; }
+SPI_SHARED bool spk_keeps_weight(uint32_t row_word, uint32_t key_word, int32_t threshold) {
+    return (int32_t)(row_word * key_word) > threshold;
+}
+
 typedef struct {
     spk_heads heads;
     double scale;
@@ -19,6 +34,7 @@ typedef struct {
     // NULL, or contiguous [B, H, Nq] of f32 (f64 for f64). The forward pass writes each row's natural log-sum-exp to
     // `lse`, with -inf for a row with no key, and the backward pass reads its upstream gradient from `dlse`.
     spi_memory lse, dlse;
+    spk_weight_dropout dropout;  // it changes no log-sum-exp
 } spk_dense_problem;
 
 typedef struct spk_dense_kernels {

@@ -28,6 +28,7 @@ static void update_softmax(const dense_sizes *s, const dense_block *block, real 
     for (int64_t r = 0; r < block->rows; r++) {
         sums[r] =
             sums[r] * factors[r] + exponentiate(logits + r * stride, logits + r * stride, block->columns, shifts[r]);
+        drop_row(s, block, r, logits + r * stride);
         if (block->key > 0 && factors[r] != 1)
             scale_row(row_of(s->problem->heads.out, block->b, block->h, block->query + r), s->dv, factors[r]);
     }

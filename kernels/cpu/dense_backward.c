@@ -2,6 +2,8 @@
 //
 //     dS = P * (dO V^T - rowsum(dO * O))     dV += P^T dO     dK += scale dS^T Q     dQ += scale dS K
 //
+// Dropout applies to dO V^T, and to the P in dV.
+//
 // A task is one key/value head with its query heads. Where those are too few for the threads, the key tiles and the
 // query blocks of each are dealt out to several parts, which work in rounds: in round r, part p takes its own tiles
 // with the blocks of part p + r. No two threads then add to the same row, so there are no copies of a gradient to
@@ -44,11 +46,13 @@ static void weights_and_slopes(const pass *p, const workspace *w, const dense_bl
         real *weights = w->weights + r * stride, *slopes = w->slopes + r * stride;
         const real shift = shifts_of(&p->s)[first + r], factor = factors_of(&p->s)[first + r];
         const real delta = p->deltas[first + r];
+        drop_row(&p->s, block, r, slopes);
         for (int64_t j = 0; j < columns; j += LANES) {
             vector weight = vector_exp(vector_load(weights + j) - shift) * factor;
             vector_store(weights + j, weight);
             vector_store(slopes + j, (vector_load(slopes + j) - delta) * early_scale * weight);
         }
+        drop_row(&p->s, block, r, weights);
         if (!p->dmask) continue;
         const int64_t step = p->dmask->stride[3];
         real *dmask = row_of(p->dmask, block->b, block->h, block->query + r) + block->key * step;

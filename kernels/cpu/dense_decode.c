@@ -57,6 +57,7 @@ static void add_tile(const dense_sizes *s, dense_block block, real *logits, real
             row[LARGEST] = top;
         }
         row[SUM] += exponentiate(x, x, block.columns, shift);
+        drop_row(s, &block, 0, x);
     }
     tile_product(&(tile){s->group, s->dv, block.columns, .a = logits, .a_row = stride, .a_step = 1,
                          .b = row_of(v, block.b, kv_head, block.key), .b_row = v->stride[2], .c = rows + VALUES,

@@ -62,6 +62,20 @@ static inline int64_t first_row(const dense_sizes *s, const dense_block *block) 
     return (block->b * s->heads + block->h) * s->queries + block->query;
 }
 
+// Applies dropout to x, which has a value for each of the row's weights in the block.
+static inline void drop_row(const dense_sizes *s, const dense_block *block, int64_t row, real *x) {
+    const spk_weight_dropout *dropout = &s->problem->dropout;
+    const int64_t *draws = spi_address(dropout->draws);
+    if (!draws) return;
+    const int64_t *of_keys = draws + s->batch * s->heads * s->queries + block->key, columns = block->columns;
+    const uint32_t word = spk_dropout_word(draws[first_row(s, block) + row]);
+    const int32_t threshold = dropout->threshold;
+    const real factor = (real)dropout->factor;
+#pragma omp simd
+    for (int64_t j = 0; j < columns; j++)
+        x[j] *= spk_keeps_weight(word, spk_dropout_word(of_keys[j]), threshold) ? factor : 0;
+}
+
 // Divides a row of the output by its sum of weights, and saves what is known of those.
 static inline void finish_row(const dense_sizes *s, const dense_block *block, int64_t row, real largest, real sum) {
     const int64_t place = first_row(s, block) + row;

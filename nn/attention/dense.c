@@ -6,8 +6,8 @@
 #include "nn/attention/reference.h"
 #include "nn/module.h"
 
-enum { MASK_INPUT = SPI_V + 1, RANGES_INPUT };
-enum { SAVED_MASK = SPI_LSE + 1, SAVED_LOG_SUMS, SAVED_RANGES };
+enum { MASK_INPUT = SPI_V + 1, RANGES_INPUT, DRAWS_INPUT };
+enum { SAVED_MASK = SPI_LSE + 1, SAVED_LOG_SUMS, SAVED_RANGES, SAVED_DRAWS };
 
 // A mask, or its gradient, as [B, H, Nq, Nk].
 static const spi_view *expanded(const sp_tensor *mask, const spk_heads *heads, spi_view *view) {
@@ -41,6 +41,7 @@ static void dense_backward(sp_op *op) {
     problem.heads = spi_head_views(saved);
     problem.mask = expanded(mask, &problem.heads, &mask_view);
     problem.log_sums = spi_memory_of(sp_op_saved(op, SAVED_LOG_SUMS));
+    problem.dropout.draws = spi_memory_of(sp_op_saved(op, SAVED_DRAWS));
     spk_heads gradient_views = spi_head_views(gradients);
     spk_kernels_for(op->device, problem.heads.q->dtype)
         .dense->backward(&problem, &gradient_views, expanded(dmask, &problem.heads, &dmask_view));
@@ -53,7 +54,9 @@ static void plain_form(const sp_op *op, sp_tensor *const *inputs, sp_tensor **ou
     spi_heads heads;
     if (!spi_check_heads(inputs[SPI_Q], inputs[SPI_K], inputs[SPI_V], problem->scale, &heads)) return;
     spi_visibility seen = {heads.batch, heads.queries, heads.keys, problem->causal, inputs[RANGES_INPUT]};
-    outputs[0] = spi_reference_attention(&heads, &seen, inputs[MASK_INPUT], op->output_count > 1 ? &outputs[1] : NULL);
+    spi_weight_dropout dropout = {inputs[DRAWS_INPUT], problem->dropout.threshold, problem->dropout.factor};
+    outputs[0] =
+        spi_reference_attention(&heads, &seen, inputs[MASK_INPUT], dropout, op->output_count > 1 ? &outputs[1] : NULL);
 }
 
 static spk_dense_problem problem_of(const spi_heads *heads, const spi_visibility *seen, int cpu_tile) {
@@ -61,12 +64,23 @@ static spk_dense_problem problem_of(const spi_heads *heads, const spi_visibility
         .scale = heads->scale, .causal = seen->causal, .cpu_tile = cpu_tile, .ranges = spi_view_of(seen->ranges)};
 }
 
-static sp_tensor *fused_dense(const spi_heads *heads, const spi_visibility *seen, sp_attention_options options) {
+// The draws are an ordinary random tensor: new in a replayed graph, and the same in a recomputed function.
+static spi_weight_dropout draw_dropout(const spi_heads *heads, double p) {
+    if (p == 0 || spi_heads_are_empty(heads)) return (spi_weight_dropout){0};
+    sp_shape shape = SP_SHAPE(heads->batch * heads->heads * heads->queries + heads->keys);
+    return (spi_weight_dropout){.draws = sp_randint(shape, INT32_MIN / 2, -(INT32_MIN / 2)),
+                                .threshold = (int32_t)fmin(INT32_MIN + round(p * 0x1p32), INT32_MAX),
+                                .factor = p < 1 ? 1 / (1 - p) : 1};
+}
+
+static sp_tensor *fused_dense(const spi_heads *heads, const spi_visibility *seen, spi_weight_dropout dropout,
+                              sp_attention_options options) {
     sp_op *op = sp_op_begin("dense_attention", dense_backward, SP_TENSORS(heads->q, heads->k, heads->v));
     if (!op) return NULL;
     sp_op_add_input(op, options.mask);
     sp_op_add_input(op, seen->ranges);
-    spi_note_arguments(heads->scale, seen->causal);
+    sp_op_add_input(op, dropout.draws);
+    spi_note_arguments(heads->scale, seen->causal, options.dropout);
     sp_tensor *tensors[SPI_HEAD_TENSORS] = {spi_rows_for_kernel(heads->q, heads->dtype)};
     spi_keys_for_kernel(heads, tensors);
     tensors[SPI_OUT] = spi_empty_heads_like(tensors[SPI_Q], heads->value_width);
@@ -78,6 +92,7 @@ static sp_tensor *fused_dense(const spi_heads *heads, const spi_visibility *seen
 
     spi_view mask_view;
     spk_dense_problem problem = problem_of(heads, seen, options.cpu_tile);
+    problem.dropout = (spk_weight_dropout){spi_memory_of(dropout.draws), dropout.threshold, dropout.factor};
     sp_op_set_attributes(op, &problem, sizeof problem);  // the backward function renews its views
     problem.heads = spi_head_views(tensors);
     problem.mask = expanded(mask, &problem.heads, &mask_view);
@@ -89,6 +104,7 @@ static sp_tensor *fused_dense(const spi_heads *heads, const spi_visibility *seen
     sp_op_save_input(op, MASK_INPUT, mask && op->recording ? sp_expand(mask, sp_shape_of(options.mask)) : NULL);
     sp_op_save(op, log_sums);
     sp_op_save(op, seen->ranges);
+    sp_op_save(op, dropout.draws);
     if (options.lse) *options.lse = lse;
     return spi_end_attention(op, sp_cast(tensors[SPI_OUT], heads->dtype), options.lse, NULL);
 }
@@ -104,10 +120,11 @@ spk_path spi_dense_path(const spi_heads *heads, const spi_visibility *seen, sp_a
 }
 
 sp_tensor *spi_dense_attention(const spi_heads *heads, const spi_visibility *seen, sp_attention_options options) {
+    spi_weight_dropout dropout = draw_dropout(heads, options.dropout);
     if (!spi_heads_are_empty(heads) && spi_runs_fused("dense_attention", spi_dense_path(heads, seen, options))) {
-        return fused_dense(heads, seen, options);
+        return fused_dense(heads, seen, dropout, options);
     }
-    return spi_reference_attention(heads, seen, options.mask, options.lse);
+    return spi_reference_attention(heads, seen, options.mask, dropout, options.lse);
 }
 
 // ---- The public calls ----
@@ -118,6 +135,8 @@ static bool check_call(sp_tensor *q, sp_tensor *k, sp_tensor *v, sp_attention_op
         !spi_check_count("cpu_tile", options->cpu_tile, 1)) {
         return false;
     }
+    if (!(options->dropout >= 0 && options->dropout <= 1))
+        return sp_fail("dropout is %g, but must be from 0 to 1", options->dropout);
     *seen = (spi_visibility){heads->batch, heads->queries, heads->keys, options->causal, NULL};
     if (!spi_apply_key_ranges(seen, options->key_start, options->key_end)) return false;
     sp_tensor *mask = options->mask;

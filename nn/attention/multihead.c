@@ -35,6 +35,7 @@ static bool check_config(sp_multihead_config c) {
         return sp_fail(KIND ": rope_base is %g, but must be finite and at least 0", c.rope_base);
     if (c.rope_base > 0 && c.head_dim % 2)
         return sp_fail(KIND ": head_dim is %" PRId64 ", but with a rope_base it must be even", c.head_dim);
+    if (!(c.dropout >= 0 && c.dropout <= 1)) return sp_fail(KIND ": dropout is %g, but must be from 0 to 1", c.dropout);
     return (double)c.n_heads * (double)c.head_dim * (double)c.hidden < 0x1p59 ||
            sp_fail(KIND ": hidden, n_heads and head_dim together overflow");
 }
@@ -103,6 +104,7 @@ sp_tensor *sp_multihead_forward_with(const sp_multihead *layer, sp_tensor *x, sp
     if (in_step)
         attention.key_end = sp_add(config->causal ? positions : sp_slice(positions, 1, -1, SP_END), sp_integer(1));
     attention.mask = options.mask;
+    attention.dropout = options.training ? config->dropout : 0;
     sp_tensor *mixed = sp_merge_heads(sp_attention_with(q, k, v, attention));
     sp_tensor *out = sp_scope_return(scope, sp_linear_forward(self->o_proj, mixed));
     sp_cache_commit(options.cache);

@@ -38,15 +38,26 @@ static sp_tensor *log_sum_exp(const spi_heads *heads, sp_tensor *logits) {
     return hide_unless(has_keys, sp_add(peak, sp_log(sp_where(has_keys, sum, sp_number(1)))));
 }
 
-static sp_tensor *attend(const spi_heads *heads, sp_tensor *logits) {
-    return sp_matmul(sp_cast(sp_softmax(logits, -1), heads->dtype), for_each_head(heads, heads->v));
+// A weight is kept if its row's word times its key's, which wraps around in i32, is above the threshold.
+static sp_tensor *drop_weights(const spi_heads *heads, sp_tensor *weights, spi_weight_dropout dropout) {
+    if (!dropout.draws) return weights;
+    int64_t rows = heads->batch * heads->heads * heads->queries;
+    sp_tensor *words = sp_cast(sp_add(sp_add(dropout.draws, dropout.draws), sp_integer(1)), SP_I32);
+    sp_tensor *of_rows =
+        sp_reshape(sp_slice(words, 0, 0, rows), SP_SHAPE(heads->batch, heads->heads, heads->queries, 1));
+    sp_tensor *kept = sp_gt(sp_mul(of_rows, sp_slice(words, 0, rows, SP_END)), sp_integer(dropout.threshold));
+    return sp_mul_scalar(sp_mul(weights, kept), dropout.factor);
+}
+
+static sp_tensor *mix_values(const spi_heads *heads, sp_tensor *weights) {
+    return sp_matmul(sp_cast(weights, heads->dtype), for_each_head(heads, heads->v));
 }
 
 sp_tensor *spi_reference_attention(const spi_heads *heads, const spi_visibility *seen, sp_tensor *mask,
-                                   sp_tensor **lse) {
+                                   spi_weight_dropout dropout, sp_tensor **lse) {
     sp_tensor *logits = attention_logits(heads, seen, mask);
     if (lse) *lse = log_sum_exp(heads, logits);
-    return attend(heads, logits);
+    return mix_values(heads, drop_weights(heads, sp_softmax(logits, -1), dropout));
 }
 
 // ---- Selection ----
@@ -106,7 +117,7 @@ sp_dsa_result spi_reference_dsa(const spi_heads *heads, const spi_selector *sele
         attention_logits(heads, &selector->keys, sp_unsqueeze(sp_index_select(mask, -1, key_column), 1));
 
     sp_dsa_result result = {.indices = index};
-    if (heads->v) result.out = attend(heads, logits);
+    if (heads->v) result.out = mix_values(heads, sp_softmax(logits, -1));
     if (options->return_lse) result.lse = log_sum_exp(heads, logits);
     if (!options->return_loss && !options->return_weights) return result;
     sp_tensor *weights = sp_mean(sp_cast(sp_softmax(sp_detach(logits), -1), dtype), 1);

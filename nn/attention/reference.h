@@ -5,9 +5,16 @@
 #include "nn/attention/heads.h"
 #include "nn/attention/selector.h"
 
+// As spk_weight_dropout, which has the rule. Both executors take it, so they drop the same weights.
+typedef struct {
+    sp_tensor *draws;  // NULL for no dropout
+    int32_t threshold;
+    double factor;
+} spi_weight_dropout;
+
 // -> [B, H, Nq, Dv]. The mask is NULL, bool or additive. Unless `lse` is NULL, the log-sum-exp goes there.
 sp_tensor *spi_reference_attention(const spi_heads *heads, const spi_visibility *seen, sp_tensor *mask,
-                                   sp_tensor **lse);
+                                   spi_weight_dropout dropout, sp_tensor **lse);
 // The factors' scores -> [B, Nq, Nk], summed in f32 (f64 for f64) whatever the settings.
 sp_tensor *spi_reference_scores(const sp_dsa_options *options);
 // scores [B, Nq, Nk] -> i32 [B, Nq, listed].

@@ -32,6 +32,9 @@ typedef struct {
     int cpu_tile;     // 256: the keys in a tile on the CPU. It changes nothing but rounding.
     sp_tensor *key_start, *key_end;  // NULL
     sp_tensor **lse;                 // NULL. Otherwise the log-sum-exp goes there, or NULL on failure.
+    // 0. The chance that a weight is zeroed after the softmax; the others are divided by 1 - dropout. Leave it 0
+    // outside training. A seed gives the same mask in either executor and on any device. It changes no log-sum-exp.
+    double dropout;
 } sp_attention_options;
 
 sp_attention_options sp_attention_options_defaults(void);
@@ -188,12 +191,14 @@ typedef struct {
     bool causal;         // false
     double rope_base;    // 0: no rotary positions. Otherwise they rotate all of q and k, so head_dim must be even.
     bool bias;           // true: the four Linears have biases
+    double dropout;      // 0. Of the attention weights, in calls that are training.
 } sp_multihead_config;
 
 typedef struct {
     sp_tensor *context;  // NULL. [B, Nk, hidden]
     sp_tensor *mask;     // NULL. As in sp_attention_options.
     sp_cache *cache;     // NULL. Not together with a context.
+    bool training;       // false: no dropout
 } sp_multihead_options;
 
 typedef struct sp_multihead sp_multihead;

@@ -59,6 +59,28 @@ Problem describe_with_results(const spk_dense_problem *problem) {
     return p;
 }
 
+// A thread a word. The padding repeats the last.
+__global__ void lay_out_words_kernel(const __grid_constant__ Problem p, const int64_t *draws, uint32_t *words,
+                                     int64_t count) {
+    const int64_t of_queries = p.dropout.of_keys - words, stride = p.dropout.head_stride;
+    for (int64_t i = grid_thread(); i < count; i += grid_threads()) {
+        int64_t from = i < of_queries ? i / stride * p.queries + min(i % stride, p.queries - 1)
+                                      : p.row_index(p.batches, 0, 0) + min(i - of_queries, p.keys - 1);
+        words[Dropout::place(i)] = spk_dropout_word(draws[from]);
+    }
+}
+
+bool add_dropout(Problem &p, const spk_weight_dropout &dropout) {
+    if (!dropout.draws.buffer) return true;
+    int64_t stride = round_up(p.queries, Dropout::kPad), of_queries = p.batches * p.heads * stride;
+    int64_t count = of_queries + round_up(p.keys, Dropout::kPad);
+    uint32_t *words = scratch<uint32_t>(count);
+    if (!words) return false;
+    p.dropout = {words + of_queries, words, stride, dropout.factor, dropout.threshold};
+    return launch(lay_out_words_kernel, grid_for(count, 256), 256, 0, p,
+                  static_cast<const int64_t *>(spi_address(dropout.draws)), words, count);
+}
+
 bool is_broadcast(const spi_view *view) {
     for (int axis = 0; axis < view->ndim; axis++)
         if (view->size[axis] > 1 && view->stride[axis] == 0) return true;
@@ -84,6 +106,7 @@ spk_path path(const spk_dense_problem *problem) {
 
 void forward(const spk_dense_problem *problem) {
     Problem p = describe_with_results(problem);
+    if (!add_dropout(p, problem->dropout)) return;
     int parts = parts_of(p);
     if (parts == 1 && hopper_accepts(p)) return hopper_forward(p);
     if (parts == 1 && long_accepts(p)) return long_forward(p);
@@ -101,6 +124,7 @@ void backward(const spk_dense_problem *problem, const spk_heads *gradients, cons
     p.dout = by_query(problem, gradients->out);
     p.dmask = by_query(problem, dmask);
     p.dlse = spi_address(problem->dlse);
+    if (!add_dropout(p, problem->dropout)) return;
     bool deterministic = spi_current_settings()->deterministic;
     if (dmask && deterministic && is_broadcast(dmask)) {
         ordered_mask_gradient(p);

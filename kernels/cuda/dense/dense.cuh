@@ -3,7 +3,8 @@
 // Scores are in base 2, where the hardware has its exponential: S = log2(e) (scale Q K^T + mask), and P = 2^(S - L) for
 // each row's log-sum L. All families save L alike, so any backward pass can follow any forward pass. Backward:
 //     dV = P^T dO,   dP = dO V^T,   dS = P * (dP - delta),   dQ = scale dS K,   dK = scale dS^T Q,   dmask = dS
-// where delta = rowsum(dO * O). Using O for the row sum spares a second pass over the keys.
+// where delta = rowsum(dO * O). Using O for the row sum spares a second pass over the keys. Dropout applies to
+// the P in O and in dV, and to dP.
 #pragma once
 #include <float.h>
 
@@ -30,6 +31,22 @@ struct Strided {
 
 enum class Mask { kNone, kKeep, kAdd };
 
+// An spk_weight_dropout with its words laid out for the tiles: the keys', and each head's queries', padded to whole
+// tiles.
+struct Dropout {
+    static constexpr int kPad = 128;
+    const uint32_t *of_keys, *of_queries;  // null without dropout
+    int64_t head_stride;
+    double factor;
+    int32_t threshold;
+
+    // Where word i lies. Of each 16 columns a lane has 2j, 2j + 1, 2j + 8 and 2j + 9, which it then loads at once.
+    template <typename Int>
+    __device__ static Int place(Int i) {
+        return (i & ~Int(14)) | (i & 6) << 1 | (i & 8) >> 2;
+    }
+};
+
 struct Problem {
     sp_dtype dtype;
     int64_t batches, heads, kv_heads, group, queries, keys;  // group = heads / kv_heads
@@ -47,7 +64,12 @@ struct Problem {
     const void *dlse;         // null, or like them: the gradient of the natural log-sum-exp, which is taken from delta
     const spk_range *ranges;  // or null
     int64_t range_stride;     // from one query to the next: 1, or 0 if all of a batch have the same
+    Dropout dropout;
 
+    __host__ __device__ bool drops() const { return dropout.of_keys; }
+    __device__ const uint32_t *query_words(int64_t batch, int64_t head) const {
+        return dropout.of_queries + (batch * heads + head) * dropout.head_stride;
+    }
     __device__ const spk_range *range_of(int64_t batch, int64_t query) const {
         return ranges + (range_stride ? batch * queries + query : batch);
     }

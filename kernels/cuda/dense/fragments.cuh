@@ -141,7 +141,7 @@ struct OnlineSoftmax {
     }
 
     // Divides the warp's weighted sums of values by the sums of the weights, and writes them and L.
-    template <int N>
+    template <bool Drops, int N>
     __device__ __forceinline__ void write(float (&out)[N][4], const Problem &p, int batch, int head, int first_query) {
         float inverse[2];
 #pragma unroll
@@ -150,7 +150,7 @@ struct OnlineSoftmax {
             int query = first_query + lane_row(half);
             if (lane_column(0) == 0 && query < p.queries)
                 save_log_sum(p, p.row_index(batch, head, query), highest[half], total);
-            inverse[half] = total == 0 ? 0 : __fdividef(1, total);
+            inverse[half] = total == 0 ? 0 : __fdividef(Drops ? float(p.dropout.factor) : 1, total);
         }
         scale_rows(out, inverse);
         store_rows(out, p.out, batch, head, first_query, p.queries, p.value_width);
@@ -169,7 +169,9 @@ __host__ __device__ inline int64_t query_tile_index(const Problem &p, int64_t ba
            query / RowTerms::kRows;
 }
 
-// Computes a query's (L, delta), by four adjacent lanes together. All of the warp must call it.
+// Computes a query's (L, delta), by four adjacent lanes together. All of the warp must call it. Under dropout both take
+// in its factor; see dropout.cuh.
+template <bool Drops>
 __device__ __forceinline__ float2 row_terms(const Problem &p, int batch, int head, int query) {
     float log_sum = 0, delta = 0;
     if (query < p.queries) {
@@ -185,6 +187,7 @@ __device__ __forceinline__ float2 row_terms(const Problem &p, int batch, int hea
         }
         if (p.dlse && threadIdx.x % 4 == 0)
             delta -= static_cast<const float *>(p.dlse)[p.row_index(batch, head, query)];
+        if (Drops) log_sum -= log2f(float(p.dropout.factor)), delta /= float(p.dropout.factor);
     }
     return make_float2(log_sum, warp_sum(delta, 4));
 }

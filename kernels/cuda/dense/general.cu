@@ -133,7 +133,7 @@ __device__ bool in_sight(const Problem &p, int64_t query, int64_t key) {
     return query < p.queries && key < p.keys && key <= query + p.reach;
 }
 
-// ---- Key ranges. Kernels are compiled with and without them. ----
+// ---- Key ranges and dropout. Kernels are compiled without them, and with `Extras`: whichever the problem has. ----
 
 constexpr uint64_t kWholeTile = ~uint64_t(0);
 
@@ -142,18 +142,18 @@ struct Span {
 };
 
 // The keys that a tile of queries has to visit.
-template <bool Ranged>
+template <bool Extras>
 __device__ __forceinline__ Span keys_for(const Problem &p, int64_t batch, int64_t first_query) {
-    if (!Ranged) return {0, p.keys_seen(first_query + kTile)};
+    if (!Extras || !p.ranges) return {0, p.keys_seen(first_query + kTile)};
     spk_range hull =
         hull_of(p.range_of(batch, first_query), p.range_stride, min(p.queries - first_query, int64_t(kTile)));
     return {hull.start, hull.end};
 }
 
 // The queries that a tile of keys has to visit.
-template <bool Ranged>
+template <bool Extras>
 __device__ __forceinline__ Span queries_for(const Problem &p, int64_t batch, int64_t first_key) {
-    if (!Ranged) return {p.first_query_seeing(first_key), p.queries};
+    if (!Extras || !p.ranges) return {p.first_query_seeing(first_key), p.queries};
     int64_t start = p.queries, end = 0;
 #pragma unroll 8
     for (int64_t query = threadIdx.x % 32; query < p.queries; query += 32) {
@@ -165,29 +165,46 @@ __device__ __forceinline__ Span queries_for(const Problem &p, int64_t batch, int
 }
 
 // A bit for each key of a tile that none of a tile of queries sees.
-template <bool Ranged>
+template <bool Extras>
 __device__ __forceinline__ uint64_t unseen_keys(const Problem &p, int64_t batch, int64_t first_query,
                                                 int64_t first_key) {
-    if (!Ranged || !p.ranges) return 0;
+    if (!Extras || !p.ranges) return 0;
     return keys_outside(p.range_of(batch, first_query), p.range_stride, min(p.queries - first_query, int64_t(kTile)),
                         int(first_key));
+}
+
+bool has_extras(const Problem &p) { return p.ranges || p.drops(); }
+
+// Applies dropout to the tile that starts at a query and a key. Its rows are keys if `ByKey`, and else queries.
+template <bool ByKey, bool Extras, typename A>
+__device__ __forceinline__ void drop(Patch<A> &x, const Problem &p, int64_t batch, int64_t head, int64_t first_query,
+                                     int64_t first_key) {
+    if (!Extras || !p.drops()) return;
+    for_patch([&](int i, int j) {
+        int64_t query = min(first_query + (ByKey ? score_column(j) : own_row(i)), p.queries - 1);
+        int64_t key = min(first_key + (ByKey ? own_row(i) : score_column(j)), p.keys - 1);
+        uint32_t word = p.query_words(batch, head)[Dropout::place(query)];
+        x[i][j] *= spk_keeps_weight(word, p.dropout.of_keys[Dropout::place(key)], p.dropout.threshold)
+                       ? A(p.dropout.factor)
+                       : 0;
+    });
 }
 
 // ---- The passes ----
 
 // Turns the dot products of the tile that starts at a query and a key into S. Its rows are keys if `ByKey`, and else
 // queries.
-template <bool ByKey, bool Ranged, typename A>
+template <bool ByKey, bool Extras, typename A>
 __device__ __forceinline__ void to_scores(Patch<A> &s, const Problem &p, int64_t batch, int64_t head,
                                           int64_t first_query, int64_t first_key) {
     for_patch([&](int i, int j) { s[i][j] *= A(p.scale * kLog2E); });
     bool all_in_sight = first_query + kTile <= p.queries && in_sight(p, first_query, first_key + kTile - 1);
-    if (!Ranged && all_in_sight && p.mask_kind == Mask::kNone) return;
+    if (!(Extras && p.ranges) && all_in_sight && p.mask_kind == Mask::kNone) return;
     for_patch([&](int i, int j) {
         int64_t query = first_query + (ByKey ? score_column(j) : own_row(i));
         int64_t key = first_key + (ByKey ? own_row(i) : score_column(j));
         bool seen = in_sight(p, query, key);
-        if (Ranged && p.ranges && seen)
+        if (Extras && p.ranges && seen)
             seen = key >= p.range_of(batch, query)->start && key < p.range_of(batch, query)->end;
         if (!seen || (p.mask_kind == Mask::kKeep && !*p.mask.at<uint8_t>(batch, head, query, key)))
             s[i][j] = -INFINITY;
@@ -197,7 +214,7 @@ __device__ __forceinline__ void to_scores(Patch<A> &s, const Problem &p, int64_t
 }
 
 // Recomputes P and dS for such a tile.
-template <typename T, bool ByKey, bool Ranged, typename A>
+template <typename T, bool ByKey, bool Extras, typename A>
 __device__ __forceinline__ void recompute(Patch<A> &weights, Patch<A> &ds, const Problem &p, const A *deltas,
                                           int64_t batch, int64_t head, int64_t first_query, int64_t first_key,
                                           uint64_t unseen) {
@@ -207,7 +224,8 @@ __device__ __forceinline__ void recompute(Patch<A> &weights, Patch<A> &ds, const
     Rows<T> v(p.v, batch, head / p.group, first_key, p.keys, p.value_width, unseen);
     dot_rows(weights, ByKey ? k : q, ByKey ? q : k);
     dot_rows(ds, ByKey ? v : dout, ByKey ? dout : v);
-    to_scores<ByKey, Ranged>(weights, p, batch, head, first_query, first_key);
+    drop<ByKey, Extras>(ds, p, batch, head, first_query, first_key);
+    to_scores<ByKey, Extras>(weights, p, batch, head, first_query, first_key);
     for_patch([&](int i, int j) {
         int64_t row = p.row_index(batch, head, first_query) + min(ByKey ? score_column(j) : own_row(i), q.count - 1);
         if (p.mask_kind == Mask::kAdd) weights[i][j] -= static_cast<const A *>(p.shifts)[row];
@@ -227,7 +245,7 @@ struct Jobs {
     __device__ int first_column(int64_t job) const { return int(job % slices * slice_width); }
 };
 
-template <typename T, int Parts, bool Ranged>
+template <typename T, int Parts, bool Extras>
 __global__ __launch_bounds__(kThreads, 8 / sizeof(Acc<T>)) void forward_kernel(const __grid_constant__ Problem p,
                                                                                Jobs jobs) {
     using A = Acc<T>;
@@ -237,13 +255,13 @@ __global__ __launch_bounds__(kThreads, 8 / sizeof(Acc<T>)) void forward_kernel(c
         Rows<T> q(p.q, batch, head, first_query, p.queries, p.key_width);
         Patch<A> out[Parts] = {}, s;
         A highest[4] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY}, sum[4] = {};
-        Span seen = keys_for<Ranged>(p, batch, first_query);
+        Span seen = keys_for<Extras>(p, batch, first_query);
         KeyPart keys(p, batch, max(seen.end - seen.start, int64_t(0)), kTile);
         for (int64_t first_key = seen.start + keys.first; first_key < seen.start + keys.end; first_key += kTile) {
-            uint64_t unseen = unseen_keys<Ranged>(p, batch, first_query, first_key);
+            uint64_t unseen = unseen_keys<Extras>(p, batch, first_query, first_key);
             if (unseen == kWholeTile) continue;
             dot_rows(s, q, Rows<T>(p.k, batch, head / p.group, first_key, p.keys, p.key_width));
-            to_scores<false, Ranged>(s, p, batch, head, first_query, first_key);
+            to_scores<false, Extras>(s, p, batch, head, first_query, first_key);
             // The online softmax: weights are relative to the highest score so far, and shrink when that rises.
             A base[4], shrink[4];
 #pragma unroll
@@ -259,6 +277,7 @@ __global__ __launch_bounds__(kThreads, 8 / sizeof(Acc<T>)) void forward_kernel(c
                 sum[i] += s[i][j];
                 for (Patch<A> &part : out) part[i][j] *= shrink[i];
             });
+            drop<false, Extras>(s, p, batch, head, first_query, first_key);
             Rows<T> v(p.v, batch, head / p.group, first_key, p.keys, p.value_width, unseen);
             add_weighted_rows(out, s, v, first_column);
         }
@@ -287,7 +306,7 @@ __global__ void delta_kernel(const __grid_constant__ Problem p, Acc<T> *deltas) 
     }
 }
 
-template <typename T, int Parts, bool Ranged>
+template <typename T, int Parts, bool Extras>
 __global__ __launch_bounds__(kThreads, 8 / sizeof(Acc<T>)) void query_gradient_kernel(const __grid_constant__ Problem p,
                                                                                       Jobs jobs, const Acc<T> *deltas) {
     using A = Acc<T>;
@@ -295,11 +314,11 @@ __global__ __launch_bounds__(kThreads, 8 / sizeof(Acc<T>)) void query_gradient_k
         int64_t batch = jobs.batch(job), head = jobs.head(job), first_query = jobs.first_row(job);
         int first_column = jobs.first_column(job);
         Patch<A> dq[Parts] = {}, weights, ds;
-        Span keys = keys_for<Ranged>(p, batch, first_query);
+        Span keys = keys_for<Extras>(p, batch, first_query);
         for (int64_t first_key = keys.start; first_key < keys.end; first_key += kTile) {
-            uint64_t unseen = unseen_keys<Ranged>(p, batch, first_query, first_key);
+            uint64_t unseen = unseen_keys<Extras>(p, batch, first_query, first_key);
             if (unseen == kWholeTile) continue;
-            recompute<T, false, Ranged>(weights, ds, p, deltas, batch, head, first_query, first_key, unseen);
+            recompute<T, false, Extras>(weights, ds, p, deltas, batch, head, first_query, first_key, unseen);
             for_patch([&](int i, int j) {
                 int64_t query = first_query + own_row(i), key = first_key + score_column(j);
                 if (p.dmask.data && first_column == 0 && in_sight(p, query, key))
@@ -313,7 +332,7 @@ __global__ __launch_bounds__(kThreads, 8 / sizeof(Acc<T>)) void query_gradient_k
     }
 }
 
-template <typename T, int Parts, bool Ranged>
+template <typename T, int Parts, bool Extras>
 __global__ __launch_bounds__(kThreads,
                              8 / sizeof(Acc<T>) / Parts) void key_gradient_kernel(const __grid_constant__ Problem p,
                                                                                   Jobs jobs, const Acc<T> *deltas) {
@@ -322,13 +341,14 @@ __global__ __launch_bounds__(kThreads,
         int64_t batch = jobs.batch(job), kv_head = jobs.head(job), first_key = jobs.first_row(job);
         int first_column = jobs.first_column(job);
         Patch<A> dk[Parts] = {}, dv[Parts] = {}, weights, ds;
-        Span queries = queries_for<Ranged>(p, batch, first_key);
+        Span queries = queries_for<Extras>(p, batch, first_key);
         for (int64_t head = kv_head * p.group; head < (kv_head + 1) * p.group; head++) {
             for (int64_t first = queries.start; first < queries.end; first += kTile) {
-                uint64_t unseen = unseen_keys<Ranged>(p, batch, first, first_key);
+                uint64_t unseen = unseen_keys<Extras>(p, batch, first, first_key);
                 if (unseen == kWholeTile) continue;
-                recompute<T, true, Ranged>(weights, ds, p, deltas, batch, head, first, first_key, unseen);
+                recompute<T, true, Extras>(weights, ds, p, deltas, batch, head, first, first_key, unseen);
                 for_patch([&](int i, int j) { ds[i][j] *= A(p.scale); });
+                drop<true, Extras>(weights, p, batch, head, first, first_key);
                 Rows<T> dout(p.dout, batch, head, first, p.queries, p.value_width);
                 add_weighted_rows(dv, weights, dout, first_column);
                 add_weighted_rows(dk, ds, Rows<T>(p.q, batch, head, first, p.queries, p.key_width), first_column);
@@ -406,7 +426,8 @@ void general_forward(const Problem &p) {
     with_float_type(p.dtype, [&](auto element) {
         using T = decltype(element);
         with_slices<T>(p, p.heads, p.queries, p.value_width, [&](auto parts, Jobs jobs) {
-            return launch_jobs<T>(p.ranges ? forward_kernel<T, parts, true> : forward_kernel<T, parts, false>, p, jobs);
+            return launch_jobs<T>(has_extras(p) ? forward_kernel<T, parts, true> : forward_kernel<T, parts, false>, p,
+                                  jobs);
         });
     });
 }
@@ -417,12 +438,13 @@ void general_backward(const Problem &p) {
         const Acc<T> *deltas = compute_deltas<T>(p);
         auto queries = [&](auto parts, Jobs jobs) {
             return launch_jobs<T>(
-                p.ranges ? query_gradient_kernel<T, parts, true> : query_gradient_kernel<T, parts, false>, p, jobs,
+                has_extras(p) ? query_gradient_kernel<T, parts, true> : query_gradient_kernel<T, parts, false>, p, jobs,
                 deltas);
         };
         auto keys = [&](auto parts, Jobs jobs) {
-            return launch_jobs<T>(p.ranges ? key_gradient_kernel<T, parts, true> : key_gradient_kernel<T, parts, false>,
-                                  p, jobs, deltas);
+            return launch_jobs<T>(
+                has_extras(p) ? key_gradient_kernel<T, parts, true> : key_gradient_kernel<T, parts, false>, p, jobs,
+                deltas);
         };
         if (deltas && with_slices<T>(p, p.heads, p.queries, p.key_width, queries))
             with_slices<T>(p, p.kv_heads, p.keys, spi_max(p.key_width, p.value_width), keys);

@@ -7,6 +7,7 @@
 // Blocks add to those sums in no fixed order, so the last bits of dQ can differ between runs. Where that
 // must not be, and for the widest heads, which need its registers, warpgroup 1 is left out and dQ gets a walk of its
 // own.
+#include "kernels/cuda/dense/dropout.cuh"
 #include "kernels/cuda/dense/group_parts.cuh"
 #include "kernels/cuda/dense/hopper_ranges.cuh"
 #include "kernels/cuda/dense/query_sums.cuh"
@@ -24,10 +25,10 @@ struct alignas(8) NearRanges {
     spk_range overlap;
 };
 
-template <int KeyWidth, int ValueWidth, bool AddsDq, bool Ranged>
+template <int KeyWidth, int ValueWidth, bool AddsDq, bool Ranged, bool Drops>
 struct Shared {
     using Schedule = ScheduleFor<Ranged>;
-    static constexpr bool kAddsDq = AddsDq, kRanged = Ranged;
+    static constexpr bool kAddsDq = AddsDq, kRanged = Ranged, kDrops = Drops;
     static constexpr int kKeyWidth = KeyWidth, kValueWidth = ValueWidth, kPanels = KeyWidth / kPanel;
     static constexpr int kGroups = AddsDq ? 4 : 3;
     static constexpr int kKeyBuffers = KeyWidth == 64 ? 2 : 1, kQueryBuffers = KeyWidth == 64 ? 4 : 3;
@@ -180,14 +181,18 @@ __device__ __forceinline__ void sum_key_gradients(S &shared, const Problem &p, c
         auto job = begin_job(shared, p, schedule, n);
         auto &k = shared.k[n % S::kKeyBuffers];
         auto &v = shared.v[n % S::kKeyBuffers];
+        DropoutMask<S::kDrops, true, kStep> dropout;
+        dropout.set_rows(p, job.batch, job.head, job.first_key + 16 * warp);
         Sums<S::kKeyWidth> dk = {};
         Sums<S::kValueWidth> dv = {};
         shared.key_ring.await_data(n);
         do {
             unsigned now = turn % S::kQueryBuffers;
             const RowTerms &terms = shared.terms[now];
-            Sums<kStep> s, ds;
-            Operand<kStep> weights, rounded_ds;
+            Sums<kStep> s, kept, ds;
+            Operand<kStep> kept_weights, rounded_ds;
+            [[maybe_unused]] Operand<kStep> weights;  // before dropout
+            dropout.set_columns(p, job.batch, job.head, job.query);
             shared.query_ring.await_data(turn);
             start_dot_rows(s, k, group_row, shared.q[now]);
             if constexpr (kBothAtOnce) start_dot_rows(ds, v, group_row, shared.dout[now]);
@@ -199,15 +204,21 @@ __device__ __forceinline__ void sum_key_gradients(S &shared, const Problem &p, c
                 hide_unseen<true>(s, p, job.batch, job.head, job.query, job.first_key + 16 * warp);
             for_elements(s, [&](int i, int e) {
                 s[i][e] = exp2_approx(fmaf(s[i][e], factor, -terms.log_sum[lane_column(i) + e % 2]));
+                kept[i][e] = dropout.kept(p, s[i][e], i, e);
             });
-            round_to_operand(weights, s);
-            pin(weights);
+            round_to_operand(kept_weights, kept);
+            pin(kept_weights);
+            if constexpr (S::kDrops && !kBothAtOnce) round_to_operand(weights, s), pin(weights);
             if constexpr (!kBothAtOnce) start_dot_rows(ds, v, group_row, shared.dout[now]);
-            start_add_weighted_rows(dv, weights, shared.dout[now]);
+            start_add_weighted_rows(dv, kept_weights, shared.dout[now]);
             await_product<1>(ds);
             for_elements(ds, [&](int i, int e) {
-                float weight = kBothAtOnce ? s[i][e] : element_of(weights, i, e);
-                ds[i][e] = weight * (ds[i][e] - terms.delta[lane_column(i) + e % 2]);
+                float kept_weight = kBothAtOnce ? kept[i][e] : element_of(kept_weights, i, e);
+                float delta = terms.delta[lane_column(i) + e % 2];
+                if constexpr (S::kDrops)
+                    ds[i][e] = kept_weight * ds[i][e] - (kBothAtOnce ? s[i][e] : element_of(weights, i, e)) * delta;
+                else
+                    ds[i][e] = kept_weight * (ds[i][e] - delta);
             });
             round_to_operand(rounded_ds, ds);
             start_add_weighted_rows(dk, rounded_ds, shared.q[now]);
@@ -327,11 +338,13 @@ bool hopper_accepts_backward(const Problem &p) { return hopper_accepts(p) && can
 void hopper_backward(Problem p, bool deterministic) {
     with_hopper_widths(p, [&](auto key_width, auto value_width) {
         constexpr int kKeyWidth = key_width, kValueWidth = value_width;
-        auto launch_if = [&](auto ranged) {
-            if (deterministic) return launch_backward<Shared<kKeyWidth, kValueWidth, false, ranged>>(p);
-            return launch_backward<Shared<kKeyWidth, kValueWidth, kKeyWidth <= 128, ranged>>(p);
+        auto launch_if = [&](auto ranged, auto drops) {
+            if (deterministic) return launch_backward<Shared<kKeyWidth, kValueWidth, false, ranged, drops>>(p);
+            return launch_backward<Shared<kKeyWidth, kValueWidth, kKeyWidth <= 128, ranged, drops>>(p);
         };
-        return p.ranges ? launch_if(std::true_type()) : launch_if(std::false_type());
+        return with_dropout(p, [&](auto drops) {
+            return p.ranges ? launch_if(std::true_type(), drops) : launch_if(std::false_type(), drops);
+        });
     });
 }
 

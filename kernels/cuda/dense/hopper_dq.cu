@@ -1,6 +1,7 @@
 // dQ on Hopper in a walk of its own, for backward passes that cannot add to it as they go.
 //
 // As in the forward pass, one thread feeds tiles to the copy engine, and two warpgroups own 64 queries each.
+#include "kernels/cuda/dense/dropout.cuh"
 #include "kernels/cuda/dense/hopper_ranges.cuh"
 
 namespace dense {
@@ -8,10 +9,10 @@ namespace {
 
 constexpr int kQueries = 2 * kGroupRows;
 
-template <int KeyWidth, int ValueWidth, bool Ranged>
+template <int KeyWidth, int ValueWidth, bool Ranged, bool Drops>
 struct Shared {
     using Schedule = ScheduleFor<Ranged>;
-    static constexpr bool kRanged = Ranged;
+    static constexpr bool kRanged = Ranged, kDrops = Drops;
     static constexpr int kKeyWidth = KeyWidth, kStep = KeyWidth <= 128 ? 128 : 64;
     static constexpr int kQueryBuffers = KeyWidth <= 64 ? 2 : 1;
     Tile<kQueries, KeyWidth> q[kQueryBuffers];
@@ -52,6 +53,8 @@ __device__ __forceinline__ void sum_query_gradients(S &shared, const Problem &p,
             log_sum[half] = terms.log_sum[query % RowTerms::kRows];
             delta[half] = terms.delta[query % RowTerms::kRows];
         }
+        DropoutMask<S::kDrops, false, S::kStep> dropout;
+        dropout.set_rows(p, job.batch, job.head, first_query);
         Sums<S::kKeyWidth> dq = {};
         shared.query_ring.await_data(n);
         for (int key = job.first_key; key < job.key_end; key += S::kStep, turn++) {
@@ -64,9 +67,11 @@ __device__ __forceinline__ void sum_query_gradients(S &shared, const Problem &p,
             await_product<1>(s);
             jobs.hide(s, p, warp, key);
             for_elements(s, [&](int i, int e) { s[i][e] = exp2_approx(fmaf(s[i][e], factor, -log_sum[e / 2])); });
+            dropout.set_columns(p, job.batch, job.head, key);
             await_product<0>(ds);
             keys.v_ring.release(turn);
             if (key + S::kStep >= job.key_end) shared.query_ring.release(n);
+            dropout.apply(p, ds);
             for_elements(ds, [&](int i, int e) { ds[i][e] = s[i][e] * (ds[i][e] - delta[e / 2]); });
             round_to_operand(rounded_ds, ds);
             start_add_weighted_rows(dq, rounded_ds, keys.k(turn));
@@ -117,8 +122,11 @@ bool launch_query_gradient(Problem &p, const RowTerms *terms) {
 
 bool hopper_query_gradient(Problem p, const RowTerms *terms) {
     return with_hopper_widths(p, [&](auto key_width, auto value_width) {
-        return p.ranges ? launch_query_gradient<Shared<key_width, value_width, true>>(p, terms)
-                        : launch_query_gradient<Shared<key_width, value_width, false>>(p, terms);
+        constexpr int kKeyWidth = key_width, kValueWidth = value_width;
+        return with_dropout(p, [&](auto drops) {
+            return p.ranges ? launch_query_gradient<Shared<kKeyWidth, kValueWidth, true, drops>>(p, terms)
+                            : launch_query_gradient<Shared<kKeyWidth, kValueWidth, false, drops>>(p, terms);
+        });
     });
 }
 

@@ -3,6 +3,7 @@
 // One thread feeds tiles to the copy engine. Each of the other warpgroups owns 64 queries. It starts Q K^T for one step
 // of keys together with P V for the step before, and computes the softmax while they run. The warpgroups take turns to
 // start their products, so that one's exponentials also hide behind the others' products.
+#include "kernels/cuda/dense/dropout.cuh"
 #include "kernels/cuda/dense/hopper_ranges.cuh"
 
 namespace dense {
@@ -10,10 +11,10 @@ namespace {
 
 constexpr int kStep = 128;  // keys
 
-template <int KeyWidth, int ValueWidth, int Groups, bool Ranged = false>
+template <int KeyWidth, int ValueWidth, int Groups, bool Ranged, bool Drops>
 struct Shared {
     using Schedule = ScheduleFor<Ranged>;
-    static constexpr bool kRanged = Ranged;
+    static constexpr bool kRanged = Ranged, kDrops = Drops;
     static constexpr int kValueWidth = ValueWidth, kGroups = Groups, kQueries = Groups * kGroupRows;
     static constexpr int kQueryBuffers = KeyWidth <= 128 ? 2 : 1;
     Tile<kQueries, KeyWidth> q[kQueryBuffers];
@@ -39,7 +40,12 @@ __device__ __forceinline__ void attend(S &shared, const Problem &p, const typena
     unsigned n = 0, turn = 0;  // jobs and steps so far
     QueryJobs<S::kRanged, S::kQueries> jobs;
     const QueryJob &job = jobs.job;
-    jobs.begin(n, p, schedule, shared.slots, shared.q_ring, warp);
+    DropoutMask<S::kDrops, false, kStep> dropout;
+    auto begin_job = [&] {
+        jobs.begin(n, p, schedule, shared.slots, shared.q_ring, warp);
+        dropout.set_rows(p, job.batch, job.head, job.first_query + 16 * warp);
+    };
+    begin_job();
     OnlineSoftmax softmax;
     Sums<S::kValueWidth> out = {};
     Sums<kStep> s;
@@ -47,7 +53,8 @@ __device__ __forceinline__ void attend(S &shared, const Problem &p, const typena
 
     auto await_go = [&] { named_barrier_sync(1 + group, 2 * kGroupThreads); };
     auto let_next_go = [&] { named_barrier_arrive(1 + (group + 1) % S::kGroups, 2 * kGroupThreads); };
-    auto start_scores = [&] {
+    auto start_scores = [&](int key) {
+        dropout.set_columns(p, job.batch, job.head, key);
         shared.keys.k_ring.await_data(turn);
         await_go();
         start_dot_rows(s, shared.q[n % S::kQueryBuffers], group * kGroupRows, shared.keys.k(turn));
@@ -57,6 +64,7 @@ __device__ __forceinline__ void attend(S &shared, const Problem &p, const typena
         if (key + kStep >= job.key_end) shared.q_ring.release(n);
         jobs.hide(s, p, warp, key);
         softmax.step(s, factor);
+        dropout.apply(p, s);
         // Waiting here, in a loop, also keeps the assembler from moving the next wgmma_wait ahead of the softmax.
         pin(s);
         shared.keys.v_ring.await_data(turn++);
@@ -64,7 +72,7 @@ __device__ __forceinline__ void attend(S &shared, const Problem &p, const typena
     auto start_values = [&] { start_add_weighted_rows(out, weights, shared.keys.v(turn - 1)); };
     // Leaves this step's weights in `s`, and adds the step before to `out`.
     auto step = [&](int key) {
-        start_scores();
+        start_scores(key);
         start_values();
         let_next_go();
         await_product<1>(s);
@@ -76,7 +84,7 @@ __device__ __forceinline__ void attend(S &shared, const Problem &p, const typena
 
     if (group == S::kGroups - 1) let_next_go();
     shared.q_ring.await_data(n);
-    start_scores();
+    start_scores(job.first_key);
     let_next_go();
     await_product<0>(s);
     scores_to_weights(job.first_key);
@@ -90,17 +98,17 @@ __device__ __forceinline__ void attend(S &shared, const Problem &p, const typena
         if (!jobs.has(++n, schedule, shared.slots, shared.q_ring)) break;
         // The next job's first step completes this job.
         [[maybe_unused]] OnlineSoftmax done_softmax = softmax;  // nvcc 12.0 misses its use
-        jobs.begin(n, p, schedule, shared.slots, shared.q_ring, warp);
+        begin_job();
         softmax = OnlineSoftmax();
         shared.q_ring.await_data(n);
         step(job.first_key);
-        done_softmax.write(out, p, done.batch, done.head, done.first_query + 16 * warp);
+        done_softmax.write<S::kDrops>(out, p, done.batch, done.head, done.first_query + 16 * warp);
         for_elements(out, [&](int i, int e) { out[i][e] = 0; });
         __syncwarp();
     }
     start_values();
     await_product<0>(out);
-    softmax.write(out, p, job.batch, job.head, job.first_query + 16 * warp);
+    softmax.write<S::kDrops>(out, p, job.batch, job.head, job.first_query + 16 * warp);
     if (group == 0) await_go();  // takes the last group's last arrival
 }
 
@@ -151,13 +159,16 @@ bool hopper_accepts(const Problem &p) {
 void hopper_forward(Problem p) {
     if (!pack_mask(p, false)) return;
     // Narrow heads are bound by the softmax, which a third warpgroup hides better. Its taller tile pays only where
-    // little of it is past the last query or the diagonal.
+    // little of it is past the last query or the diagonal, and leaves no registers for dropout's words.
     bool tall = p.reach >= p.keys && 8 * round_up(p.queries, 3 * kGroupRows) <= 9 * round_up(p.queries, 2 * kGroupRows);
     with_hopper_widths(p, [&](auto key_width, auto value_width) {
-        if (p.ranges) return launch_forward<Shared<key_width, value_width, 2, true>>(p);
+        if (p.drops())
+            return p.ranges ? launch_forward<Shared<key_width, value_width, 2, true, true>>(p)
+                            : launch_forward<Shared<key_width, value_width, 2, false, true>>(p);
+        if (p.ranges) return launch_forward<Shared<key_width, value_width, 2, true, false>>(p);
         constexpr int kTallGroups = key_width == 64 ? 3 : 2;
-        return tall ? launch_forward<Shared<key_width, value_width, kTallGroups>>(p)
-                    : launch_forward<Shared<key_width, value_width, 2>>(p);
+        return tall ? launch_forward<Shared<key_width, value_width, kTallGroups, false, false>>(p)
+                    : launch_forward<Shared<key_width, value_width, 2, false, false>>(p);
     });
 }
 

@@ -6,6 +6,7 @@
 //   key warp     the last step's dQ, then dP^T   | dS^T over P^T in the tile, dK += dS^T Q
 // While one of them does its exponentials or its subtractions, the other keeps the tensor cores busy. Blocks add to
 // dQ's sums in no fixed order, so its last bits can differ between runs.
+#include "kernels/cuda/dense/dropout.cuh"
 #include "kernels/cuda/dense/mma.cuh"
 #include "kernels/cuda/dense/query_sums.cuh"
 
@@ -100,7 +101,7 @@ __device__ __forceinline__ WarpSums *totals_of(const Problem &p, const QuerySums
     return sums.dq + uint64_t(tile) * (Width / WarpSums::kColumns * WarpSums::kInTile);
 }
 
-template <int Width>
+template <bool Drops, int Width>
 __device__ __forceinline__ void sum_value_gradient(Shared<Width> &shared, const Problem &p, const QuerySums &sums,
                                                    const Place &at, int pair) {
     const int own = 16 * kTiles * pair;
@@ -126,6 +127,9 @@ __device__ __forceinline__ void sum_value_gradient(Shared<Width> &shared, const 
         named_barrier_sync(kScoresRead, kThreads);
         store_scores(shared.scores + own, s);
         named_barrier_arrive(kWeightsWritten + pair, 64);
+#pragma unroll
+        for (int m = 0; m < kTiles; m++)
+            drop<Drops, true>(s[m], p, at.batch, walk.head, at.first + own + 16 * m, walk.query);
         add_weighted_rows(dv, s, step.dout);
     }
     named_barrier_arrive(kStepBegins, kThreads);
@@ -134,7 +138,7 @@ __device__ __forceinline__ void sum_value_gradient(Shared<Width> &shared, const 
         store_rows(dv[m], p.dv, at.batch, at.head, at.first + own + 16 * m, p.keys, p.value_width);
 }
 
-template <int Width>
+template <bool Drops, int Width>
 __device__ __forceinline__ void sum_key_gradient(Shared<Width> &shared, const Problem &p, const QuerySums &sums,
                                                  const Place &at, int pair) {
     const int own = 16 * kTiles * pair;
@@ -147,6 +151,9 @@ __device__ __forceinline__ void sum_key_gradient(Shared<Width> &shared, const Pr
         const auto &step = shared.steps[now];
         Sums<kStep> ds[kTiles];
         dot_rows(ds, shared.v + own, step.dout);
+#pragma unroll
+        for (int m = 0; m < kTiles; m++)
+            drop<Drops, true>(ds[m], p, at.batch, walk.head, at.first + own + 16 * m, walk.query);
         named_barrier_sync(kWeightsWritten + pair, 64);
 #pragma unroll
         for (int m = 0; m < kTiles; m++) {
@@ -173,7 +180,7 @@ __device__ __forceinline__ void sum_key_gradient(Shared<Width> &shared, const Pr
     }
 }
 
-template <int Width>
+template <int Width, bool Drops>
 __global__ __launch_bounds__(kThreads, 1) void backward_kernel(const __grid_constant__ Problem p,
                                                                const __grid_constant__ QuerySums sums) {
     auto &shared = *dynamic_shared<Shared<Width>>();
@@ -181,8 +188,8 @@ __global__ __launch_bounds__(kThreads, 1) void backward_kernel(const __grid_cons
     copy_tile<kThreads>(shared.k, p.k, at.batch, at.head, at.first, p.keys, p.key_width);
     copy_tile<kThreads>(shared.v, p.v, at.batch, at.head, at.first, p.keys, p.value_width);
     int warp = __shfl_sync(kFullWarp, threadIdx.x / 32, 0);  // shows the compiler that the lanes agree
-    warp < kPairs ? sum_value_gradient(shared, p, sums, at, warp)
-                  : sum_key_gradient(shared, p, sums, at, warp - kPairs);
+    warp < kPairs ? sum_value_gradient<Drops>(shared, p, sums, at, warp)
+                  : sum_key_gradient<Drops>(shared, p, sums, at, warp - kPairs);
 }
 
 bool is_narrow(const Problem &p) { return spi_max(p.key_width, p.value_width) <= 64; }
@@ -195,8 +202,10 @@ bool long_accepts_backward(const Problem &p) { return long_accepts(p) && shared_
 void long_backward(Problem p) {
     QuerySums sums;
     unsigned blocks = unsigned(p.batches * p.kv_heads * ceil_div(p.keys, kKeys));
+    auto kernel = with_dropout(
+        p, [&](auto drops) { return is_narrow(p) ? backward_kernel<64, drops> : backward_kernel<128, drops>; });
     if (sums.prepare(p, is_narrow(p) ? 1 : 2) && pack_mask(p, true) &&
-        launch(is_narrow(p) ? backward_kernel<64> : backward_kernel<128>, blocks, kThreads, shared_bytes(p), p, sums))
+        launch(kernel, blocks, kThreads, shared_bytes(p), p, sums))
         sums.write_gradient(p, false);
 }
 

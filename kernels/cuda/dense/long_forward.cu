@@ -3,6 +3,7 @@
 // Each of a block's four warps owns 32 queries. Values arrive while the scores are computed, and the next keys while
 // the values are summed, so one buffer of each is enough. Two blocks fit on an SM, and one's products fill the time of
 // the other's softmax.
+#include "kernels/cuda/dense/dropout.cuh"
 #include "kernels/cuda/dense/mma.cuh"
 
 namespace dense {
@@ -16,7 +17,7 @@ struct Shared {
     Row<Width> q[kQueries], k[kStep], v[kStep];
 };
 
-template <int Width>
+template <int Width, bool Drops>
 __global__ __launch_bounds__(kThreads, 2) void forward_kernel(const __grid_constant__ Problem p) {
     constexpr int kStep = Shared<Width>::kStep;
     auto &shared = *dynamic_shared<Shared<Width>>();
@@ -43,7 +44,10 @@ __global__ __launch_bounds__(kThreads, 2) void forward_kernel(const __grid_const
             copy_tile<kThreads>(shared.k, p.k, at.batch, kv_head, key + kStep, p.keys, p.key_width);
         Operand<kStep> weights[kTiles];
 #pragma unroll
-        for (int m = 0; m < kTiles; m++) softmax[m].step(s[m], factor);
+        for (int m = 0; m < kTiles; m++) {
+            softmax[m].step(s[m], factor);
+            drop<Drops, false>(s[m], p, at.batch, at.head, at.warp_first + 16 * m, key);
+        }
         round_to_operands(weights, s);
         // Late steps seldom raise a highest score. The branch also keeps the compiler from starting the next product
         // while the scores still fill the registers.
@@ -58,7 +62,7 @@ __global__ __launch_bounds__(kThreads, 2) void forward_kernel(const __grid_const
     for (; key + kStep <= all_see; key += kStep) step(key, std::false_type());
     for (; key < key_end; key += kStep) step(key, std::true_type());
 #pragma unroll
-    for (int m = 0; m < kTiles; m++) softmax[m].write(out[m], p, at.batch, at.head, at.warp_first + 16 * m);
+    for (int m = 0; m < kTiles; m++) softmax[m].write<Drops>(out[m], p, at.batch, at.head, at.warp_first + 16 * m);
 }
 
 }  // namespace
@@ -73,8 +77,11 @@ bool long_accepts(const Problem &p) {
 void long_forward(Problem p) {
     if (!pack_mask(p, false)) return;
     unsigned blocks = unsigned(p.batches * p.heads * ceil_div(p.queries, kQueries));
-    spi_max(p.key_width, p.value_width) <= 64 ? launch(forward_kernel<64>, blocks, kThreads, sizeof(Shared<64>), p)
-                                              : launch(forward_kernel<128>, blocks, kThreads, sizeof(Shared<128>), p);
+    with_dropout(p, [&](auto drops) {
+        return spi_max(p.key_width, p.value_width) <= 64
+                   ? launch(forward_kernel<64, drops>, blocks, kThreads, sizeof(Shared<64>), p)
+                   : launch(forward_kernel<128, drops>, blocks, kThreads, sizeof(Shared<128>), p);
+    });
 }
 
 }  // namespace dense

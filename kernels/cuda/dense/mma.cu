@@ -5,6 +5,7 @@
 // this one. Scores never leave the registers. No two warps add to the same result, so results repeat bit for bit.
 #include "kernels/cuda/dense/mma.cuh"
 
+#include "kernels/cuda/dense/dropout.cuh"
 #include "kernels/cuda/dense/range_tiles.cuh"
 
 namespace dense {
@@ -13,9 +14,9 @@ namespace {
 constexpr int kMostWarps = 8;
 
 // One instance of the kernels. Narrower heads are padded with zeros.
-template <int KeyWidth, int ValueWidth, bool Ranged>
+template <int KeyWidth, int ValueWidth, bool Ranged, bool Drops>
 struct Shape {
-    static constexpr bool kRanged = Ranged;
+    static constexpr bool kRanged = Ranged, kDrops = Drops;
     static constexpr int kKeyWidth = KeyWidth, kValueWidth = ValueWidth;
     // Rows in a step. Wide heads lack the registers for more, and the narrowest come with short sequences.
     static constexpr int kForwardStep = KeyWidth <= 32 ? 32 : 64, kBackwardStep = KeyWidth == 64 ? 64 : 32;
@@ -126,10 +127,11 @@ __global__ __launch_bounds__(32 * kMostWarps,
         dot_rows(s, q + at.offset, steps[now].k);
         to_scores<Pass::kForward, S::kRanged>(s[0], p, walk.ranges, at.batch, at.head, at.warp_first, key);
         softmax.step(s[0], 1);
+        drop<S::kDrops, false>(s[0], p, at.batch, at.head, at.warp_first, key);
         scale_rows(out[0], softmax.shrink);
         add_weighted_rows(out, s, steps[now].v);
     }
-    softmax.write(out[0], p, part.batch, at.head, at.warp_first);
+    softmax.write<S::kDrops>(out[0], p, part.batch, at.head, at.warp_first);
 }
 
 template <int N>
@@ -162,7 +164,7 @@ __global__ __launch_bounds__(32 * kMostWarps,
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         int query = at.warp_first + lane_row(half);
-        terms[half] = row_terms(p, at.batch, at.head, query);
+        terms[half] = row_terms<S::kDrops>(p, at.batch, at.head, query);
         if (lane_column(0) == 0 && at.warp_first < p.queries)
             save_row_terms(all_terms[query_tile_index(p, at.batch, at.head, query)], query, terms[half]);
     }
@@ -176,6 +178,7 @@ __global__ __launch_bounds__(32 * kMostWarps,
         dot_rows(s, q + at.offset, steps[now].k);
         to_scores<Pass::kQueryGradient, S::kRanged>(s[0], p, walk.ranges, at.batch, at.head, at.warp_first, key);
         dot_rows(ds, dout + at.offset, steps[now].v);
+        drop<S::kDrops, false>(ds[0], p, at.batch, at.head, at.warp_first, key);
         for_elements(s[0], [&](int n, int e) {
             ds[0][n][e] = exp2_approx(s[0][n][e] - terms[e / 2].x) * (ds[0][n][e] - terms[e / 2].y);
         });
@@ -234,10 +237,14 @@ __global__ __launch_bounds__(32 * kMostWarps,
             dot_rows(s, k + at.offset, steps[now].q);
             to_scores<Pass::kKeyGradient, S::kRanged>(s[0], p, ranges, at.batch, head, query, at.warp_first);
             dot_rows(ds, v + at.offset, steps[now].dout);
+            DropoutMask<S::kDrops, true, kStep> dropout;
+            dropout.set_rows(p, at.batch, head, at.warp_first);
+            dropout.set_columns(p, at.batch, head, query);
             for_elements(s[0], [&](int n, int e) {
                 s[0][n][e] = exp2_approx(s[0][n][e] - terms.log_sum[lane_column(n) + e % 2]);
-                ds[0][n][e] = s[0][n][e] * (ds[0][n][e] - terms.delta[lane_column(n) + e % 2]);
+                ds[0][n][e] = s[0][n][e] * (dropout.kept(p, ds[0][n][e], n, e) - terms.delta[lane_column(n) + e % 2]);
                 if (S::kRanged && s[0][n][e] == 0) ds[0][n][e] = 0;  // a value that no query sees may hold NaN
+                s[0][n][e] = dropout.kept(p, s[0][n][e], n, e);
             });
             add_weighted_rows(dv, s, steps[now].dout);
             add_weighted_rows(dk, ds, steps[now].q);
@@ -260,20 +267,22 @@ bool launch_by_rows(Kernel kernel, int64_t heads, int64_t rows, size_t step_byte
                   2 * step_bytes + 16 * warps * row_bytes, p, args...);
 }
 
-template <bool Ranged, typename F>
+// Dropout does without the rarer widths, for the sake of the time to compile.
+template <bool Ranged, bool Drops, typename F>
 void with_widths(const Problem &p, F call) {
     int64_t widest = spi_max(p.key_width, p.value_width);
-    if (widest <= 32) return call(Shape<32, 32, Ranged>());
-    if (widest <= 64) return call(Shape<64, 64, Ranged>());
-    if (widest <= 96) return call(Shape<96, 96, Ranged>());
-    if (widest <= 128) return call(Shape<128, 128, Ranged>());
-    if (widest <= 160) return call(Shape<160, 128, Ranged>());
-    return call(Shape<192, 128, Ranged>());
+    if (widest <= 32) return call(Shape<32, 32, Ranged, Drops>());
+    if (widest <= 64) return call(Shape<64, 64, Ranged, Drops>());
+    if (widest <= 96) return call(Shape < Drops ? 128 : 96, Drops ? 128 : 96, Ranged, Drops > ());
+    if (widest <= 128) return call(Shape<128, 128, Ranged, Drops>());
+    if (widest <= 160) return call(Shape < Drops ? 192 : 160, 128, Ranged, Drops > ());
+    return call(Shape<192, 128, Ranged, Drops>());
 }
 
 template <typename F>
 void with_shape(const Problem &p, F call) {
-    p.ranges ? with_widths<true>(p, call) : with_widths<false>(p, call);
+    with_dropout(
+        p, [&](auto drops) { p.ranges ? with_widths<true, drops>(p, call) : with_widths<false, drops>(p, call); });
 }
 
 }  // namespace

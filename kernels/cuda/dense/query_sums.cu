@@ -15,10 +15,11 @@ struct QueryTile {
     }
 };
 
+template <bool Drops>
 __global__ void prepare_kernel(const __grid_constant__ Problem p, QuerySums all) {
     QueryTile tile(p);
     int query = tile.first + threadIdx.x / 4, count = all.panels * WarpSums::kInTile;
-    float2 own = row_terms(p, tile.batch, tile.head, query);
+    float2 own = row_terms<Drops>(p, tile.batch, tile.head, query);
     if (threadIdx.x % 4 == 0) save_row_terms(all.terms[blockIdx.x], query, own);
     WarpSums *sums = all.dq + int64_t(blockIdx.x) * count;
     for (int i = 0; i < count; i++) sums[i].by_four[threadIdx.x / 32][threadIdx.x % 32] = {};
@@ -50,7 +51,8 @@ bool QuerySums::prepare(const Problem &p, int panel_count) {
     panels = panel_count;
     terms = scratch<RowTerms>(tile_count(p));
     dq = panels ? scratch<WarpSums>(int64_t(tile_count(p)) * panels * WarpSums::kInTile) : nullptr;
-    return !sp_error() && launch(prepare_kernel, tile_count(p), 4 * RowTerms::kRows, 0, p, *this);
+    return !sp_error() && launch(p.drops() ? prepare_kernel<true> : prepare_kernel<false>, tile_count(p),
+                                 4 * RowTerms::kRows, 0, p, *this);
 }
 
 bool QuerySums::write_gradient(const Problem &p, bool by_four) const {

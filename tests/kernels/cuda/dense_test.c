@@ -103,8 +103,8 @@ static sp_tensor *all_results(const problem *drawn, sp_executor executor, sp_dty
         inputs[i] = x && sp_dtype_of(x) != SP_BOOL ? leaf_copy(sp_cast(x, dtype)) : x;
     }
     sp_use_executor(executor);
-    attend(inputs, drawn->options, &out);
     sp_seed(2);
+    attend(inputs, drawn->options, &out);
     sp_backward_from(SP_TENSORS(out), SP_TENSORS(sp_cast(draw_normal(sp_shape_of(out)), dtype)));
     sp_tensor *all = sp_reshape(sp_detach(out), SP_SHAPE(-1));
     for (int i = Q; i <= MASK; i++) {
@@ -125,10 +125,23 @@ START_TEST(deterministic_results_are_right_and_repeat) {
 }
 END_TEST
 
+START_TEST(dropout_matches_the_reference) {
+    sp_attention_options options;
+    problem drawn = draw(edges[_i], &options);
+    options.dropout = 0.3;
+    sp_dtype dtype = edges[_i].key_width % 8 ? SP_F32 : SP_BF16;
+    sp_tensor *want = all_results(&drawn, SP_REFERENCE, SP_F64);
+    assert_close(all_results(&drawn, SP_FUSED, dtype), want, tolerance_of(dtype));
+    sp_use_deterministic(true);
+    assert_close(all_results(&drawn, SP_FUSED, dtype), want, tolerance_of(dtype));
+}
+END_TEST
+
 // More tiles than a Hopper GPU has SMs, so that a wgmma block goes from job to job.
 START_TEST(blocks_take_several_jobs) {
     sp_attention_options options;
-    problem drawn = draw((edge){3, 46, 46, 64, 130, 40 + 48 * _i, 8, _i % 2, NO_MASK, 0}, &options);
+    problem drawn = draw((edge){3, 46, 46, 64, 130, 40 + 48 * (_i % 3), 8, _i % 2, NO_MASK, 0}, &options);
+    options.dropout = _i == 3 ? 0.3 : 0;
     assert_close(all_results(&drawn, SP_FUSED, SP_BF16), all_results(&drawn, SP_REFERENCE, SP_F32),
                  tolerance_of(SP_BF16));
 }
@@ -185,7 +198,8 @@ END_TEST
 void add_tests(void) {
     add_device_test(edges_match_the_reference, EDGES);
     add_device_test(deterministic_results_are_right_and_repeat, EDGES);
-    add_device_test(blocks_take_several_jobs, 3);
+    add_device_test(dropout_matches_the_reference, EDGES);
+    add_device_test(blocks_take_several_jobs, 4);
     add_device_test(a_row_of_the_lowest_number_is_uniform, 1);
     add_device_test(scales_that_are_not_positive, 2);
     add_device_test(expanded_axes, 2);

@@ -16,6 +16,7 @@ typedef struct {
     int batch, heads, kv_heads, queries, keys, key_width, value_width;
     bool causal, masked, deterministic;
     int topk;  // 0 for dense attention
+    double dropout;
 } edge;
 
 static const edge EDGES[] = {
@@ -89,7 +90,7 @@ static void attend(const edge *e, sp_tensor *const *given, sp_dtype dtype, sp_te
     } else {
         sp_attention_options options = sp_attention_options_defaults();
         options.causal = e->causal, options.key_start = x[KEY_START], options.key_end = x[KEY_END];
-        options.mask = x[MASK], options.lse = &results[LSE];
+        options.mask = x[MASK], options.lse = &results[LSE], options.dropout = e->dropout;
         results[OUT] = sp_attention_with(x[Q], x[K], x[V], options);
         const char *path = sp_attention_executor(x[Q], x[K], x[V], options).reason;
         if (sp_current_device() == SP_CUDA && dtype == SP_BF16 && gpu_reaches(80, 0))
@@ -129,6 +130,13 @@ static void check_edge(const edge *e, range_kind kind) {
 START_TEST(ranges_match_the_reference) { check_edge(&EDGES[_i / RANGE_KINDS], _i % RANGE_KINDS); }
 END_TEST
 
+START_TEST(dropout_matches_the_reference) {
+    edge e = EDGES[_i];
+    e.dropout = 0.3;
+    check_edge(&e, _i % RANGE_KINDS);
+}
+END_TEST
+
 // More tiles than a Hopper GPU has SMs, so that a wgmma block goes from job to job.
 START_TEST(blocks_take_several_jobs) {
     check_edge(&(edge){3, 46, 46, 64, 130, 40 + 48 * (_i % 3), 8, .deterministic = _i == 3}, _i % 2 ? PADDED : ISLANDS);
@@ -141,6 +149,9 @@ END_TEST
 
 void add_tests(void) {
     add_device_test(ranges_match_the_reference, COUNT(EDGES) * RANGE_KINDS);
+    int dense = 0;
+    while (!EDGES[dense].topk) dense++;
+    add_device_test(dropout_matches_the_reference, dense);
     add_device_test(blocks_take_several_jobs, 4);
     add_device_test(lse_in_a_short_context, 1);
 }
