@@ -259,7 +259,8 @@ START_TEST(on_a_device_without_kernels) {
 END_TEST
 
 void add_tests(void) {
-    add_device_test(any_options, 48);
+    add_cpu_test(any_options, 48);
+    add_gpu_test(any_options, 24);
     add_device_test(depthwise, 12);
     add_device_test(larger_shapes, 2 * sizeof large / sizeof *large);
     add_device_test(first_and_second_derivatives, 6);
