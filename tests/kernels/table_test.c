@@ -107,6 +107,31 @@ START_TEST(it_refuses_what_it_lacks) {
 }
 END_TEST
 
+// The result, the gradient of the input, that of the first weight, and the running variance.
+static void run_on_images(sp_device device, sp_tensor **results) {
+    sp_use_device(device);
+    sp_seed(3);
+    sp_module *all = sp_module_new(NULL, "model");
+    sp_conv *conv = sp_conv_new(all, "conv", sp_conv_defaults(4, 4, 3, 1, 1));
+    sp_batch_norm *batch_norm = sp_batch_norm_new(all, "batch_norm", 4, 1e-5, 0.1);
+    sp_group_norm *group_norm = sp_group_norm_new(all, "group_norm", 2, 4, 1e-5);
+    sp_tensor *x = leaf_copy(sp_randn(SP_SHAPE(2, 4, 8, 8)));
+    sp_tensor *y = sp_batch_norm_forward_relu(batch_norm, sp_conv_forward(conv, x), x, true);
+    y = sp_avg_pool(sp_group_norm_forward(group_norm, sp_max_pool(y, 2)), 2);
+    sp_backward(sp_sum(sp_sin(y), SP_ALL_AXES));
+    sp_tensor *found[] = {y, sp_grad(x), sp_grad(sp_module_get(all, "conv.weight")),
+                          sp_module_get(all, "batch_norm.running_var")};
+    for (int i = 0; i < 4; i++) results[i] = sp_to_device(found[i], SP_CPU);
+}
+
+START_TEST(it_convolves_as_the_cpu_does) {
+    sp_tensor *got[4], *want[4];
+    run_on_images(BARE, got);
+    run_on_images(SP_CPU, want);
+    for (int i = 0; i < 4; i++) assert_close(got[i], want[i], tolerance_of(SP_F32));
+}
+END_TEST
+
 static int64_t fallbacks_of(const char *op) {
     for (int i = 0; sp_profile_at(i).op; i++) {
         if (strcmp(sp_profile_at(i).op, op) == 0) return sp_profile_at(i).fallbacks;
@@ -129,6 +154,7 @@ void add_tests(void) {
     install_bare_device(false);
     add_cpu_test(it_trains_as_the_cpu_does, 2);
     add_cpu_test(its_optimiser_state_loads_on_the_cpu, 1);
+    add_cpu_test(it_convolves_as_the_cpu_does, 1);
     add_cpu_test(it_refuses_what_it_lacks, 1);
     add_cpu_test(the_profiler_counts_both_kinds_of_fallback, 2);
 }

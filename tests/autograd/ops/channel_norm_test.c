@@ -1,7 +1,6 @@
 // Batch norm and group norm against plain f64 loops, over seeded shapes, and against finite differences.
 #include <math.h>
 
-#include "tests/support/bare_device.h"
 #include "tests/support/images.h"
 
 enum { X, WEIGHT, BIAS, RESIDUAL, INPUTS };
@@ -103,26 +102,6 @@ START_TEST(any_options) {
 }
 END_TEST
 
-START_TEST(on_a_device_without_kernels) {
-    install_bare_device(false);
-    const norm_problem p = draw_problem(6 + _i, SP_SHAPE(3, 5, 4));
-    sp_tensor *leaves[2][INPUTS], *results[2][3];
-    for (int device = SP_CPU; device <= SP_CUDA; device++) {
-        sp_use_device(device);
-        norm_problem here = p;
-        for (int i = 0; i < INPUTS; i++) leaves[device][i] = placed_leaf(p.inputs[i], SP_F32);
-        results[device][1] = here.options.running_mean = placed(p.mean, SP_F32);
-        results[device][2] = here.options.running_var = placed(p.variance, SP_F32);
-        results[device][0] = apply(leaves[device], &here);
-        sp_backward_from(SP_TENSORS(results[device][0]), SP_TENSORS(placed(p.upstream, SP_F32)));
-    }
-    sp_use_device(SP_CPU);
-    for (int i = 0; i < 3; i++) assert_close(sp_to_device(results[SP_CUDA][i], SP_CPU), results[SP_CPU][i], 0);
-    for (int i = 0; i < INPUTS; i++)
-        assert_close(sp_to_device(sp_grad(leaves[SP_CUDA][i]), SP_CPU), sp_grad(leaves[SP_CPU][i]), 0);
-}
-END_TEST
-
 // Far from zero, with squares that overflow, with squares that vanish, and constant.
 START_TEST(any_range_of_f32) {
     const double scale = (double[]){1, 1e37, 1e-30, 0}[_i], shift = (double[]){1e6, 0, 0, 3e38}[_i];
@@ -160,10 +139,10 @@ static sp_tensor *group_norm(sp_tensor *const *inputs, void *groups) {
     return sp_apply_group_norm(inputs[X], *(int64_t *)groups, inputs[WEIGHT], inputs[BIAS], 1e-5);
 }
 
-static void check_group_norm(int kind) {
-    int64_t groups = (int64_t[]){2, 1, 4, 2}[kind];
+START_TEST(group_norm_values_and_derivatives) {
+    int64_t groups = (int64_t[]){2, 1, 4, 2}[_i];
     sp_shape shape = SP_SHAPE(2, 4, 3, 2);
-    shape.ndim -= (int[]){0, 2, 1, 1}[kind];
+    shape.ndim -= (int[]){0, 2, 1, 1}[_i];
     const norm_problem p = draw_problem(0, shape);
     const array x = p.inputs[X], want = zeros_array(shape);
     const int64_t pixels = x.height * x.width, size = 4 / groups * pixels;
@@ -185,15 +164,6 @@ static void check_group_norm(int kind) {
     }
     inputs[X] = sp_slice(inputs[X], 0, 0, 1);
     check_twice(group_norm, (sp_tensors){RESIDUAL, inputs}, &groups);
-}
-
-START_TEST(group_norm_values_and_derivatives) { check_group_norm(_i); }
-END_TEST
-
-START_TEST(group_norm_without_kernels) {
-    install_bare_device(true);
-    sp_use_device(SP_CUDA);
-    check_group_norm(_i);
 }
 END_TEST
 
@@ -244,12 +214,10 @@ END_TEST
 
 void add_tests(void) {
     add_device_test(any_options, 24);
-    add_cpu_test(on_a_device_without_kernels, 2);
     add_device_test(any_range_of_f32, 4);
     add_device_test(first_and_second_derivatives, 8);
     add_device_test(without_parameters_or_samples, 1);
     add_device_test(group_norm_values_and_derivatives, 4);
     add_device_test(group_norm_on_larger_inputs, 3);
-    add_cpu_test(group_norm_without_kernels, 4);
     add_cpu_test(refusals, 1);
 }

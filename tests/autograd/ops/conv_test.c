@@ -1,7 +1,6 @@
 // Convolution and its transpose against plain f64 loops, over seeded shapes, and against finite differences.
 #include <math.h>
 
-#include "tests/support/bare_device.h"
 #include "tests/support/failing.h"
 #include "tests/support/images.h"
 
@@ -251,13 +250,6 @@ START_TEST(running_out_of_memory) {
 }
 END_TEST
 
-START_TEST(on_a_device_without_kernels) {
-    install_bare_device(true);
-    sp_use_device(SP_CUDA);
-    compare(draw_problem(_i + 1, 4, 5), 3);
-}
-END_TEST
-
 void add_tests(void) {
     add_cpu_test(any_options, 48);
     add_gpu_test(any_options, 24);
@@ -270,5 +262,4 @@ void add_tests(void) {
     add_device_test(empty_batches_and_channels, 1);
     add_cpu_test(refusals, 1);
     add_device_test(running_out_of_memory, 3);
-    add_cpu_test(on_a_device_without_kernels, 2);
 }

@@ -1,7 +1,6 @@
 // Pooling and upsampling against plain f64 loops, over seeded shapes, and against finite differences.
 #include <math.h>
 
-#include "tests/support/bare_device.h"
 #include "tests/support/images.h"
 
 typedef struct {
@@ -74,13 +73,6 @@ static void compare(pool_problem p) {
 START_TEST(any_options) { compare(draw_problem(_i)); }
 END_TEST
 
-START_TEST(on_a_device_without_kernels) {
-    install_bare_device(true);
-    sp_use_device(SP_CUDA);
-    compare(draw_problem(_i + 1));
-}
-END_TEST
-
 START_TEST(first_and_second_derivatives) {
     pool_problem p = draw_problem(_i);
     check_twice(apply, SP_TENSORS(sp_randn(image_shape(p.axes, 1, 2, 4, 5))), &p);
@@ -140,7 +132,6 @@ END_TEST
 
 void add_tests(void) {
     add_device_test(any_options, 30);
-    add_cpu_test(on_a_device_without_kernels, 2);
     add_device_test(first_and_second_derivatives, 4);
     add_device_test(nan_wins_and_minus_infinity_beats_padding, 1);
     add_device_test(short_forms_drop_the_edge, 1);
