@@ -8,6 +8,7 @@ enum {
     BREADTH = 1024 / sizeof(real),
     PATCH_ROW = DEPTH + LINE_REALS,  // with room for a vector past the end, and no power of two
     PATCHES = ROWS * PATCH_ROW,
+    NARROW = 4,
 };
 
 // Some successive pixels of the grid.
@@ -92,9 +93,12 @@ static int64_t even_depth(int64_t size) {
     return size ? spi_round_up(spi_ceil_div(size, spi_ceil_div(size, DEPTH)), LINE_REALS) : 1;
 }
 
+// So few channels would leave most lanes idle, so vectors then run along the rows of the left factor.
+static bool is_narrow(const sweep *s) { return s->out <= NARROW && s->h.taps * s->w.taps * s->in >= 32; }
+
 // ---- The sweep ----
 
-// [groups, count, depth, width]: the right factor, in panels of columns.
+// [groups, count, depth, width]: the right factor, in panels of columns. For a narrow sweep a panel is one column.
 typedef struct {
     real *values;
     int64_t count, depth, width;
@@ -131,9 +135,27 @@ static void multiply_block(const sweep *s, const panels *b, const pixels *p, int
     }
 }
 
+static void multiply_narrow(const sweep *s, const panels *b, const pixels *p, int64_t group, real *patches) {
+    real sums[ROWS][NARROW];
+    tile t = {p->count, s->out, .b_row = b->depth, .c = sums[0], .c_row = NARROW};
+    for (int64_t k = 0, depth = even_depth(b->depth); k < b->depth; k += depth) {
+        t.k = spi_min(depth, b->depth - k);
+        t.a = gather(s, p, group, k, t.k, patches, &t.a_row);
+        t.b = b->values + group * s->out * b->depth + k;
+        t.accumulate = k > 0;
+        tile_dots(&t);
+    }
+    for (int64_t r = 0; r < p->count; r++) {
+        real *to = s->to + ((p->to_first + p->to[r]) * s->groups + group) * s->out;
+        for (int64_t c = 0; c < s->out; c++)
+            to[c] = sums[r][c] + (s->bias ? s->bias[group * s->out + c] : 0) + (s->accumulate ? to[c] : 0);
+    }
+}
+
 void patch_sweep(const sweep *s) {
     const int64_t team = sweep_team(s), count = sweep_pixels(s), breadths = spi_ceil_div(s->out, BREADTH);
-    panels b = {NULL, spi_ceil_div(s->out, TILE_COLUMNS), s->h.taps * s->w.taps * s->in, spi_min(s->out, TILE_COLUMNS)};
+    const int64_t width = is_narrow(s) ? 1 : spi_min(s->out, TILE_COLUMNS);
+    panels b = {NULL, spi_ceil_div(s->out, width), s->h.taps * s->w.taps * s->in, width};
     real *patches =
         spk_scratch(SP_CPU, (size_t)(team * PATCHES + s->groups * b.count * b.depth * b.width) * sizeof(real));
     if (!patches) return;
@@ -151,8 +173,11 @@ void patch_sweep(const sweep *s) {
             const int64_t first = task % blocks * rows;
             pixels p;
             locate(s, first, spi_min(rows, count - first), &p);
-            for (int64_t group = 0; group < s->groups; group++)
-                multiply_block(s, &b, &p, group, task / blocks * BREADTH, patches + omp_get_thread_num() * PATCHES);
+            real *own = patches + omp_get_thread_num() * PATCHES;
+            for (int64_t group = 0; group < s->groups; group++) {
+                if (is_narrow(s)) multiply_narrow(s, &b, &p, group, own);
+                if (!is_narrow(s)) multiply_block(s, &b, &p, group, task / blocks * BREADTH, own);
+            }
         }
     }
 }
@@ -186,6 +211,24 @@ static void sum_block(const sweep *s, gradient_task task, real *gradient, real *
     }
 }
 
+// The same as its transpose.
+static void sum_narrow(const sweep *s, gradient_task task, real *gradient, real *patches) {
+    const int64_t taps = s->h.taps * s->w.taps, channels = s->groups * s->out;
+    real sums[NARROW][DEPTH] = {0};
+    tile t = {s->out, task.depth, .a_row = 1, .a_step = channels, .c = sums[0], .c_row = DEPTH, .accumulate = true};
+    for (int64_t first = task.first; first < task.end; first += ROWS) {
+        pixels p;
+        locate(s, first, t.k = spi_min(ROWS, task.end - first), &p);
+        t.a = s->to + first * channels + task.group * s->out;
+        t.b = gather(s, &p, task.group, task.k, task.depth, patches, &t.b_row);
+        tile_product(&t);
+    }
+    for (int64_t i = 0, k = task.k; i < task.depth; i++, k++) {
+        real *to = gradient + ((task.group * s->in + k % s->in) * taps + k / s->in) * s->out;
+        for (int64_t c = 0; c < s->out; c++) to[c] = sums[c][i];
+    }
+}
+
 weight_parts patch_weight_gradient(const sweep *s) {
     const int64_t team = sweep_team(s), count = sweep_pixels(s), all = s->h.taps * s->w.taps * s->in;
     const int64_t depth = even_depth(all), depths = spi_ceil_div(all, depth), breadths = spi_ceil_div(s->out, BREADTH);
@@ -196,10 +239,11 @@ weight_parts patch_weight_gradient(const sweep *s) {
 #pragma omp parallel for schedule(dynamic) if (team > 1)
     for (int64_t task = 0; task < blocks * sums.count; task++) {
         const int64_t part = task % sums.count, block = task / sums.count, k = block / breadths % depths * depth;
-        sum_block(s,
-                  (gradient_task){block / breadths / depths, k, spi_min(depth, all - k), block % breadths * BREADTH,
-                                  count * part / sums.count, count * (part + 1) / sums.count},
-                  sums.parts + part * sweep_weight_count(s), scratch + omp_get_thread_num() * own);
+        (is_narrow(s) ? sum_narrow : sum_block)(
+            s,
+            (gradient_task){block / breadths / depths, k, spi_min(depth, all - k), block % breadths * BREADTH,
+                            count * part / sums.count, count * (part + 1) / sums.count},
+            sums.parts + part * sweep_weight_count(s), scratch + omp_get_thread_num() * own);
     }
     return sums;
 }
