@@ -42,11 +42,13 @@ static int32_t *host_tokens(int64_t count) {
 
 bool decoder_init(decoder *d, const model *m, sampling how, sp_tensor *prompt, int64_t capacity) {
     sp_use_grad(false);
-    // The CPU attends in f32, so it would widen a bf16 cache again for each token.
-    sp_use_mixed_precision(m->config.dtype == SP_BF16 && sp_current_device() != SP_CPU);
+    // The CPU attends in f32, so it would widen a bf16 cache again for each token. Nor does it gain from a step, in
+    // which the cache's length is a tensor.
+    const bool on_cpu = sp_current_device() == SP_CPU;
+    sp_use_mixed_precision(m->config.dtype == SP_BF16 && !on_cpu);
     *d = (decoder){m, how, .length = sp_numel(prompt), .capacity = capacity, .starts_over = true};
     d->cache = model_cache_new(m, capacity);
-    d->step = sp_step_new(take_step, d);
+    d->step = on_cpu ? NULL : sp_step_new(take_step, d);
     d->latest = sp_empty(SP_SHAPE(1, 1), SP_I64);
     d->counts = sp_zeros(SP_SHAPE(m->config.vocabulary));
     d->tokens = host_tokens(capacity);
@@ -63,9 +65,14 @@ static void drop_older_half(decoder *d) {
 
 int32_t decoder_next(decoder *d) {
     sp_scope scope = sp_scope_open();
-    if (d->starts_over) read_and_draw(d, sp_from_array(d->tokens, SP_SHAPE(1, d->length), SP_I32));
+    if (d->starts_over) {
+        read_and_draw(d, sp_from_array(d->tokens, SP_SHAPE(1, d->length), SP_I32));
+    } else if (d->step) {
+        sp_step_run(d->step);
+    } else {
+        take_step(d);
+    }
     sp_scope_close(scope);
-    if (!d->starts_over) sp_step_run(d->step);
     d->starts_over = false;
     const double id = sp_item(d->latest);
     if (sp_error()) return -1;

@@ -18,7 +18,7 @@ typedef struct {
     const model *model;
     sampling sampling;
     sp_cache *cache;
-    sp_step *step;
+    sp_step *step;      // NULL on the CPU
     sp_tensor *latest;  // [1, 1]: the last token, which the cache has yet to get
     sp_tensor *counts;  // [vocabulary]: how often each token has been read
     int32_t *tokens;    // on the host, with room for the cache's capacity
