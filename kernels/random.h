@@ -25,6 +25,14 @@ typedef struct {
     uint32_t word[4];
 } spk_random_bits;
 
+SPI_SHARED uint32_t spk_high_product(uint32_t a, uint32_t b) {
+#ifdef __CUDA_ARCH__
+    return __umulhi(a, b);  // nvcc makes two instructions of the line below
+#else
+    return (uint32_t)((uint64_t)a * b >> 32);
+#endif
+}
+
 // Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011), with the seed as its key.
 SPI_SHARED spk_random_bits spk_philox_rounds(uint64_t seed, spk_random_bits counter) {
     uint32_t c0 = counter.word[0], c1 = counter.word[1], c2 = counter.word[2], c3 = counter.word[3];
@@ -33,11 +41,12 @@ SPI_SHARED spk_random_bits spk_philox_rounds(uint64_t seed, spk_random_bits coun
 #pragma GCC unroll 10
 #endif
     for (int round = 0; round < 10; round++, key0 += 0x9E3779B9U, key1 += 0xBB67AE85U) {
-        uint64_t left = (uint64_t)0xD2511F53U * c0, right = (uint64_t)0xCD9E8D57U * c2;
-        c0 = (uint32_t)(right >> 32) ^ c1 ^ key0;
-        c1 = (uint32_t)right;
-        c2 = (uint32_t)(left >> 32) ^ c3 ^ key1;
-        c3 = (uint32_t)left;
+        uint32_t left = spk_high_product(0xD2511F53U, c0) ^ c3 ^ key1,
+                 right = spk_high_product(0xCD9E8D57U, c2) ^ c1 ^ key0;
+        c1 = 0xCD9E8D57U * c2;
+        c3 = 0xD2511F53U * c0;
+        c0 = right;
+        c2 = left;
     }
     spk_random_bits bits = {{c0, c1, c2, c3}};
     return bits;

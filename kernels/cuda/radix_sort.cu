@@ -1,7 +1,10 @@
 // A file of its own, since CUB takes long to compile.
 #include "kernels/cuda/radix_sort.cuh"
 
-#define NVTX_DISABLE  // else CUB looks for a profiler's library
+// Else CUB may abort, and looks for a profiler's library.
+#undef NDEBUG
+#define NDEBUG
+#define NVTX_DISABLE
 #include <cub/device/device_radix_sort.cuh>
 
 #include "kernels/cuda/device/launch.cuh"

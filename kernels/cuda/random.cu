@@ -7,24 +7,45 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// Here a thread takes many elements, since its keys for Philox's rounds cost as much as one.
 template <typename T>
 __global__ void __launch_bounds__(kThreads) fill_elements(spk_draw draw, T *out, int64_t count) {
     const spi_device_state state = *static_cast<const spi_device_state *>(spi_address(draw.state));
     for (int64_t i = grid_thread(); i < count; i += grid_threads()) {
         if constexpr (std::is_same_v<T, int64_t>) out[i] = spk_random_integer(&draw, &state, i);
         if constexpr (std::is_same_v<T, double>) out[i] = spk_random_double(&draw, spk_bits_of(&draw, &state, i));
-        if constexpr (std::is_same_v<T, float>) out[i] = spk_random_float(&draw, spk_bits_of(&draw, &state, i));
+    }
+}
+
+// Arithmetic bounds this, so a thread takes four neighbours, which share the loop and the keys of Philox's rounds.
+template <spk_distribution Distribution>
+__global__ void __launch_bounds__(kThreads) fill_floats(spk_draw draw, float *out, int64_t count) {
+    const spi_device_state state = *static_cast<const spi_device_state *>(spi_address(draw.state));
+    draw.distribution = Distribution;
+#pragma unroll 1
+    for (int64_t first = 4 * grid_thread(); first < count; first += 4 * grid_threads()) {
+        float values[4];
+#pragma unroll
+        for (int i = 0; i < 4; i++) values[i] = spk_random_float(&draw, spk_bits_of(&draw, &state, first | i));
+        if (first + 4 <= count && is_aligned(out, 16)) {
+            store_vector(out + first, values);
+            continue;
+        }
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            if (first + i < count) out[first + i] = values[i];
     }
 }
 
 void fill(const spk_draw *draw, const spi_view *out) {
     int64_t count = spi_view_numel(out);
-    auto fill_as = [&](auto element) {
-        using T = decltype(element);
-        launch(fill_elements<T>, grid_for(count, kThreads), kThreads, 0, *draw, static_cast<T *>(spk_data(out)), count);
+    auto fill_as = [&](auto element, auto kernel, int per_thread) {
+        launch(kernel, grid_for(count, per_thread * kThreads), kThreads, 0, *draw,
+               static_cast<decltype(element) *>(spk_data(out)), count);
     };
-    out->dtype == SP_I64 ? fill_as(int64_t()) : out->dtype == SP_F64 ? fill_as(double()) : fill_as(float());
+    if (out->dtype == SP_I64) return fill_as(int64_t(), fill_elements<int64_t>, 1);
+    if (out->dtype == SP_F64) return fill_as(double(), fill_elements<double>, 1);
+    if (draw->distribution == SPK_UNIFORM) return fill_as(float(), fill_floats<SPK_UNIFORM>, 4);
+    fill_as(float(), draw->distribution == SPK_NORMAL ? fill_floats<SPK_NORMAL> : fill_floats<SPK_GUMBEL>, 4);
 }
 
 // A thread takes the four elements of a Philox block. The first `quads` of those are whole and aligned.

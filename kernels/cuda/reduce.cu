@@ -7,9 +7,25 @@
 
 namespace {
 
-constexpr int kBatch = 4, kLongestForTeam = 1 << 15;
+constexpr int kBatch = 4, kLongestForThread = 8, kLongestForTeam = 1 << 15;
 
-// Along the last axis, a team takes a whole row in one launch.
+// A thread takes a row of a few elements.
+template <typename Reducer, typename T>
+__global__ void reduce_short_rows(Reducer reducer, const T *x, int64_t rows, int width) {
+#pragma unroll 1
+    for (int64_t row = grid_thread(); row < rows; row += grid_threads()) {
+        typename Reducer::State state = reducer.identity();
+#pragma unroll 1
+        for (int c = 0; c < width; c += 2) {
+            T first = x[row * width + c], second = x[row * width + min(c + 1, width - 1)];
+            state = reducer.combine(state, reducer.lift(first, c));
+            if (c + 1 < width) state = reducer.combine(state, reducer.lift(second, c + 1));
+        }
+        reducer.store(state, row, 0);
+    }
+}
+
+// A team takes a longer one.
 template <int N, typename Reducer, typename T>
 __global__ void __launch_bounds__(kMaxTeam) reduce_rows(Reducer reducer, const T *x, int64_t rows, int64_t width) {
     using State = typename Reducer::State;
@@ -30,9 +46,16 @@ __global__ void __launch_bounds__(kMaxTeam) reduce_rows(Reducer reducer, const T
 template <int N, typename Reducer, typename T>
 void reduce_middle_axis(Reducer reducer, const T *x, const spk_reduction &shape) {
     bool wide = is_aligned(x, N * sizeof(T)) && (shape.inner == 1 ? shape.length : shape.inner) % N == 0;
+    if (shape.inner == 1 && shape.length <= kLongestForThread) {
+        launch(reduce_short_rows<Reducer, T>, grid_for(shape.outer, 256), 256, 0, reducer, x, shape.outer,
+               int(shape.length));
+        return;
+    }
     if constexpr (sizeof(typename Reducer::State) <= 8) {  // what a shuffle moves
-        if (shape.inner == 1 && shape.length > 0 && shape.length <= kLongestForTeam) {
-            dim3 block = teams_for(wide ? shape.length / N : shape.length, kBatch);
+        if (shape.inner == 1 && shape.length <= kLongestForTeam) {
+            // Where the rows alone fill the GPU, smaller teams spend less on meeting.
+            int64_t vectors = wide ? shape.length / N : shape.length;
+            dim3 block = teams_for(vectors, vectors >= 512 && shape.outer >= 16 * sm_count() ? 4 * kBatch : kBatch);
             launch(wide ? reduce_rows<N, Reducer, T> : reduce_rows<1, Reducer, T>, grid_for(shape.outer, block.y),
                    block, 0, reducer, x, shape.outer, shape.length);
             return;

@@ -9,7 +9,7 @@ constexpr int kTransposeThreads = 256, kTransposeOwn = 8, kTransposeBits = 11;
 
 // Axis 0 is the one along which the source has a stride of 1, and axis 1 that of the destination. Each counts tiles.
 struct Transposition {
-    int ndim, bits[2];  // a tile is 2^bits[0] by 2^bits[1]
+    int ndim, bits[2];  // a tile is 2^bits[0] by 2^bits[1], and neither is more than the threads
     int64_t tiles, size[2];
     struct {
         Divisor count;
@@ -20,7 +20,7 @@ struct Transposition {
 template <typename Word>
 __global__ void __launch_bounds__(kTransposeThreads)
     transpose_tiles(const __grid_constant__ Transposition t, const Word *from, Word *to) {
-    __shared__ Word tile[3 << (kTransposeBits - 1)];
+    __shared__ Word tile[(1 << kTransposeBits) + kTransposeThreads];
     const int width = 1 << t.bits[0], height = 1 << t.bits[1], pitch = width + 1;
     for (int64_t number = blockIdx.x; number < t.tiles; number += gridDim.x) {
         int64_t rest = number, left = t.axis[0].count.split(rest) * width, top = t.axis[1].count.split(rest) * height;
@@ -33,24 +33,22 @@ __global__ void __launch_bounds__(kTransposeThreads)
         }
         int columns = int(min(t.size[0] - left, int64_t(width))), rows = int(min(t.size[1] - top, int64_t(height)));
 
-        Word own[kTransposeOwn];
+        // A thread reads down a column of the tile, and writes along a row.
+        int row = threadIdx.x >> t.bits[0], column = threadIdx.x & (width - 1), step = kTransposeThreads >> t.bits[0];
+        Word own[kTransposeOwn] = {};
+        source += row * t.axis[1].from + column;
 #pragma unroll
-        for (int k = 0; k < kTransposeOwn; k++) {
-            int i = k * kTransposeThreads + threadIdx.x;
-            own[k] = source[min(i >> t.bits[0], rows - 1) * t.axis[1].from + min(i & (width - 1), columns - 1)];
-        }
+        for (int k = 0; k < kTransposeOwn; k++, source += step * t.axis[1].from)
+            if (column < columns && row + k * step < rows) own[k] = *source;
         __syncthreads();
 #pragma unroll
-        for (int k = 0; k < kTransposeOwn; k++) {
-            int i = k * kTransposeThreads + threadIdx.x;
-            tile[i + (i >> t.bits[0])] = own[k];
-        }
+        for (int k = 0; k < kTransposeOwn; k++) tile[(row + k * step) * pitch + column] = own[k];
         __syncthreads();
+        row = threadIdx.x & (height - 1), column = threadIdx.x >> t.bits[1], step = kTransposeThreads >> t.bits[1];
+        destination += column * t.axis[0].to + row;
 #pragma unroll
-        for (int k = 0; k < kTransposeOwn; k++) {
-            int i = k * kTransposeThreads + threadIdx.x, row = i & (height - 1), column = i >> t.bits[1];
-            if (row < rows && column < columns) destination[column * t.axis[0].to + row] = tile[row * pitch + column];
-        }
+        for (int k = 0; k < kTransposeOwn; k++, destination += step * t.axis[0].to)
+            if (row < rows && column + k * step < columns) *destination = tile[row * pitch + column + k * step];
     }
 }
 
@@ -62,9 +60,10 @@ inline bool plan_transposition(const spi_view &to, const spi_view &from, Transpo
     const int64_t *size = views->size;
     int last = views->ndim - 1, across = spk_crossing_axis(&views[1]);
     if (across < 0 || views->stride[last] != 1) return false;
-    int most_bits[] = {__builtin_ctz(power_of_two_for(size[across], 1024)),
-                       __builtin_ctz(power_of_two_for(size[last], 1024))};
-    int bits = int(spi_min(most_bits[0], spi_max(5, kTransposeBits - most_bits[1])));
+    auto bits_for = [](int64_t length) {
+        return __builtin_ctz(power_of_two_for(spi_max(length, kTransposeOwn), kTransposeThreads));
+    };
+    int bits = int(spi_min(bits_for(size[across]), spi_max(5, kTransposeBits - bits_for(size[last]))));
     t = {2, {bits, kTransposeBits - bits}, 1, {size[across], size[last]}};
     for (int d = last; d >= 0; d--) {
         int place = d == across ? 0 : d == last ? 1 : t.ndim++;

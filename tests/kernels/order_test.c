@@ -80,9 +80,9 @@ START_TEST(topk_is_the_start_of_the_order) {
 }
 END_TEST
 
-static const int64_t reduced_shapes[][3] = {{2500, 2, 1}, {1030, 3, 1}, {70, 4, 1},   {9, 15, 1},
-                                            {300, 16, 1}, {5, 257, 1},  {4, 1540, 1}, {2, 32772, 1},
-                                            {3, 300, 3},  {1, 4000, 8}, {2, 5, 1028}, {0, 4, 2}};
+static const int64_t reduced_shapes[][3] = {{2500, 2, 1}, {1030, 3, 1}, {70, 4, 1},    {9, 15, 1},  {300, 16, 1},
+                                            {5, 257, 1},  {4, 1540, 1}, {2, 32772, 1}, {3, 300, 3}, {1, 4000, 8},
+                                            {2, 5, 1028}, {0, 4, 2},    {50, 515, 1}};
 
 START_TEST(extremes_are_the_first_of_their_kind) {
     const int64_t *size = reduced_shapes[_i / DTYPES], length = size[1], inner = size[2];
