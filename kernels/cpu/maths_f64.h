@@ -61,11 +61,11 @@ ALWAYS_INLINE double log_f64(double x) {
 ALWAYS_INLINE double reduced_angle(double x, double phase) {
     double shifted = (x * 0.318309886183790672 + phase) + F64_ROUNDER, turns = shifted - F64_ROUNDER - phase;
     double r = x - turns * 0x1.921FB54p1;
-    if (REAL_DTYPE == SP_F32) {
-        r -= turns * 0x1.10B4611A62633p-29;
-    } else {
-        r = r - turns * 0x1.10B46118p-29 - turns * 0x1.313198Ap-60 - turns * 0x1.701B839A25204p-91;
-    }
+#ifdef REAL_IS_FLOAT
+    r -= turns * 0x1.10B4611A62633p-29;
+#else
+    r = r - turns * 0x1.10B46118p-29 - turns * 0x1.313198Ap-60 - turns * 0x1.701B839A25204p-91;
+#endif
     return f64_of_bits(bits_of_f64(r) ^ bits_of_f64(shifted) << 63);
 }
 

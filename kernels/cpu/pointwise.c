@@ -27,7 +27,7 @@ ALWAYS_INLINE known_arguments look_at(spk_pointwise_op op, const T *as, const T 
     // The gradient has an exponent of one less.
     if (spk_is_small_whole(bs[0]) && bs[0] > -8 && !memcmp(bs, bs + 1, (size_t)(count - 1) * sizeof *bs))
         return ONE_SMALL_EXPONENT;
-    if (REAL_DTYPE != SP_F32) return ANY_ARGUMENTS;
+    if (REAL_DTYPE == SP_F64) return ANY_ARGUMENTS;
 #pragma omp simd reduction(+ : rare)
     for (int64_t i = 0; i < count; i++) rare += LIBM(copysign)(1, as[i]) > 0 && bs[i] - bs[i] == 0 ? (T)0 : (T)1;
     return rare ? ANY_ARGUMENTS : COMMON_ARGUMENTS;

@@ -24,8 +24,8 @@ static void run_philox(uint64_t seed, uint64_t draw, int64_t first, int count, w
 ALWAYS_INLINE void fill_reals(spk_draw draw, spk_distribution distribution, word_rows words, real *out, int count) {
     draw.distribution = distribution;  // as a constant
     for (int i = 0; i < count; i++) {
-        out[i] = REAL_DTYPE == SP_F32 ? (real)spk_random_float(&draw, bits_at(words, i))
-                                      : (real)spk_random_double(&draw, bits_at(words, i));
+        out[i] = REAL_DTYPE == SP_F64 ? (real)spk_random_double(&draw, bits_at(words, i))
+                                      : (real)spk_random_float(&draw, bits_at(words, i));
     }
 }
 
