@@ -356,4 +356,4 @@ static void multiply(const spk_product *product) {
     multiply_tiled(product);
 }
 
-CPU_KERNELS(matmul) = {.multiply = multiply, .takes_bf16 = REAL_DTYPE == SP_F32};
+CPU_KERNELS(matmul) = {.multiply = multiply, .takes_bf16 = true};  // bf16 never comes to the f64 variant
