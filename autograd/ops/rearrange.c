@@ -79,33 +79,49 @@ static sp_tensor *framed(sp_tensor *x, sp_shape amounts, double value) {
     return sp_op_end(op, out);
 }
 
-// The `count` elements that go before x, or after it.
-static sp_tensor *border(sp_tensor *x, int axis, int64_t count, bool after, sp_pad_mode mode) {
-    int64_t size = sp_size(x, axis), most = mode == SP_PAD_REFLECT ? size - 1 : size;
-    if (count > most && (mode != SP_PAD_REPLICATE || !size))
+// The positions along an axis of `size` from which the `count` places before it, or after it, are filled.
+static sp_tensor *border(int64_t size, int64_t count, bool after, sp_pad_mode mode) {
+    if (count <= 0) return sp_arange(0, 0, 1);
+    if (count > (mode == SP_PAD_REFLECT ? size - 1 : size) && (mode != SP_PAD_REPLICATE || !size))
         return sp_fail("an axis of %" PRId64 " is too short to fill %" PRId64 " places in this mode", size, count);
-    int64_t first = after != (mode == SP_PAD_CIRCULAR) ? size - count : 0;
-    if (mode == SP_PAD_CIRCULAR) return sp_slice(x, axis, first, first + count);
-    first += after ? -1 : 1;
-    if (mode == SP_PAD_REFLECT) return sp_flip(sp_slice(x, axis, first, first + count), axis);
-    sp_shape shape = sp_shape_of(x);
-    shape.size[shape.ndim + axis] = count;
-    return sp_expand(after ? sp_slice(x, axis, -1, SP_END) : sp_slice(x, axis, 0, 1), shape);
+    if (mode == SP_PAD_REFLECT) return after ? sp_arange(size - 2, size - 2 - count, -1) : sp_arange(count, 0, -1);
+    if (mode == SP_PAD_CIRCULAR) return after ? sp_arange(0, count, 1) : sp_arange(size - count, size, 1);
+    return sp_expand(after ? sp_arange(size - 1, size, 1) : sp_arange(0, 1, 1), SP_SHAPE(count));
 }
 
-// x with its own elements around it, by the positive amounts.
+// x with its own elements around it. As in PyTorch, a circle wraps what a crop leaves, while the other modes may read
+// what it takes away.
 static sp_tensor *bordered(sp_tensor *x, sp_shape amounts, sp_pad_mode mode) {
     sp_tensor *out = x;
-    for (int axis = -1; axis >= -amounts.ndim / 2 && out; axis--) {
+    for (int axis = -1; axis >= -amounts.ndim / 2; axis--) {
         margins m = margins_of(amounts, axis);
-        sp_tensor *parts[3];
-        int count = 0;
-        if (m.before > 0) parts[count++] = border(out, axis, m.before, false, mode);
-        parts[count++] = out;
-        if (m.after > 0) parts[count++] = border(out, axis, m.after, true, mode);
-        if (count > 1) out = sp_concat((sp_tensors){count, parts}, axis);
+        if (!m.before && !m.after) continue;
+        int64_t first = spi_max(-m.before, 0), end = sp_size(x, axis) + spi_min(m.after, 0);
+        if (mode == SP_PAD_CIRCULAR) out = sp_slice(out, axis, first, end), end -= first, first = 0;
+        int64_t size = sp_size(out, axis);
+        sp_tensor *before = border(size, m.before, false, mode), *after = border(size, m.after, true, mode);
+        out = sp_index_select(out, axis, sp_concat(SP_TENSORS(before, sp_arange(first, end, 1), after), 0));
     }
     return out == x ? sp_clone(x) : out;
+}
+
+// A batch of images takes one pass, and not one an axis: the positions within an image are padded, and then looked up.
+static sp_tensor *bordered_batch(sp_tensor *x, sp_shape amounts, sp_pad_mode mode) {
+    sp_shape flat = sp_shape_of(x);
+    int leading = flat.ndim - amounts.ndim / 2;
+    if (amounts.ndim < 4 || spi_product(flat.size, leading) < 8) return bordered(x, amounts, mode);
+    sp_shape image = sp_make_shape(flat.ndim - leading, flat.size + leading);
+    flat.ndim = leading + 1;
+    flat.size[leading] = spi_product(image.size, image.ndim);
+    sp_tensor *positions = bordered(sp_reshape(sp_arange(0, flat.size[leading], 1), image), amounts, mode);
+    return sp_index_select(sp_reshape(x, flat), leading, positions);
+}
+
+// The same for a convolution's result, whose channels stay last in memory.
+static sp_tensor *bordered_images(sp_tensor *x, sp_shape amounts, sp_pad_mode mode) {
+    sp_shape moved = SP_SHAPE(0, 0);
+    for (int i = 0; i < amounts.ndim; i++) moved.size[moved.ndim++] = amounts.size[i];
+    return spi_as_images(bordered(spi_channels_to_end(x), moved, mode));
 }
 
 static bool check_padding(const sp_tensor *x, sp_shape amounts, sp_pad_mode mode, double value) {
@@ -125,14 +141,12 @@ static bool check_padding(const sp_tensor *x, sp_shape amounts, sp_pad_mode mode
     return true;
 }
 
-// As in PyTorch, circular padding wraps what a crop leaves, while reflection may read what it takes away.
 sp_tensor *sp_pad(sp_tensor *x, sp_shape amounts, sp_pad_mode mode, double value) {
     sp_scope scope = spi_composite_begin("pad", x);
     if (sp_error() || !check_padding(x, amounts, mode, value)) return sp_scope_return(scope, NULL);
     if (mode == SP_PAD_CONSTANT) return sp_scope_return(scope, framed(cropped(x, amounts), amounts, value));
-    if (mode == SP_PAD_CIRCULAR) return sp_scope_return(scope, bordered(cropped(x, amounts), amounts, mode));
-    x = cropped(bordered(x, amounts, mode), amounts);
-    return sp_scope_return(scope, x && spi_is_image(x) ? x : sp_contiguous(x));
+    bool pads_images = spi_is_image(x) && amounts.ndim / 2 <= x->view.ndim - 2 && amounts.ndim < SP_MAX_AXES;
+    return sp_scope_return(scope, (pads_images ? bordered_images : bordered_batch)(x, amounts, mode));
 }
 
 // ---- Repeating ----

@@ -93,10 +93,10 @@ enum { KNOWN_ARGUMENTS = ANY_ARGUMENTS };
 
 #ifdef REAL_IS_FLOAT
 
-// x / (u - 1) makes up for the rounding of u (Kahan).
+// The second term is what rounding took from u.
 ALWAYS_INLINE float spk_log1p(float x) {
-    float u = 1 + x, scaled = spk_log(u) * (x / (u - 1));
-    return u == 1 || u == INFINITY ? x : scaled;
+    float u = 1 + x, inside = spk_log_of(spk_split(u)) + (x - (u - 1)) / u;
+    return u > 0 ? (u < INFINITY ? inside : u) : (u == 0 ? -INFINITY : NAN);
 }
 
 // These two take their Taylor series near zero.

@@ -199,15 +199,17 @@ REFUSED("x[5] y[3]", sp_slice_scatter(a, b, 0, 0, 2, 1), "slice_scatter: [3] doe
 REFUSED("x[5] y[]", sp_slice_scatter(a, b, 0, 0, 2, 0), "slice_scatter: the step is 0")
 REFUSED("x[5] y[]", sp_slice_scatter(a, b, 1, 0, 2, 1), "slice_scatter: axis 1")
 
-#define IMAGES "x[1,4,5] | x[2,1,3,4] | x[0,2,4,4] | ints[1,3,4] | x[3,67,131]"
+#define IMAGES "x[1,4,5] | x[2,1,3,4] | x[0,2,4,4] | ints[1,3,4] | x[8,3,4] | x[3,67,131] | x[3,5,17,131]"
 CASE(IMAGES " | x[0,0] | flags[2,2]", sp_pad(a, SP_SHAPE(2, 3, 0, 1), SP_PAD_CONSTANT, 1), "F.pad(a, (2, 3, 0, 1), value=1)")
 CASE(IMAGES, sp_pad(a, SP_SHAPE(2, 3, 1, 2), SP_PAD_REFLECT, 0), "F.pad(a, (2, 3, 1, 2), 'reflect')")
 CASE(IMAGES, sp_pad(a, SP_SHAPE(7, 1, 0, 2), SP_PAD_REPLICATE, 0), "F.pad(a, (7, 1, 0, 2), 'replicate')")
 CASE(IMAGES, sp_pad(a, SP_SHAPE(4, 1, 2, 0), SP_PAD_CIRCULAR, 0), "F.pad(a, (4, 1, 2, 0), 'circular')")
-CASE("x[1,4,5]", sp_pad(a, SP_SHAPE(-2, 3, 1, -4), SP_PAD_CONSTANT, -0.5), "F.pad(a, (-2, 3, 1, -4), value=-0.5)")
-CASE("x[1,4,5]", sp_pad(a, SP_SHAPE(-3, 3, 2, -1), SP_PAD_REFLECT, 0), "F.pad(a, (-3, 3, 2, -1), 'reflect')")
-CASE("x[1,4,5]", sp_pad(a, SP_SHAPE(-3, 3, 2, -1), SP_PAD_REPLICATE, 0), "F.pad(a, (-3, 3, 2, -1), 'replicate')")
-CASE("x[1,4,5]", sp_pad(a, SP_SHAPE(-2, 2, 2, -1), SP_PAD_CIRCULAR, 0), "F.pad(a, (-2, 2, 2, -1), 'circular')")
+CASE("x[1,4,5] | x[9,4,5]", sp_pad(a, SP_SHAPE(-2, 3, 1, -4), SP_PAD_CONSTANT, -0.5), "F.pad(a, (-2, 3, 1, -4), value=-0.5)")
+CASE("x[1,4,5] | x[9,4,5]", sp_pad(a, SP_SHAPE(-3, 3, 2, -1), SP_PAD_REFLECT, 0), "F.pad(a, (-3, 3, 2, -1), 'reflect')")
+CASE("x[1,4,5] | x[9,4,5]", sp_pad(a, SP_SHAPE(-3, 3, 2, -1), SP_PAD_REPLICATE, 0), "F.pad(a, (-3, 3, 2, -1), 'replicate')")
+CASE("x[1,4,5] | x[9,4,5]", sp_pad(a, SP_SHAPE(-2, 2, 2, -1), SP_PAD_CIRCULAR, 0), "F.pad(a, (-2, 2, 2, -1), 'circular')")
+CASE("x[2,3,6,8]", sp_pad(sp_avg_pool(a, 2), SP_SHAPE(2, -1, 1, 2), SP_PAD_REFLECT, 0),
+     "F.pad(F.avg_pool2d(a, 2), (2, -1, 1, 2), 'reflect')")
 CASE("x[2,3] | x[]", sp_pad(a, SP_NO_AXES, SP_PAD_REFLECT, 0), "a + 0")
 REFUSED("x[2,3]", sp_pad(a, SP_SHAPE(1, 1, 1), SP_PAD_CONSTANT, 0), "pad: 3 amounts")
 REFUSED("x[3]", sp_pad(a, SP_SHAPE(1, 1, 1, 1), SP_PAD_CONSTANT, 0), "pad: 4 amounts")
