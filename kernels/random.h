@@ -25,36 +25,35 @@ typedef struct {
     uint32_t word[4];
 } spk_random_bits;
 
-SPI_SHARED uint32_t spk_high_product(uint32_t a, uint32_t b) {
-#ifdef __CUDA_ARCH__
-    return __umulhi(a, b);  // nvcc makes two instructions of the line below
+// Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011).
+#define SPK_PHILOX_FACTOR_0 0xD2511F53U
+#define SPK_PHILOX_FACTOR_2 0xCD9E8D57U
+#define SPK_PHILOX_KEY_0(seed, round) ((uint32_t)(seed) + 0x9E3779B9U * (uint32_t)(round))
+#define SPK_PHILOX_KEY_2(seed, round) ((uint32_t)((seed) >> 32) + 0xBB67AE85U * (uint32_t)(round))
+enum { SPK_PHILOX_ROUNDS = 10 };
+
+SPI_SHARED uint32_t spk_high_product(uint32_t a, uint32_t b, uint32_t *low) {
+#ifdef __CUDA_ARCH__  // nvcc spends needless additions on a 64-bit product
+    *low = a * b;
+    return __umulhi(a, b);
 #else
-    return (uint32_t)((uint64_t)a * b >> 32);
+    uint64_t product = (uint64_t)a * b;
+    *low = (uint32_t)product;
+    return (uint32_t)(product >> 32);
 #endif
 }
 
-// Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011), with the seed as its key.
-SPI_SHARED spk_random_bits spk_philox_rounds(uint64_t seed, spk_random_bits counter) {
-    uint32_t c0 = counter.word[0], c1 = counter.word[1], c2 = counter.word[2], c3 = counter.word[3];
-    uint32_t key0 = (uint32_t)seed, key1 = (uint32_t)(seed >> 32);
-#ifndef __CUDACC__
-#pragma GCC unroll 10
-#endif
-    for (int round = 0; round < 10; round++, key0 += 0x9E3779B9U, key1 += 0xBB67AE85U) {
-        uint32_t left = spk_high_product(0xD2511F53U, c0) ^ c3 ^ key1,
-                 right = spk_high_product(0xCD9E8D57U, c2) ^ c1 ^ key0;
-        c1 = 0xCD9E8D57U * c2;
-        c3 = 0xD2511F53U * c0;
-        c0 = right;
-        c2 = left;
+// The counter is (element, draw), and the seed is the key.
+SPI_SHARED spk_random_bits spk_philox(uint64_t seed, uint64_t draw, uint64_t element) {
+    uint32_t c0 = (uint32_t)element, c1 = (uint32_t)(element >> 32), c2 = (uint32_t)draw, c3 = (uint32_t)(draw >> 32);
+    for (int round = 0; round < SPK_PHILOX_ROUNDS; round++) {
+        uint32_t mixed0 = c1 ^ SPK_PHILOX_KEY_0(seed, round), mixed2 = c3 ^ SPK_PHILOX_KEY_2(seed, round);
+        mixed0 ^= spk_high_product(SPK_PHILOX_FACTOR_2, c2, &c1);
+        c2 = mixed2 ^ spk_high_product(SPK_PHILOX_FACTOR_0, c0, &c3);
+        c0 = mixed0;
     }
     spk_random_bits bits = {{c0, c1, c2, c3}};
     return bits;
-}
-
-SPI_SHARED spk_random_bits spk_philox(uint64_t seed, uint64_t draw, uint64_t element) {
-    spk_random_bits counter = {{(uint32_t)element, (uint32_t)(element >> 32), (uint32_t)draw, (uint32_t)(draw >> 32)}};
-    return spk_philox_rounds(seed, counter);
 }
 
 SPI_SHARED spk_random_bits spk_bits_of(const spk_draw *draw, const spi_device_state *state, int64_t i) {

@@ -1,7 +1,7 @@
 // Philox runs over a batch of counters at a time, which vectorises, and so do the loops that then use its words.
 #include "kernels/random.h"
 
-#include "kernels/cpu/real.h"
+#include "kernels/cpu/vector.h"
 
 enum { BATCH = 256 };
 
@@ -11,15 +11,42 @@ ALWAYS_INLINE spk_random_bits bits_at(word_rows words, int i) {
     return (spk_random_bits){{words[0][i], words[1][i], words[2][i], words[3][i]}};
 }
 
-// `first` is a multiple of BATCH, so the counters differ in their low words alone.
+#if defined(VECTOR_AVX512) || defined(VECTOR_AVX2)
+
+// spk_philox for whole vectors of elements, from a multiple of BATCH on. A word is the low half of a 64-bit lane, with
+// anything above it, so the even and the odd elements go apart.
+static void run_philox(uint64_t seed, uint64_t draw, int64_t first, int count, word_rows words) {
+    const vector_u64 zero = {0}, pairs = (vector_u64) __builtin_convertvector(vector_lane_numbers(), vector_mask);
+    for (int i = 0; i < count; i += LANES) {
+        vector_u64 c[2][4];
+        UNROLLED for (int odd = 0; odd < 2; odd++) {
+            vector_u64 c0 = pairs + (uint64_t)(first + i + odd), c1 = zero + (uint64_t)(first >> 32);
+            vector_u64 c2 = zero + draw, c3 = zero + (draw >> 32);
+            UNROLLED for (int round = 0; round < SPK_PHILOX_ROUNDS; round++) {
+                const vector_u64 left = vector_widening_product(c0, SPK_PHILOX_FACTOR_0);
+                const vector_u64 right = vector_widening_product(c2, SPK_PHILOX_FACTOR_2);
+                c0 = right >> 32 ^ c1 ^ SPK_PHILOX_KEY_0(seed, round), c1 = right;
+                c2 = left >> 32 ^ c3 ^ SPK_PHILOX_KEY_2(seed, round), c3 = left;
+            }
+            c[odd][0] = c0, c[odd][1] = c1, c[odd][2] = c2, c[odd][3] = c3;
+        }
+        UNROLLED for (int w = 0; w < 4; w++) {
+            const vector_u64 both = (c[0][w] & UINT32_MAX) | c[1][w] << 32;
+            memcpy(words[w] + i, &both, sizeof both);
+        }
+    }
+}
+
+#else
+
 static void run_philox(uint64_t seed, uint64_t draw, int64_t first, int count, word_rows words) {
     for (int i = 0; i < count; i++) {
-        spk_random_bits counter = {
-            {(uint32_t)first + i, (uint32_t)(first >> 32), (uint32_t)draw, (uint32_t)(draw >> 32)}};
-        spk_random_bits bits = spk_philox_rounds(seed, counter);
+        spk_random_bits bits = spk_philox(seed, draw, (uint64_t)(first + i));
         for (int w = 0; w < 4; w++) words[w][i] = bits.word[w];
     }
 }
+
+#endif
 
 ALWAYS_INLINE void fill_reals(spk_draw draw, spk_distribution distribution, word_rows words, real *out, int count) {
     draw.distribution = distribution;  // as a constant

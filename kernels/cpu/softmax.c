@@ -81,20 +81,29 @@ static void forward_short_rows(const real *x, real *y, int64_t rows, int64_t len
 
 // The row's maximum, or 0 for a row of -inf, whose exponentials are then zeros rather than NaNs.
 static real shift_of(const real *x, int64_t length) {
-    real largest = -INFINITY;
-#pragma omp simd reduction(max : largest)
-    for (int64_t i = 0; i < length; i++) largest = x[i] > largest ? x[i] : largest;
+    vector even = vector_of(-INFINITY), odd = even;
+    int64_t i = 0;
+    for (; i + 2L * LANES <= length; i += 2L * LANES)
+        even = vector_max(vector_load(x + i), even), odd = vector_max(vector_load(x + i + LANES), odd);
+    for (; i < length; i += LANES)
+        even =
+            vector_max(vector_where(vector_first_lanes(length - i), vector_load_first(x + i, length - i), even), even);
+    real largest = vector_largest(vector_max(even, odd));
     return largest == -INFINITY ? 0 : largest;
 }
 
-static real sum_of_exponentials(const real *x, int64_t length, real shift) {
+// The exponentials go to `kept`, unless that is NULL.
+static real sum_of_exponentials(const real *x, int64_t length, real shift, real *kept) {
     enum { RUN = 4096 };  // runs are added up in f64, so that a long row loses nothing
     double sum = 0;
     for (int64_t first = 0; first < length; first += RUN) {
-        real run = 0;
-#pragma omp simd reduction(+ : run)
-        for (int64_t i = first; i < spi_min(first + RUN, length); i++) run += spk_exp(x[i] - shift);
-        sum += run;
+        const int64_t count = spi_min(RUN, length - first);
+        real own[RUN], *weights = kept ? kept + first : own;
+#pragma omp simd
+        for (int64_t i = 0; i < count; i++) weights[i] = spk_exp(x[first + i] - shift);
+        vector run = vector_load_first(weights + count / LANES * LANES, count % LANES);
+        for (int64_t i = 0; i + LANES <= count; i += LANES) run += vector_load(weights + i);
+        sum += vector_sum(run);
     }
     return (real)sum;
 }
@@ -113,15 +122,14 @@ static void forward(const spi_view *input, bool take_log, spi_memory output) {
     for (int64_t row = 0; row < rows; row++) {
         const real *x = (const real *)spk_data(input) + row * length;
         real *y = (real *)spi_address(output) + row * length;
-        real shift = shift_of(x, length), sum = sum_of_exponentials(x, length, shift);
+        real shift = shift_of(x, length), sum = sum_of_exponentials(x, length, shift, take_log ? NULL : y);
         if (sum == 0) sum = 1;
         if (take_log) {
             real log_sum = spk_log(sum);
             for (int64_t i = 0; i < length; i++) y[i] = x[i] - shift - log_sum;
         } else {
             real inverse = 1 / sum;
-#pragma omp simd
-            for (int64_t i = 0; i < length; i++) y[i] = spk_exp(x[i] - shift) * inverse;
+            for (int64_t i = 0; i < length; i++) y[i] *= inverse;
         }
     }
 }
@@ -159,7 +167,7 @@ static void cross_entropy(const spk_cross_entropy *loss) {
     for (int64_t row = 0; row < rows; row++) {
         real shift = shift_of(logits + row * classes, classes);
         statistics[2 * row] = shift;
-        statistics[2 * row + 1] = sum_of_exponentials(logits + row * classes, classes, shift);
+        statistics[2 * row + 1] = sum_of_exponentials(logits + row * classes, classes, shift, NULL);
     }
     double sum = 0, counted = 0;
     for (int64_t row = 0; row < rows; row++) {

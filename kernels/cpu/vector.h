@@ -177,6 +177,21 @@ ALWAYS_INLINE vector vector_log(vector x) {
 #endif
 }
 
+#if defined(VECTOR_AVX512) || defined(VECTOR_AVX2)
+
+typedef uint64_t vector_u64 __attribute__((vector_size(VECTOR_BYTES)));
+
+// The whole products of the lanes' low 32 bits.
+ALWAYS_INLINE vector_u64 vector_widening_product(vector_u64 x, uint32_t factor) {
+#ifdef VECTOR_AVX512
+    return (vector_u64)_mm512_mul_epu32((__m512i)x, _mm512_set1_epi64(factor));
+#else
+    return (vector_u64)_mm256_mul_epu32((__m256i)x, _mm256_set1_epi64x(factor));
+#endif
+}
+
+#endif
+
 // ---- Across the lanes ----
 
 #if defined(VECTOR_AVX512) || defined(VECTOR_AVX2)

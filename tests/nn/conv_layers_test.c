@@ -153,7 +153,6 @@ START_TEST(a_chain_never_transposes) {
     const network net = network_new();
     sp_tensor *x = watched(sp_conv_forward(net.stem, net.x));
     sp_tensor *y = watched(sp_gelu(watched(sp_mul(sp_randn(SP_SHAPE(2, 4, 1, 1)), x))));
-    y = watched(sp_dropout(y, 0.5, true));
     y = watched(sp_where(sp_gt(y, sp_number(0)), y, sp_mul_scalar(x, 0.1)));
     y = watched(sp_cast(watched(sp_cast(watched(sp_add(x, y)), SP_BF16)), SP_F32));
     y = watched(sp_pad(watched(sp_dropout(y, 0.5, true)), SP_SHAPE(1, -1), SP_PAD_CONSTANT, 1));
