@@ -2,13 +2,18 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/queue.h>
 
 #include "kernels/table.h"
 
-typedef struct {
+typedef struct buffer {
+    LIST_ENTRY(buffer) link;
     size_t size;
     char bytes[];
 } buffer;
+
+// LeakSanitizer cannot follow a handle, so it finds the buffers that a thread keeps through this list.
+static LIST_HEAD(, buffer) buffers;
 
 // Between a buffer and its handle, either way. A handle taken for an address crashes.
 static void *flipped(void *pointer) { return (void *)~(uintptr_t)pointer; }
@@ -16,12 +21,17 @@ static void *flipped(void *pointer) { return (void *)~(uintptr_t)pointer; }
 static void *allocate(size_t size) {
     buffer *made = malloc(sizeof *made + size);
     if (!made) return NULL;
+    LIST_INSERT_HEAD(&buffers, made, link);
     made->size = size;
     memset(made->bytes, 0xff, size);  // NaNs
     return flipped(made);
 }
 
-static void release(void *handle) { free(flipped(handle)); }
+static void release(void *handle) {
+    buffer *whole = flipped(handle);
+    LIST_REMOVE(whole, link);
+    free(whole);
+}
 
 static char *bytes_at(spi_memory memory, size_t count) {
     buffer *whole = flipped(memory.buffer);
