@@ -85,10 +85,8 @@ static real shift_of(const real *x, int64_t length) {
     int64_t i = 0;
     for (; i + 2L * LANES <= length; i += 2L * LANES)
         even = vector_max(vector_load(x + i), even), odd = vector_max(vector_load(x + i + LANES), odd);
-    for (; i < length; i += LANES)
-        even =
-            vector_max(vector_where(vector_first_lanes(length - i), vector_load_first(x + i, length - i), even), even);
     real largest = vector_largest(vector_max(even, odd));
+    for (; i < length; i++) largest = x[i] > largest ? x[i] : largest;
     return largest == -INFINITY ? 0 : largest;
 }
 
