@@ -271,4 +271,5 @@ bool vector_or_narrow_product(const spk_joint_product *product) {
 
 }  // namespace
 
-const spk_matmul_kernels spk_matmul_cuda = {multiply, vector_or_narrow_product, joins_linear_gradients, joint_linear_gradients};
+const spk_matmul_kernels spk_matmul_cuda = {multiply, vector_or_narrow_product, joins_linear_gradients,
+                                            joint_linear_gradients};
