@@ -1,18 +1,25 @@
-// The forward pass over wide rows.
+// The forward pass over wide rows, and the mean weights.
 //
 // A block stays on its SM and takes many tasks. One warpgroup gathers rows into two tiles in turn. The next computes
 // the scores and their softmax, and hands the weights to the third. Those two each sum half of the output's columns.
 // The halves of a tile arrive and are given back separately, which keeps the gather busy: it needs all the time.
-#include "kernels/cuda/sparse/wide_weights.cuh"
+#include "kernels/cuda/sparse/wide.cuh"
 
 namespace wide {
 namespace {
 
+// What the sums of a lane's two heads are multiplied by, before each step and after the last.
+struct alignas(8) RowFactors {
+    float of[2];
+};
+
 struct Shared {
-    Tile q, tiles[2];                                     // without latent values, keys and values take turns
-    Vector<uint32_t> weights[kStep / 16][kGroupThreads];  // as they lie in registers
-    GroupFactors factors;  // what the sums are multiplied by, before each step and after the last
-    GroupFactors bases;    // of the softmax, for the mean weights
+    Tile q, tiles[2];  // without latent values, keys and values take turns
+    union {
+        Vector<uint32_t> weights[kStep / 16][kGroupThreads];  // as they lie in registers
+        float warp_totals[2][kGroupWarps][kStep];             // of the mean weights, for two steps
+    };
+    RowFactors factors[kGroupThreads / 4];
     Ring<1> q_ring, weight_ring;
     Ring<2> halves[2];
 
@@ -24,10 +31,8 @@ struct Shared {
         }
         __syncthreads();
     }
-    template <bool Means>
-    __device__ __forceinline__ void hand_over(RowFactors own, const float (&base)[2]) {
+    __device__ __forceinline__ void hand_over(RowFactors own) {
         if (lane_column(0) == 0) factors[group_thread() / 4] = own;
-        if (Means && lane_column(0) == 0) bases[group_thread() / 4] = {{base[0], base[1]}};
         mbarrier_arrive(weight_ring.written[0]);
     }
 };
@@ -118,7 +123,7 @@ struct LazySoftmax {
     }
 
     // Saves the log-sums, and gives what the weighted sums are multiplied by.
-    __device__ __forceinline__ RowFactors save_and_invert(const Problem &p, const QueryTask &task) const {
+    __device__ __forceinline__ RowFactors finish(const Problem &p, const QueryTask &task) const {
         RowFactors inverse;
 #pragma unroll
         for (int half = 0; half < 2; half++) {
@@ -133,7 +138,7 @@ struct LazySoftmax {
     }
 };
 
-template <int OutPanels, bool Means>
+template <int OutPanels>
 __device__ __forceinline__ void weigh_and_sum(Shared &shared, const Problem &p, const QueryTask &task, Turns &turns) {
     HeadSums<OutPanels, 0> out;
     LazySoftmax softmax;
@@ -155,7 +160,7 @@ __device__ __forceinline__ void weigh_and_sum(Shared &shared, const Problem &p, 
         round_to_operand(weights, s);
 #pragma unroll
         for (int i = 0; i < kStep / 16; i++) store_vector(shared.weights[i][group_thread()].at, weights[i]);
-        shared.hand_over<Means>(shrink, softmax.base);
+        shared.hand_over(shrink);
 
         if (shrinks) dense::scale_rows(out.sums, shrink.of);
         if (!p.latent) shared.halves[0].await_data(turns.tile);
@@ -168,17 +173,15 @@ __device__ __forceinline__ void weigh_and_sum(Shared &shared, const Problem &p, 
         await_product<0>(out.sums);
         shared.halves[0].release(turns.tile++);
     }
-    RowFactors inverse = softmax.save_and_invert(p, task);
+    RowFactors inverse = softmax.finish(p, task);
     shared.weight_ring.await_room(turns.handed++);
-    shared.hand_over<Means>(inverse, softmax.base);
+    shared.hand_over(inverse);
     dense::scale_rows(out.sums, inverse.of);
     out.store(p.out, task, p.value_width);
 }
 
-template <int OutPanels, bool Means>
-__device__ __forceinline__ void sum_second_half(Shared &shared, const Problem &p, const QueryTask &task, Turns &turns,
-                                                const MeanWeights &means) {
-    WeightKeeper keeper(means);
+template <int OutPanels>
+__device__ __forceinline__ void sum_second_half(Shared &shared, const Problem &p, const QueryTask &task, Turns &turns) {
     HeadSums<OutPanels, 1> out;
     KeyList list(p, task);
     for (bool last = false; !last; list.advance()) {
@@ -190,7 +193,6 @@ __device__ __forceinline__ void sum_second_half(Shared &shared, const Problem &p
         Operand weights;
 #pragma unroll
         for (int i = 0; i < kStep / 16; i++) load_vector(weights[i], shared.weights[i][group_thread()].at);
-        if (Means) keeper.keep(weights, shared.bases[group_thread() / 4]);
         shared.weight_ring.release(turns.handed++);
         if (__ballot_sync(kFullWarp, shrink.of[0] != 1 || shrink.of[1] != 1)) dense::scale_rows(out.sums, shrink.of);
         out.start_adding(weights, shared.tiles[turns.tile % 2]);
@@ -199,28 +201,21 @@ __device__ __forceinline__ void sum_second_half(Shared &shared, const Problem &p
     }
     shared.weight_ring.await_data(turns.handed);
     RowFactors inverse = shared.factors[group_thread() / 4];
-    if (Means) keeper.end(shared.bases, shared.factors);
     shared.weight_ring.release(turns.handed++);
     dense::scale_rows(out.sums, inverse.of);
     out.store(p.out, task, p.value_width);
-    if (Means) keeper.add_to_means(p, task);
 }
 
-// `count` is of the tasks, or with `Means` of the queries: a block then takes all the tasks of one in turn.
-template <int OutPanels, bool Means>
+template <int OutPanels>
 __global__ void __launch_bounds__(3 * kGroupThreads, 1)
-    forward_kernel(const __grid_constant__ Problem p, unsigned count, const __grid_constant__ MeanWeights means) {
+    forward_kernel(const __grid_constant__ Problem p, unsigned tasks) {
     if (kHopperCode) {
         Shared &shared = swizzle_aligned_shared<Shared>();
         shared.init();
         auto for_tasks = [&](auto work) {
             Turns turns;
-            for (unsigned number = blockIdx.x; number < count; number += gridDim.x) {
-                QueryTask task =
-                    Means ? QueryTask::first_of(p, kGroupRows, number) : QueryTask::numbered(p, kGroupRows, number);
-                do work(task, turns);
-                while (Means && task.next_heads(p, kGroupRows));
-            }
+            for (unsigned number = blockIdx.x; number < tasks; number += gridDim.x)
+                work(QueryTask::numbered(p, kGroupRows, number), turns);
         };
         int group = warp_index() / kGroupWarps;
         if (group == 2) {
@@ -230,23 +225,73 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1)
             cp_async_wait<0>();
         } else if (group == 0) {
             grow_registers<216>();
-            for_tasks(
-                [&](const QueryTask &task, Turns &turns) { weigh_and_sum<OutPanels, Means>(shared, p, task, turns); });
+            for_tasks([&](const QueryTask &task, Turns &turns) { weigh_and_sum<OutPanels>(shared, p, task, turns); });
         } else {
             grow_registers<216>();
-            for_tasks([&](const QueryTask &task, Turns &turns) {
-                sum_second_half<OutPanels, Means>(shared, p, task, turns, means);
-            });
+            for_tasks([&](const QueryTask &task, Turns &turns) { sum_second_half<OutPanels>(shared, p, task, turns); });
         }
     }
 }
 
-template <bool Means>
-void launch_forward(const Problem &p, int64_t count, const MeanWeights &means) {
-    auto kernel = p.value_panels <= 4   ? forward_kernel<4, Means>
-                  : p.value_panels <= 8 ? forward_kernel<8, Means>
-                                        : forward_kernel<kMostPanels, Means>;
-    launch(kernel, grid_for(count, 1, 1), 3 * kGroupThreads, sizeof(Shared), p, unsigned(count), means);
+// Adds a task's heads to the means of its query, which start as zeros.
+__device__ __forceinline__ void add_weights(Shared &shared, const Problem &p, const QueryTask &task, Turns &turns,
+                                            float *means) {
+    SavedSoftmax softmax(p, task);
+    KeyList list(p, task);
+    shared.q_ring.await_data(turns.task);
+    int slot = group_thread();
+    for (bool last = false; !last; list.advance(), slot += kStep) {
+        last = list.is_last_step();
+        bool adds = group_thread() < kStep && slot < p.slots;
+        float before = adds ? means[slot] : 0;
+        ListedKeys listed(list);
+        Sums s = {};
+        find_dots<kMostPanels>(s, shared, p, turns);
+        if (last) shared.q_ring.release(turns.task++);
+        release_tile(shared, turns);
+        softmax.apply(s, listed);
+
+        // Sums over the warp's 16 heads. Each exchange halves the columns that a lane keeps, down to its own two.
+        float columns[kStep / 4];
+#pragma unroll
+        for (int i = 0; i < kStep / 4; i++) columns[i] = s[i / 2][i % 2] + s[i / 2][2 + i % 2];
+#pragma unroll
+        for (int round = 0; round < 3; round++) {
+            const int kept = 8 >> round;
+            bool upper = lane_id() & 2 * kept;
+#pragma unroll
+            for (int i = 0; i < 8; i++) {
+                if (i >= kept) break;
+                float low = columns[i], high = columns[kept + i];
+                columns[i] = (upper ? high : low) + __shfl_xor_sync(kFullWarp, upper ? low : high, 2 * kept);
+            }
+        }
+        auto &totals = shared.warp_totals[turns.tile % 2];
+        store_vector(&totals[group_thread() / 32][2 * lane_id()], {columns[0], columns[1]});
+        named_barrier_sync(1, kGroupThreads);
+        int at = group_thread();
+        if (adds) means[slot] = before + (totals[0][at] + totals[1][at] + totals[2][at] + totals[3][at]) / p.heads();
+    }
+}
+
+// A block takes all the heads of a query in turn, so that they are summed in a fixed order.
+__global__ void __launch_bounds__(2 * kGroupThreads, 1)
+    mean_weights_kernel(const __grid_constant__ Problem p, float *means) {
+    if (kHopperCode) {
+        Shared &shared = swizzle_aligned_shared<Shared>();
+        shared.init();
+        Turns turns;
+        bool gathers = warp_index() >= kGroupWarps;
+        for (unsigned row = blockIdx.x; row < p.batches * p.queries; row += gridDim.x) {
+            QueryTask task = QueryTask::first_of(p, kGroupRows, row);
+            do {
+                gathers ? gather<kMostPanels>(shared, p, task, turns)
+                        : add_weights(shared, p, task, turns, means + row * p.slots);
+            } while (task.next_heads(p, kGroupRows));
+        }
+        cp_async_commit();
+        cp_async_wait<0>();
+    }
 }
 
 }  // namespace
@@ -261,11 +306,14 @@ bool wide_accepts(const Sparse<bf16> &p) {
 void wide_forward(const Sparse<bf16> &problem, float *mean_weights) {
     using namespace wide;
     Problem p(problem);
-    if (!mean_weights) return launch_forward<false>(p, QueryTask::count(p, kGroupRows), {});
-    int64_t rows = p.batches * p.queries, steps = spi_max(ceil_div(p.slots, kStep), 1);
-    MeanWeights means = {mean_weights, scratch<KeptStep>(grid_for(rows, 1, 1) * steps), int(steps)};
+    unsigned tasks = unsigned(QueryTask::count(p, kGroupRows));
+    auto kernel = p.value_panels <= 4   ? forward_kernel<4>
+                  : p.value_panels <= 8 ? forward_kernel<8>
+                                        : forward_kernel<kMostPanels>;
+    if (!launch(kernel, grid_for(tasks, 1, 1), 3 * kGroupThreads, sizeof(Shared), p, tasks) || !mean_weights) return;
+    int64_t rows = p.batches * p.queries;
+    p.latent = true;
     cudaStream_t stream = static_cast<cudaStream_t>(sp_stream());
-    if (means.kept &&
-        cuda_ok(cudaMemsetAsync(mean_weights, 0, rows * p.slots * sizeof(float), stream), "sparse attention"))
-        launch_forward<true>(p, rows, means);
+    if (cuda_ok(cudaMemsetAsync(mean_weights, 0, rows * p.slots * sizeof(float), stream), "sparse attention"))
+        launch(mean_weights_kernel, grid_for(rows, 1, 1), 2 * kGroupThreads, sizeof(Shared), p, mean_weights);
 }
