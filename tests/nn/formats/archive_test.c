@@ -200,7 +200,11 @@ START_TEST(a_load_leaves_no_copy_in_memory) {
     ck_assert(sp_archive_save(saved, scratch_path("a")));
     const double before = resident_bytes();
     for (int i = 0; i < 2; i++) ck_assert(sp_module_load(model, scratch_path("a")));
+#ifdef __SANITIZE_ADDRESS__  // it holds freed memory back
+    (void)before;
+#else
     ck_assert_double_lt(resident_bytes() - before, 0.5 * ELEMENTS * sizeof(float));
+#endif
     assert_filled(model, "3", 2);
 }
 END_TEST
