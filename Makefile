@@ -32,13 +32,13 @@ include packaging/cuda.mk
 WARNINGS := -Wall -Wextra $(if $(WERROR),-Werror)
 SANITIZERS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer)
 C_FLAGS = -std=c11 -D_GNU_SOURCE -fopenmp -fPIC -fvisibility=hidden $(WARNINGS) $(SANITIZERS) $(CFLAGS) $(DEPS_CFLAGS)
-PUBLIC_HEADERS := $(wildcard $(foreach folder,tensor autograd autograd/* nn nn/*,$(folder)/spool*.h))
+PUBLIC_HEADERS := $(wildcard $(foreach folder,tensor autograd autograd/* autograd/ops/* nn nn/*,$(folder)/spool*.h))
 PUBLIC_INCLUDES := $(addprefix -I,$(sort $(dir $(PUBLIC_HEADERS))))
 INCLUDES := -I. $(PUBLIC_INCLUDES)
 LIBS = $(DEPS_LDFLAGS) $(JANSSON_LIBS) -fopenmp -lm -ldl $(BACKEND_LIBS) $(LIBZIP_PATH)
 
-SOURCES := $(wildcard tensor/*.c kernels/*.c autograd/*.c autograd/*/*.c nn/*.c nn/*/*.c) tensor/drivers/cpu.c \
-           kernels/cpu/backend.c kernels/cpu/threads.c kernels/collectives/communicator.c
+SOURCES := $(wildcard tensor/*.c kernels/*.c autograd/*.c autograd/*/*.c autograd/ops/*/*.c nn/*.c nn/*/*.c) \
+           tensor/drivers/cpu.c kernels/cpu/backend.c kernels/cpu/threads.c kernels/collectives/communicator.c
 CUDA_SOURCES := kernels/cuda/table.c $(wildcard tensor/drivers/cuda*.c* kernels/cuda/*.cu kernels/cuda/*/*.cu)
 
 ifeq ($(CUDA),1)
@@ -103,7 +103,7 @@ $(BUILD)/dependencies.mk: packaging/dependencies
 # ---- The library ----
 
 # Each CPU kernel is compiled once for each variant of kernels/cpu/real.h.
-CPU_KERNELS := $(filter-out %/backend %/threads,$(basename $(wildcard kernels/cpu/*.c)))
+CPU_KERNELS := $(filter-out %/backend %/threads,$(basename $(wildcard kernels/cpu/*.c kernels/cpu/*/*.c)))
 INTEGER_KERNELS := $(addprefix kernels/cpu/,pointwise reduce statistics sort index random table)
 IS_CLANG := $(findstring clang,$(shell $(CC) --version))
 KERNEL_FLAGS := $(KERNEL_OPTIMIZATION) -fno-math-errno -fno-trapping-math -ffp-contract=fast -fwrapv

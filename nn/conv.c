@@ -1,5 +1,5 @@
 // Convolution, batch norm and group norm as layers.
-#include "autograd/ops/window.h"
+#include "autograd/ops/conv/window.h"
 #include "nn/module.h"
 #include "spool_conv.h"
 

@@ -2,7 +2,7 @@
 // product is spent on the zeros between strided outputs.
 #include "kernels/conv.h"
 
-#include "kernels/cpu/sweep.h"
+#include "kernels/cpu/conv/sweep.h"
 
 // ---- Weights, between PyTorch's layout and a sweep's ----
 

@@ -1,4 +1,4 @@
-#include "autograd/ops/window.h"
+#include "autograd/ops/conv/window.h"
 
 bool spi_check_images(const sp_tensor *x) {
     if (!spi_check_float(x, "the input")) return false;

@@ -4,7 +4,7 @@
 //
 // Summed over the channels, each of the 16 places in the brackets is one matrix product. Larger squares would save
 // more, but round worse, and let a pixel touch results whose window it is not in.
-#include "kernels/cpu/sweep.h"
+#include "kernels/cpu/conv/sweep.h"
 
 enum {
     PLACES = 16,

@@ -1,6 +1,6 @@
 // Pooling, and nearest upsampling.
 #include "kernels/pool.h"
-#include "autograd/ops/window.h"
+#include "autograd/ops/conv/window.h"
 
 typedef struct {
     spk_window window;

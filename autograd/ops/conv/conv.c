@@ -1,7 +1,7 @@
 // Convolution. The sum of y * conv(x, weight) is linear in each of the three, and its gradient for one is a product of
 // the other two. So one op with three roles is the convolution, its transpose, and all their derivatives.
 #include "kernels/conv.h"
-#include "autograd/ops/window.h"
+#include "autograd/ops/conv/window.h"
 
 typedef enum { X, WEIGHT, Y, ROLES, BIAS = ROLES } role;  // also the positions of the op's inputs
 

@@ -3,7 +3,7 @@
 #ifndef SPOOL_KERNELS_CPU_SWEEP_H
 #define SPOOL_KERNELS_CPU_SWEEP_H
 
-#include "kernels/cpu/channels.h"
+#include "kernels/cpu/conv/channels.h"
 #include "kernels/cpu/rows.h"
 
 // Result i lies at to_first + i * to_step. Its tap t reads from_first + i * from_step + t * from_tap, or zeros outside

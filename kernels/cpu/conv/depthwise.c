@@ -1,5 +1,5 @@
 // Sweeps in which each channel keeps to itself, so that vectors run along the groups. Their weights are [taps, groups].
-#include "kernels/cpu/sweep.h"
+#include "kernels/cpu/conv/sweep.h"
 
 // The results of one row of the grid for which tap `tw` reads inside the source.
 static void columns_inside(const sweep_axis *w, int64_t tw, int64_t *first, int64_t *end) {

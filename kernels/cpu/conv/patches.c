@@ -1,6 +1,6 @@
 // Any sweep, as a matrix product. The left factor has a row for each pixel, with the channels of all its taps side by
 // side. It never exists whole: each block is gathered just before the tiles use it.
-#include "kernels/cpu/sweep.h"
+#include "kernels/cpu/conv/sweep.h"
 
 enum {
     ROWS = 16 * TILE_ROWS,
