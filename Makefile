@@ -5,6 +5,7 @@
 #
 # CUDA=1 | 0 | emulated   by default 1 where nvcc and a GPU are present; `emulated` runs the GPU kernels on the CPU
 # CUDA_ARCHS="80 90"      by default the GPU that is present, or 75, 80 and 90; 80-virtual is PTX alone
+# WEBGPU=1                GPUs through Vulkan, Metal or Direct3D; wgpu-native is fetched unless found, or WGPU_HOME=DIR
 # BLAS=openblas           CPU matmul through a CBLAS: a pkg-config name, or BLAS=1 with BLAS_CFLAGS and BLAS_LIBS
 # MPI=1                   training in many processes: Open MPI, and with CUDA=1 also NCCL (NCCL_HOME=DIR, or NCCL=0)
 # NATIVE=1                CPU kernels for this CPU alone, which builds sooner
@@ -35,7 +36,7 @@ C_FLAGS = -std=c11 -D_GNU_SOURCE -fopenmp -fPIC -fvisibility=hidden $(WARNINGS) 
 PUBLIC_HEADERS := $(wildcard $(foreach folder,tensor autograd autograd/* autograd/ops/* nn nn/*,$(folder)/spool*.h))
 PUBLIC_INCLUDES := $(addprefix -I,$(sort $(dir $(PUBLIC_HEADERS))))
 INCLUDES := -I. $(PUBLIC_INCLUDES)
-LIBS = $(DEPS_LDFLAGS) $(JANSSON_LIBS) -fopenmp -lm -ldl $(BACKEND_LIBS) $(LIBZIP_PATH)
+LIBS = $(DEPS_LDFLAGS) $(JANSSON_LIBS) -fopenmp -lm -ldl $(BACKEND_LIBS) $(LIBZIP_PATH) $(WGPU_LIBS) $(WGPU_PATH)
 
 SOURCES := $(wildcard tensor/*.c kernels/*.c autograd/*.c autograd/*/*.c autograd/ops/*/*.c nn/*.c nn/*/*.c) \
            tensor/drivers/cpu.c kernels/cpu/backend.c kernels/cpu/threads.c kernels/collectives/communicator.c
@@ -54,6 +55,8 @@ BACKEND_LIBS += -lstdc++ -fsanitize=alignment
 COMPILE_CUDA = $(CXX) -std=c++17 -O1 -g1 -fPIC -fno-strict-aliasing -fwrapv -Wno-unknown-pragmas $(SANITIZERS) -x c++ \
                $(if $(filter %.cu,$<),-fsanitize=alignment -fno-sanitize-recover=alignment)
 endif
+
+include packaging/webgpu.mk
 
 TARGET := $(shell $(CC) -dumpmachine)
 F32_VARIANTS := plain $(if $(filter x86_64%,$(TARGET)),avx2 avx512)
@@ -162,6 +165,9 @@ OWN_JANSSON := $(patsubst %.a,%,$(filter %.a,$(JANSSON_LIBS)))
 ifneq ($(OWN_JANSSON),)
 $(BUILD)/libspool.so: JANSSON_LIBS = $(OWN_JANSSON).so.4 -Wl,-rpath,'$$ORIGIN/spool'
 endif
+ifneq ($(OWN_WGPU),)
+$(BUILD)/libspool.so: private WGPU_PATH := -Wl,-rpath,'$$ORIGIN'
+endif
 ifeq ($(findstring darwin,$(TARGET)),)
 SHARED_FLAGS := -Wl,-soname,libspool.so.$(SOVERSION),-z,nodelete -Wl,--version-script,packaging/exports.map
 else
@@ -170,6 +176,7 @@ endif
 $(BUILD)/libspool.so: $(OBJECTS) packaging/exports.map
 	@$(if $(OWN_JANSSON),install -D -t $(BUILD)/spool $(OWN_JANSSON).so.4)
 	@$(if $(OWN_LIBZIP),install -D -t $(BUILD)/spool $(OWN_LIBZIP))
+	@$(if $(OWN_WGPU),install -t $(BUILD) $(OWN_WGPU))
 	@$(CC) -shared $(SANITIZERS) $(LDFLAGS) $(SHARED_FLAGS) $(OBJECTS) $(LIBS) -o $@.$(SOVERSION)
 	ln -sf libspool.so.$(SOVERSION) $@
 

@@ -6,7 +6,7 @@
 
 typedef struct {
     bool gpu;
-    sp_dtype dtype;    // bf16 on a GPU, f32 on the CPU
+    sp_dtype dtype;    // bf16 on CUDA unless --f32 is given, else f32
     const char *only;  // a text that the shape or the peer must hold
     bool graph;        // replay each step as a CUDA graph
     bool profile;

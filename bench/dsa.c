@@ -178,7 +178,7 @@ static void prepare_block(bench_state *state, const bench_options *options) {
 
 static void step_block(const bench_state *state) {
     // In training the weights change between steps, so each step pays for casting them to bf16, as the peer's does.
-    for (int i = 0; i < sp_module_parameter_count(state->module); i++)
+    for (int i = 0; sp_current_device() != SP_WEBGPU && i < sp_module_parameter_count(state->module); i++)
         sp_mutable_data(sp_module_parameter(state->module, i));
     backward_from(sp_dsa_block_forward(state->object, state->inputs[0]), state->upstreams[0]);
 }

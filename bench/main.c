@@ -44,15 +44,17 @@ static workload *find_workload(const char *name) {
 int main(int argc, char **argv) {
     bench_options options = {0};
     int device = SP_CPU;
+    bool f32 = false;
     flag_list names;
     const flag flags[] = {
-        {"--device", "cpu|cuda", "the GPU runs bf16 (rho and ops: f32); the CPU runs f32, at smaller sizes",
-         .choice = &device},
+        {"--device", "cpu|cuda|webgpu",
+         "CUDA runs bf16 (rho and ops: f32), WebGPU f32, and the CPU f32 at smaller sizes", .choice = &device},
         {"--only", "TEXT", "measure only the lines whose shape or peer holds this text", .text = &options.only},
         {"--graph", NULL, "replay each step as a CUDA graph, so that launches cost nothing; no MiB",
          .on = &options.graph},
         {"--profile", NULL, "after each line, print one step's time by op to standard error", .on = &options.profile},
         {"--mixed", NULL, "run block, gpt2, llama and conv in mixed precision on the CPU too", .on = &options.mixed},
+        {"--f32", NULL, "run in full f32 on CUDA too", .on = &f32},
         {0},
     };
     const flag_command command = {
@@ -78,8 +80,8 @@ int main(int argc, char **argv) {
         fprintf(stderr, "bench: %s\n", sp_error());
         return EXIT_FAILURE;
     }
-    options.gpu = device == SP_CUDA;
-    options.dtype = options.gpu ? SP_BF16 : SP_F32;
+    options.gpu = device != SP_CPU;
+    options.dtype = device == SP_CUDA && !f32 ? SP_BF16 : SP_F32;
     if (!options.only) options.only = "";
     for (int i = 0; i < names.count; i++) find_workload(names.items[i])(&options);
     if (!lines_measured()) return flags_refuse(&command, "no shape or peer holds the text of --only");

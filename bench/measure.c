@@ -83,6 +83,7 @@ double measure(const bench_line *line, const bench_options *options) {
     sp_seed(0);
     measurement m = {line, .state.problem = line->problem};
     line->prepare(&m.state, options);
+    if (options->gpu && options->dtype == SP_F32) sp_use_mixed_precision(false);
     if (options->graph && !line->slow) m.graph = sp_step_new(call_step, &m);
     time_steps(&m, line->slow ? 1 : WARMUP_STEPS);
     sp_reset_peak_bytes(sp_current_device());
@@ -96,7 +97,7 @@ double measure(const bench_line *line, const bench_options *options) {
         printf("\"ms\": %.4f", 1e3 * seconds);
         if (line->floor_seconds > 0) printf(", \"roofline\": %.3f", line->floor_seconds / seconds);
         // What a replay uses was allocated while it was captured, before the peak was reset.
-        if (options->gpu && !m.graph) printf(", \"mib\": %zu", sp_peak_bytes(SP_CUDA) >> 20);
+        if (options->gpu && !m.graph) printf(", \"mib\": %zu", sp_peak_bytes(sp_current_device()) >> 20);
     }
     printf("}\n");
     fflush(stdout);

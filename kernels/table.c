@@ -8,6 +8,9 @@ const spk_backend *spk_backends[SPI_DEVICES] = {
 #ifdef SPOOL_CUDA
     [SP_CUDA] = &spk_cuda_backend,
 #endif
+#ifdef SPOOL_WEBGPU
+    [SP_WEBGPU] = &spk_webgpu_backend,
+#endif
 };
 
 spk_table spk_kernels_for(sp_device device, sp_dtype dtype) {

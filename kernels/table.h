@@ -38,7 +38,7 @@ typedef struct {
     bool multiplies_f16;  // its matmul takes f16, as no other family does
 } spk_backend;
 
-extern const spk_backend spk_cpu_backend, spk_cuda_backend;
+extern const spk_backend spk_cpu_backend, spk_cuda_backend, spk_webgpu_backend;
 // NULL for a device that this build lacks. Only tests change it.
 extern const spk_backend *spk_backends[SPI_DEVICES];
 

@@ -8,7 +8,8 @@ libdir = $(call absolute,$(LIBDIR))
 includedir = $(call absolute,$(INCLUDEDIR))
 
 SHARED_FILE := libspool.so.$(SOVERSION)$(suffix $(basename $(VERSION)))$(suffix $(VERSION))
-PRIVATE_LIBS := $(if $(OWN_JANSSON),-lspool_jansson,$(JANSSON_LIBS)) -fopenmp -lm -ldl $(BACKEND_LIBS)
+PRIVATE_LIBS := $(if $(OWN_JANSSON),-lspool_jansson,$(JANSSON_LIBS)) -fopenmp -lm -ldl $(BACKEND_LIBS) \
+                $(if $(OWN_WGPU),-lspool_wgpu,$(WGPU_LIBS) $(WGPU_PATH))
 # Outside /usr the loader may not find the library by itself.
 RUN_PATH := -Wl,-rpath,$${libdir}
 
@@ -31,6 +32,9 @@ endif
 ifneq ($(OWN_LIBZIP),)
 	install -D -t "$(DESTDIR)$(libdir)/spool" $(OWN_LIBZIP)
 endif
+ifneq ($(OWN_WGPU),)
+	install -t "$(DESTDIR)$(libdir)" $(OWN_WGPU)
+endif
 	install -m 755 $(BUILD)/libspool.so "$(DESTDIR)$(libdir)/$(SHARED_FILE)"
 	ln -sf $(SHARED_FILE) "$(DESTDIR)$(libdir)/libspool.so.$(SOVERSION)"
 	ln -sf libspool.so.$(SOVERSION) "$(DESTDIR)$(libdir)/libspool.so"
@@ -41,7 +45,7 @@ endif
 uninstall:
 	rm -f $(foreach file,$(notdir $(HEADERS)),"$(DESTDIR)$(includedir)/$(file)")
 	rm -f $(foreach file,libspool.a libspool_jansson.a libspool.so libspool.so.$(SOVERSION) $(SHARED_FILE) \
-	                     pkgconfig/spool.pc,"$(DESTDIR)$(libdir)/$(file)")
+	                     libspool_wgpu.so pkgconfig/spool.pc,"$(DESTDIR)$(libdir)/$(file)")
 	rm -f "$(DESTDIR)$(libdir)/spool/libjansson.so.4" "$(DESTDIR)$(libdir)"/spool/libzip.so.?
 	rm -f "$(DESTDIR)$(libdir)"/cmake/spool/spoolConfig*.cmake
 	rmdir "$(DESTDIR)$(libdir)/spool" "$(DESTDIR)$(libdir)/cmake/spool" 2>/dev/null || true

@@ -12,6 +12,9 @@ const spi_driver *spi_drivers[SPI_DEVICES] = {
 #ifdef SPOOL_CUDA
     [SP_CUDA] = &spi_cuda_driver,
 #endif
+#ifdef SPOOL_WEBGPU
+    [SP_WEBGPU] = &spi_webgpu_driver,
+#endif
 };
 
 // What a thread has on one device.
@@ -35,6 +38,7 @@ spi_thread_activity *spi_activity(void) {
 const char *sp_device_unavailable_reason(sp_device device) {
     if ((unsigned)device >= SPI_DEVICES) return "there is no such device";
     const spi_driver *driver = spi_drivers[device];
+    if (!driver && device == SP_WEBGPU) return "spool was built without WebGPU (make WEBGPU=1)";
     if (!driver) return "spool was built without CUDA (make CUDA=1)";
     return driver->unavailable_reason ? driver->unavailable_reason() : NULL;
 }
@@ -43,8 +47,14 @@ bool sp_has_device(sp_device device) { return !sp_device_unavailable_reason(devi
 
 sp_device sp_best_device(void) { return sp_has_device(SP_CUDA) ? SP_CUDA : SP_CPU; }
 
+sp_device sp_preferred_device(void) {
+    if (sp_has_device(SP_CUDA)) return SP_CUDA;
+    return sp_has_device(SP_WEBGPU) && !spi_drivers[SP_WEBGPU]->is_software() ? SP_WEBGPU : SP_CPU;
+}
+
 const char *sp_device_name(sp_device device) {
-    return device == SP_CPU ? "cpu" : device == SP_CUDA ? "cuda" : "an unknown device";
+    static const char *const names[SPI_DEVICES] = {"cpu", "cuda", "webgpu"};
+    return (unsigned)device < SPI_DEVICES ? names[device] : "an unknown device";
 }
 
 bool spi_check_device(sp_device device) {
@@ -84,6 +94,7 @@ void *spi_stream_of(sp_device device) {
 }
 
 bool spi_wait_for(sp_device device) {
+    spi_activity()->waits += slots[device].stream != NULL;
     return !slots[device].stream || spi_drivers[device]->synchronize(slots[device].stream);
 }
 
@@ -155,11 +166,13 @@ void spi_after_checking_kernel(sp_device device) {
 
 bool spi_upload(sp_device device, spi_memory to, const void *host, size_t bytes) {
     void *stream = spi_stream_of(device);
+    if (stream && !sp_error()) spi_activity()->bytes_sent += (int64_t)bytes;
     return !sp_error() && (!bytes || spi_drivers[device]->upload(to, host, bytes, stream));
 }
 
 bool spi_download(sp_device device, void *host, spi_memory from, size_t bytes) {
     void *stream = spi_stream_of(device);
+    spi_activity()->waits += stream && !sp_error() && (bytes || slots[device].error_unchecked);
     if (!sp_error()) report_error_flag(device);
     return !sp_error() && (!bytes || spi_drivers[device]->download(host, from, bytes, stream));
 }

@@ -8,7 +8,7 @@
 extern "C" {
 #endif
 
-enum { SPI_DEVICES = SP_CUDA + 1 };
+enum { SPI_DEVICES = SP_WEBGPU + 1 };
 
 // NULL for a device that this build lacks. Only tests change it.
 extern const spi_driver *spi_drivers[SPI_DEVICES];
@@ -67,7 +67,8 @@ typedef struct {
     // How often a device's work went by way of the host, as a kernel that it lacks or a sum over MPI does. A step with
     // such work is never captured.
     int64_t host_detours;
-    bool is_profiled;  // each op waits for the device, so no step is captured
+    int64_t launches, bytes_sent, waits;  // of devices that queue their work
+    bool is_profiled;                     // each op waits for the device, so no step is captured
 } spi_thread_activity;
 
 spi_thread_activity *spi_activity(void);

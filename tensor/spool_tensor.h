@@ -28,7 +28,7 @@ SP_PUBLIC_BEGIN
 
 typedef struct sp_tensor sp_tensor;
 typedef enum { SP_F32, SP_F64, SP_BF16, SP_I32, SP_I64, SP_BOOL, SP_F16, SP_U8 } sp_dtype;
-typedef enum { SP_CPU, SP_CUDA } sp_device;
+typedef enum { SP_CPU, SP_CUDA, SP_WEBGPU } sp_device;
 
 // ---- Errors ----
 
@@ -107,15 +107,17 @@ bool sp_has_device(sp_device device);
 // Why not, as in "no NVIDIA driver is installed"; NULL if the device can be used. It records no error.
 const char *sp_device_unavailable_reason(sp_device device);
 sp_device sp_best_device(void);  // CUDA if the library was built with it and a GPU is present
+// CUDA, or else WebGPU unless its adapter is software, or else the CPU. WebGPU has no f64, bf16, f16 or pointers.
+sp_device sp_preferred_device(void);
 sp_device sp_current_device(void);
-const char *sp_device_name(sp_device device);  // "cpu", "cuda"
+const char *sp_device_name(sp_device device);  // "cpu", "cuda", "webgpu"
 // Waits for the thread's queued work. A bad index on the GPU becomes an error here, or at the next read-back.
 bool sp_synchronize(void);
 // The thread's cudaStream_t, on which a custom kernel has to run; NULL without a GPU.
 void *sp_stream(void);
 
 // ---- Random state ----
-// Counter-based: a seed gives the same numbers at any thread count and on either device.
+// Counter-based: a seed gives the same numbers at any thread count and on any device.
 
 typedef struct {
     uint64_t seed;

@@ -7,6 +7,8 @@ SUITES := $(filter-out $(if $(PCRE2_LIBS),,%/gpt2_test %/lm_test),$(SUITES))
 SUITES := $(filter-out $(if $(ZLIB_LIBS),,%/images_test),$(SUITES))
 SUITES := $(filter-out $(if $(HAS_LIBZIP),,%/npz_test),$(SUITES))
 SUITES := $(filter-out $(if $(LINK_CFLAGS),,%/jobs_test),$(SUITES))
+SUITES := $(filter-out $(if $(WGPU),,$(BUILD)/tests/kernels/webgpu/%),$(SUITES))
+$(BUILD)/obj/tests/kernels/webgpu/%.o: C_FLAGS += -isystem $(WGPU)/include
 $(BUILD)/tests/examples/jobs_test: | $(BUILD)/rank
 $(BUILD)/libsupport.a: $(call objects,$(wildcard tests/support/*.c))
 	@rm -f $@

@@ -18,12 +18,15 @@ bool sp_check_grad(sp_tensor *(*function)(sp_tensor *const *inputs, void *contex
 // The graph behind x in Graphviz's dot language: ops, leaves and shapes. Returned text belongs to the current scope.
 const char *sp_tape_to_dot(const sp_tensor *x);
 
-// One line of the profile. The ops that an op calls count as part of it, so the times add up.
+// One line of the profile. The ops that an op calls count as part of it, so the times add up. The line
+// "between ops" has the counts of read-backs, sp_synchronize and whatever else is no op.
 typedef struct {
     const char *op;
     int64_t calls, backward_calls;
     int64_t fallbacks;  // calls that no fused kernel took
     double seconds, backward_seconds;
+    // Kernels queued on a GPU, bytes copied to it, and waits for it other than the profiler's own. The CPU has none.
+    int64_t launches, bytes_sent, waits;
 } sp_profile_entry;
 
 // Starts this thread's profile afresh. While it runs, each op waits for the GPU.

@@ -39,7 +39,7 @@ static bool all(sp_tensor *condition) { return sp_item(sp_all(condition, SP_ALL_
 
 // -> f64 [width]: the mean over the rows of (features - centre), or of its square.
 static sp_tensor *moment(data_set data, sp_tensor *centre, bool squared) {
-    sp_tensor *sum = sp_to_device(sp_full(SP_SHAPE(sp_size(data.features, 1)), 0, SP_F64), SP_CPU);
+    sp_tensor *sum = sp_cast(sp_to_device(sp_zeros(SP_SHAPE(sp_size(data.features, 1))), SP_CPU), SP_F64);
     for (int64_t start = 0; start < sp_numel(data.rows) && !sp_error(); start += chunk_size(data)) {
         sp_scope scope = sp_scope_open();
         sp_tensor *x = sp_cast(features_at(data, sp_slice(data.rows, 0, start, start + chunk_size(data))), SP_F64);

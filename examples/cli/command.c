@@ -27,14 +27,17 @@ int command_dispatch(const char *program, const subcommand *commands, int argc, 
 
 sp_scope command_begin(int device) {
     sp_scope scope = sp_scope_open();
-    const char *reason = device == DEVICE_AUTO ? sp_device_unavailable_reason(SP_CUDA) : NULL;
-    if (reason && sp_rank() == 0) fprintf(stderr, "using the CPU: %s\n", reason);
-    sp_use_device(device == DEVICE_AUTO ? sp_best_device() : device == DEVICE_CUDA ? SP_CUDA : SP_CPU);
+    sp_use_device(device == DEVICE_AUTO ? sp_preferred_device() : (sp_device)(device - DEVICE_CPU));
+    if (device == DEVICE_AUTO && sp_current_device() == SP_CPU && sp_rank() == 0)
+        fprintf(stderr, "using the CPU: %s\n", sp_device_unavailable_reason(SP_CUDA));
     sp_use_mixed_precision(sp_current_device() == SP_CUDA);
     return scope;
 }
 
-const char *command_settings(void) { return sp_current_device() == SP_CUDA ? "cuda, bf16" : "cpu, f32"; }
+const char *command_settings(void) {
+    if (sp_current_device() == SP_CUDA) return sp_current_settings().mixed_precision ? "cuda, bf16" : "cuda, f32";
+    return sp_current_device() == SP_WEBGPU ? "webgpu, f32" : "cpu, f32";
+}
 
 int command_end(sp_scope scope, const char *name, bool ok) {
     sp_scope_close(scope);

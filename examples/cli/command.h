@@ -12,15 +12,15 @@ typedef struct {
 // All of a main function: runs the command that argv[1] names, or lists them. `commands` ends with {0}.
 int command_dispatch(const char *program, const subcommand *commands, int argc, char **argv);
 
-enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA };
-#define DEVICE_NAMES "auto|cpu|cuda"
+enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA, DEVICE_WEBGPU };
+#define DEVICE_NAMES "auto|cpu|cuda|webgpu"
 // A row for a table of flags.
 #define DEVICE_FLAG(device) \
     { "--device", DEVICE_NAMES, "auto takes a GPU if there is one", .choice = (device) }
 
 #define MAX_SEED 1e15
 
-// Opens the scope that a command works in: on the chosen device, and in mixed precision if that is a GPU.
+// Opens the scope that a command works in: on the chosen device, and in mixed precision if that is CUDA.
 // If DEVICE_AUTO finds no GPU, standard error gets the reason.
 sp_scope command_begin(int device);
 // Those two choices, as in "cuda, bf16".

@@ -132,7 +132,8 @@ static void train(const network *net, data_set data, const options *o, double de
     sp_loader *loader = sp_loader_new(sp_numel(data.labels), batches);
 
     const double start = seconds_now(), epoch_steps = (double)sp_loader_epoch_steps(loader);
-    double progress = 0, mean_loss = 0;
+    double progress = 0;
+    sp_tensor *mean_loss = sp_zeros(SP_NO_AXES);  // it stays on the device, so that no step waits for that
     for (int64_t step = 1; progress < 1 && !sp_error(); step++) {
         sp_scope scope = sp_scope_open();  // owns every tensor that this step makes
         // The rate rises in a line for the first tenth of the run, and then falls to zero.
@@ -142,14 +143,15 @@ static void train(const network *net, data_set data, const options *o, double de
         sp_zero_grad(net->module);
         sp_backward(loss);
         sp_optimizer_step(optimizer);
-        mean_loss += (sp_item(loss) - mean_loss) / fmin((double)step, 50);
-        if (!isfinite(mean_loss)) sp_fail("the loss is not finite: try a lower --lr");
+        sp_copy_into(mean_loss, sp_lerp(mean_loss, sp_detach(loss), sp_number(1 / fmin((double)step, 50))));
         sp_scope_close(scope);
 
         const double spent = seconds_now() - start, epochs = (double)step / epoch_steps, before = progress;
         progress = fmin(1, fmax(spent / fmax(deadline - start, spent), epochs / o->epochs));
-        if (floor(10 * progress) > floor(10 * before) && !sp_error())
-            printf("%5.0f s  epoch %5.2f  loss %.3f\n", spent, epochs, mean_loss);
+        if (floor(10 * progress) == floor(10 * before)) continue;
+        const double shown = sp_item(mean_loss);
+        if (!isfinite(shown)) sp_fail("the loss is not finite: try a lower --lr");
+        if (!sp_error()) printf("%5.0f s  epoch %5.2f  loss %.3f\n", spent, epochs, shown);
         fflush(stdout);
     }
 }

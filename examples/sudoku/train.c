@@ -46,6 +46,7 @@ static bool read_options(options *o, int argc, char **argv, int *status) {
          .max = 1e8},
         {"--out", "FILE", "where the weights and the state of the run go", .text = &o->out},
         TRAINING_FLAGS(&o->training),
+        F32_FLAG(&o->training),
         {"--seed", "N", "for the weights, the puzzles and their order", .integer = &o->seed, .max = MAX_SEED},
         {"--hidden", "N", "the width of a cell's state", .integer = &o->model.hidden, .min = 1, .max = MAX_HIDDEN},
         {"--blocks", "N", "blocks in a loop", .integer = &o->model.blocks, .min = 1, .max = MAX_BLOCKS},

@@ -42,6 +42,7 @@ sp_scope training_open(const training_options *o) {
     sp_ranks_start(o->timeout);
     if (sp_rank() && !freopen("/dev/null", "w", stdout)) sp_fail("/dev/null: %s", strerror(errno));
     sp_scope scope = command_begin(o->device);
+    if (o->f32) sp_use_mixed_precision(false);
     sp_use_deterministic(o->deterministic);
     sp_use_nan_search(o->find_nan);
     return scope;
@@ -181,6 +182,8 @@ bool training_advance(training_loop *loop) {
     const training_options *o = loop->options;
     const int64_t step = ++loop->state.step;
     loop->steps_made++;
+    if (o->profile && loop->steps_made == 1) sp_profile_start();
+    if (o->profile && loop->steps_made == 2) sp_profile_stop(), printf("%s", sp_profile_report() ?: "");
 
     // The clock of rank 0 counts for all, and a signal to any rank, so that all save and stop after the same step.
     enum { SECONDS, LINE_DUE, SAVE_DUE, SIGNALLED, VOTES = SIGNALLED + SIGNAL_COUNT };

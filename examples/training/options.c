@@ -7,7 +7,7 @@
 enum { MAX_FLAGS = 64 };
 
 // They say how a run is watched and where it runs, so a checkpoint does not keep them. Nor does it keep paths.
-#define UNSAVED_FLAGS "--stop-at --save-every --log-every --find-nan --timeout --device --every-step"
+#define UNSAVED_FLAGS "--stop-at --save-every --log-every --find-nan --profile --timeout --device --every-step"
 
 static bool has_word(const char *words, const char *word) {
     const size_t length = strlen(word);

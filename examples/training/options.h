@@ -20,7 +20,7 @@ typedef struct {
     int64_t stop_at, log_every;
     double save_every, timeout;
     int device;
-    bool deterministic, find_nan;
+    bool deterministic, find_nan, profile, f32;
     const char *alias;  // NULL, or another name of the command, whose runs it resumes too
 
     // From training_read_flags:
@@ -44,9 +44,11 @@ typedef struct {
     {"--log", "FILE.csv", "where the curves go", .text = &(o)->log},                                                   \
     {"--log-every", "N", "steps in a row of the log", .integer = &(o)->log_every, .min = 1, .max = 1e12},              \
     {"--find-nan", NULL, "name the first op that makes a NaN; slow", .on = &(o)->find_nan},                            \
+    {"--profile", NULL, "print the time and counts of the second step, by op", .on = &(o)->profile},                   \
     {"--deterministic", NULL, "repeat bit for bit on a GPU too", .on = &(o)->deterministic},                           \
     {"--timeout", "S", "the longest wait for another rank", .real = &(o)->timeout, .min = 0.1, .max = 1e9},            \
     DEVICE_FLAG(&(o)->device)
+#define F32_FLAG(o) {"--f32", NULL, "no mixed precision on CUDA", .on = &(o)->f32}
 // clang-format on
 
 // For after a first flags_read, and a preset if there is one. It reads the flags of the checkpoint to resume, and then

@@ -47,6 +47,7 @@ void radix_argsort(const spi_view &x, bool descending, int64_t count, int64_t *o
             if (!workspace && !(sort() && (workspace = scratch<char>(bytes)))) return;
             launch(list_keys<T>, grid_for(length, 256), 256, 0, static_cast<const T *>(spk_data(&x)) + row * length,
                    length, descending, keys.Current(), positions.Current());
+            spi_activity()->launches++;  // the passes of a sort count as one
             if (sort() && positions.Current() != order)
                 launch(copy_positions, grid_for(count, 256), 256, 0, positions.Current(), count, order);
         }

@@ -23,7 +23,7 @@ sp_tensor *spi_grid_table(const sp_grid_plan *plan, sp_device device) {
         if (copy) copy->storage->fingerprint = table->storage->serial;
         // Other threads share the copy, and their streams would not wait for it.
         if (copy && spi_upload(device, copy->view.memory, spi_host_data(table), spi_bytes_of(table)) &&
-            spi_wait_for(device) &&
+            (spi_driver_of(device)->has_one_stream || spi_wait_for(device)) &&
             __atomic_compare_exchange_n(slot, &none, copy, false, __ATOMIC_RELEASE, __ATOMIC_RELAXED)) {
             sp_retain(copy);
         }

@@ -196,7 +196,9 @@ static bool is_in_place(const sp_optimizer *optimizer, const member *m) {
 bool sp_optimizer_step(sp_optimizer *optimizer) {
     if (!spi_present_object(optimizer, "an optimiser", "optimizer_step: the optimiser")) return false;
     bool mixed = spi_current_settings()->mixed_precision && spi_holds_dtype(optimizer->device, SP_BF16);
-    sp_op *op = sp_op_begin("optimizer_step", NULL, SP_TENSORS(optimizer->rate));
+    // Without f64 the rate stays on the host, and each step writes it to the device anew.
+    const bool on_host = optimizer->rate->view.device != optimizer->device;
+    sp_op *op = sp_op_begin("optimizer_step", NULL, on_host ? (sp_tensors){0} : SP_TENSORS(optimizer->rate));
     if (!op) return false;
     for (int i = 0; i < optimizer->count; i++) {
         const member *m = &optimizer->members[i];
@@ -207,8 +209,8 @@ bool sp_optimizer_step(sp_optimizer *optimizer) {
     }
     spk_update_rule rule = optimizer->rule;
     sp_tensor *rate = optimizer->rate;
-    if (rate->view.device != optimizer->device) rate = sp_to_device(sp_cast(rate, SP_F32), optimizer->device);
     sp_use_device(optimizer->device);
+    if (on_host && !sp_error()) rate = sp_full(SP_NO_AXES, *(const double *)spi_host_data(rate), SP_F32);
     rule.rate = spi_memory_of(rate);
     rule.state = spi_state_on(sp_current_device());
     spk_parameter *list = spk_scratch(SP_CPU, (size_t)optimizer->count * sizeof *list);

@@ -12,9 +12,11 @@ extern "C" {
 typedef struct {
     const char *name;
     bool lacks_dtype[SPI_DTYPES];
-    bool has_addresses;  // whether its buffers are addresses, which programs may be given
+    bool has_addresses;   // whether its buffers are addresses, which programs may be given
+    bool has_one_stream;  // for all threads, so that none need wait for the work of another
     // Returns NULL if the device can be used, and is cheap after the first call. NULL where it always can.
     const char *(*unavailable_reason)(void);
+    bool (*is_software)(void);  // whether the CPU only plays the device. NULL where it never does.
     // Makes the process use this one of the machine's devices, modulo their count. Fails once one is in use.
     // NULL where there is only one.
     bool (*choose)(int position);
@@ -39,7 +41,7 @@ typedef struct {
     void (*graph_free)(void *graph);
 } spi_driver;
 
-extern const spi_driver spi_cpu_driver, spi_cuda_driver;
+extern const spi_driver spi_cpu_driver, spi_cuda_driver, spi_webgpu_driver;
 
 #ifdef __cplusplus
 }

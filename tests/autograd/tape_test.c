@@ -269,6 +269,23 @@ START_TEST(the_profiler_counts_calls_while_it_runs) {
 }
 END_TEST
 
+START_TEST(the_profiler_counts_launches_bytes_and_waits) {
+    float value = 1;
+    sp_profile_start();
+    sp_to_array(sp_exp(sp_from_array(&value, SP_NO_AXES, SP_F32)), &value, 1, SP_F32);
+    sp_profile_stop();
+    const int on_gpu = sp_current_device() != SP_CPU;
+    int64_t waits = 0;
+    for (int rank = 0; sp_profile_at(rank).op; rank++) {
+        const sp_profile_entry line = sp_profile_at(rank);
+        ck_assert_int_eq(line.bytes_sent, on_gpu && strcmp(line.op, "from_array") == 0 ? 4 : 0);
+        if (strcmp(line.op, "exp") == 0) ck_assert(line.launches == on_gpu && line.waits == 0);
+        if (strcmp(line.op, "between ops") == 0) waits = line.waits;
+    }
+    ck_assert_int_eq(waits, on_gpu);
+}
+END_TEST
+
 void add_tests(void) {
     add_device_test(gradients_add_up_within_and_across_passes, 1);
     add_device_test(leaves_never_share_a_gradient, 1);
@@ -286,4 +303,5 @@ void add_tests(void) {
     add_device_test(a_hook_runs_as_soon_as_a_gradient_is_complete, 1);
     add_cpu_test(the_tape_is_drawn_with_names_as_text, 1);
     add_device_test(the_profiler_counts_calls_while_it_runs, 1);
+    add_device_test(the_profiler_counts_launches_bytes_and_waits, 1);
 }

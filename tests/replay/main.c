@@ -22,11 +22,11 @@ static bool is_float(const sp_tensor *x) {
 }
 
 static sp_tensor *prepare_input(const sp_archive *file, const char *name, settings how) {
-    sp_tensor *x = sp_to_device(sp_archive_get(file, name), how.device);
+    sp_tensor *x = sp_archive_get(file, name);
     if (!x) return NULL;
     bool wants_grad = is_float(x) && strcmp(name, "mask") != 0 && strcmp(name, "frequencies") != 0 &&
                       strcmp(name, "class_weight") != 0 && strncmp(name, "upstream", strlen("upstream")) != 0;
-    if (is_float(x)) x = sp_cast(x, how.dtype);
+    x = sp_to_device(is_float(x) ? sp_cast(x, how.dtype) : x, how.device);
     if (how.strided) x = strided_copy(x);
     return wants_grad ? sp_set_requires_grad(x, true) : x;
 }
@@ -67,7 +67,7 @@ static void add_result(sp_archive *results, const char *prefix, const char *name
     if (!x) return;
     char key[256];
     if (snprintf(key, sizeof key, "%s%s", prefix, name) >= (int)sizeof key) sp_fail("the name %s is too long", key);
-    sp_archive_add(results, key, is_float(x) ? sp_cast(sp_detach(x), SP_F64) : x);
+    sp_archive_add(results, key, is_float(x) ? sp_cast(sp_to_device(sp_detach(x), SP_CPU), SP_F64) : x);
 }
 
 // Leaves an error pending if it wrote nothing.
@@ -138,7 +138,7 @@ int main(int argc, char **argv) {
     settings how = {.device = SP_CPU, .dtype = SP_F32};
     flag_list operands;
     const flag flags[] = {
-        {"--device", "cpu|cuda", "where the ops run", .choice = &how.device},
+        {"--device", "cpu|cuda|webgpu", "where the ops run", .choice = &how.device},
         {"--dtype", "f32|f64|bf16|f16", "what the float inputs are cast to", .choice = &how.dtype},
         {"--strided", NULL, "make each input a view that is not contiguous", .on = &how.strided},
         {0},

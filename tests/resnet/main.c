@@ -64,11 +64,11 @@ static sp_tensor *logits_of(const resnet *net, sp_tensor *x) {
 
 int main(int argc, char **argv) {
     if (argc != 5) {
-        fputs("usage: resnet cpu|cuda WEIGHTS.safetensors IMAGES.npy LOGITS.npy\n", stderr);
+        fputs("usage: resnet cpu|cuda|webgpu WEIGHTS.safetensors IMAGES.npy LOGITS.npy\n", stderr);
         return 2;
     }
     sp_scope scope = sp_scope_open();
-    sp_use_device(strcmp(argv[1], "cuda") == 0 ? SP_CUDA : SP_CPU);
+    sp_use_device(strcmp(argv[1], "cuda") == 0 ? SP_CUDA : strcmp(argv[1], "webgpu") == 0 ? SP_WEBGPU : SP_CPU);
     sp_use_grad(false);
     const resnet net = resnet_new();
     sp_module_load(net.module, argv[2]);

@@ -7,7 +7,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "tensor/device.h"
 #include "tests/support/bare_device.h"
+#include "tests/support/wide_webgpu.h"
 
 #ifdef SPOOL_CUDA
 #include "tensor/drivers/cuda.h"
@@ -18,9 +20,9 @@ bool gpu_reaches(int capability, int shared_kb) {
 bool gpu_reaches(int capability, int shared_kb) { return !capability && !shared_kb; }
 #endif
 
-static TCase *cases[2];  // by device
+static TCase *cases[SPI_DEVICES];
 static sp_scope test_scope;
-static bool has_gpu;
+static bool has_gpu, has_webgpu;
 static int skipped;
 
 void add_cpu_test(const TTest *test, int count) { tcase_add_loop_test(cases[SP_CPU], test, 0, count); }
@@ -28,6 +30,11 @@ void add_cpu_test(const TTest *test, int count) { tcase_add_loop_test(cases[SP_C
 void add_device_test(const TTest *test, int count) {
     add_cpu_test(test, count);
     add_gpu_test(test, count);
+    add_webgpu_test(test, count);
+}
+
+void add_webgpu_test(const TTest *test, int count) {
+    if (has_webgpu) tcase_add_loop_test(cases[SP_WEBGPU], test, 0, count);
 }
 
 void add_gpu_test(const TTest *test, int count) {
@@ -90,16 +97,22 @@ static void begin_on_gpu(void) {
     sp_use_device(SP_CUDA);
 }
 
+static void begin_on_webgpu(void) {
+    begin_on_cpu();
+    use_wide_webgpu(true);
+    sp_use_device(SP_WEBGPU);
+}
+
 static void end_test(void) {
     ck_assert_msg(sp_synchronize(), "the test left an error: %s", sp_error());
     sp_scope_close(test_scope);
-    ck_assert_uint_eq(sp_live_bytes(SP_CPU) + sp_live_bytes(SP_CUDA), 0);
+    ck_assert_uint_eq(sp_live_bytes(SP_CPU) + sp_live_bytes(SP_CUDA) + sp_live_bytes(SP_WEBGPU), 0);
 }
 
-// Asks in a child, which keeps CUDA out of the process that Check forks.
-static bool find_gpu(void) {
+// Asks in a child, which keeps the driver out of the process that Check forks.
+static bool find_device(sp_device device) {
     pid_t child = fork();
-    if (child == 0) _exit(sp_has_device(SP_CUDA) ? 0 : 1);
+    if (child == 0) _exit(sp_has_device(device) ? 0 : 1);
     int status = 1;
     return child > 0 && waitpid(child, &status, 0) == child && status == 0;
 }
@@ -107,19 +120,23 @@ static bool find_gpu(void) {
 int main(int argc, char **argv) {
     (void)argc;
     if (getenv("SPOOL_TEST_BARE_DEVICE")) install_bare_device(true);
-    has_gpu = find_gpu();
+    const char *only = getenv("CK_RUN_CASE");
+    has_gpu = find_device(SP_CUDA);
+    has_webgpu = only && strcmp(only, "webgpu") == 0;
+    if (has_webgpu && !find_device(SP_WEBGPU)) return puts(sp_device_unavailable_reason(SP_WEBGPU)), EXIT_FAILURE;
     Suite *suite = suite_create(argv[0]);
-    for (int device = SP_CPU; device <= SP_CUDA; device++) {
+    for (int device = SP_CPU; device < SPI_DEVICES; device++) {
         cases[device] = tcase_create(sp_device_name(device));
-        tcase_add_checked_fixture(cases[device], device == SP_CPU ? begin_on_cpu : begin_on_gpu, end_test);
+        tcase_add_checked_fixture(cases[device], (SFun[]){begin_on_cpu, begin_on_gpu, begin_on_webgpu}[device],
+                                  end_test);
         tcase_set_timeout(cases[device], 300);
         suite_add_tcase(suite, cases[device]);
     }
     add_tests();
 
     SRunner *runner = srunner_create(suite);
-    // Starting CUDA takes far longer than a test, so with a GPU all tests share this process, unless CK_FORK says no.
-    if (has_gpu && !getenv("CK_FORK")) srunner_set_fork_status(runner, CK_NOFORK);
+    // Starting a GPU takes far longer than a test, so with a GPU all tests share this process, unless CK_FORK says no.
+    if ((has_gpu || has_webgpu) && !getenv("CK_FORK")) srunner_set_fork_status(runner, CK_NOFORK);
     srunner_run_all(runner, CK_ENV);
     int run = srunner_ntests_run(runner), failed = srunner_ntests_failed(runner);
     srunner_free(runner);

@@ -17,7 +17,9 @@ void add_tests(void);
 void add_cpu_test(const TTest *test, int count);
 // The same on the GPU, which is then the current device. Without one the runs are reported as skipped.
 void add_gpu_test(const TTest *test, int count);
-// Both.
+// The same on WebGPU, as wide_webgpu.h has it. These run only under CK_RUN_CASE=webgpu.
+void add_webgpu_test(const TTest *test, int count);
+// All three.
 void add_device_test(const TTest *test, int count);
 
 // Whether the GPU, as SPOOL_CUDA_LIMITS leaves it, has at least this compute capability (86 for 8.6) and shared memory.

@@ -39,6 +39,7 @@ template <typename... Params, typename... Args>
 bool launch(void (*kernel)(Params...), dim3 grid, dim3 block, size_t shared_bytes, Args... args) {
     if (grid.x == 0 || grid.y == 0 || grid.z == 0) return true;
     if (shared_bytes > 0 && !raise_shared_limit(reinterpret_cast<const void *>(kernel))) return false;
+    spi_activity()->launches++;
     cudaLaunchConfig_t config = {grid, block, shared_bytes, static_cast<cudaStream_t>(sp_stream()), nullptr, 0};
     return cuda_ok(cudaLaunchKernelEx(&config, kernel, args...), "kernel launch");
 }

@@ -161,6 +161,7 @@ bool multiply_with_library(const spi_view &a, const spi_view &b, const spi_view 
     static const double doubles[] = {0, 1};
     auto scalar = [&](int i) { return a.dtype == SP_F64 ? static_cast<const void *>(doubles + i) : floats + i; };
     auto *layouts = descriptors.layouts;
+    spi_activity()->launches++;
     cublasStatus_t status =
         cublasLtMatmul(shared_handle, &descriptors.op, scalar(1), spi_address(b.memory), &layouts[0],
                        spi_address(a.memory), &layouts[1], scalar(addend != nullptr),

@@ -1,0 +1,102 @@
+// The formulas of pointwise_ops.h become WGSL as the preprocessor leaves them.
+#include "kernels/pointwise.h"
+
+#include <string.h>
+
+#include "kernels/webgpu/launch.h"
+
+#define spk_where(condition, yes, no) select(T(no), T(yes), (condition))
+#define QUOTED(...) "T(" #__VA_ARGS__ ")"
+#define FORMULAS(name, kind, value, reads_a, for_a, reads_b, for_b) {QUOTED(value), QUOTED(for_a), QUOTED(for_b)},
+static const char *const formulas[SPK_OP_COUNT][3] = {SPK_POINTWISE_OPS(FORMULAS)};
+
+// Integer ops that need no arithmetic.
+static const char *const moves[SPK_OP_COUNT] = {[SPK_OP_copy] = "a", [SPK_OP_where] = "select(b, a, to_bool(g))"};
+// Those whose result may not fit the i32 that their operands do.
+static const char *const estimates[SPK_OP_COUNT] = {[SPK_OP_add] = "f32(a) + f32(b)",
+                                                    [SPK_OP_sub] = "f32(a) - f32(b)",
+                                                    [SPK_OP_mul] = "f32(a) * f32(b)",
+                                                    [SPK_OP_pow] = "pow(max(abs(f32(a)), 1), f32(b))",
+                                                    [SPK_OP_neg] = "f32(a)",
+                                                    [SPK_OP_abs] = "f32(a)",
+                                                    [SPK_OP_floor_div] = "f32(a) * f32(b == -1)"};
+
+enum { VIEWS = 1 + SPK_OPERANDS, THREADS = 256 };
+
+// How a view is read or written: by its dtype, or one of these.
+enum { AS_VECTORS = SPI_DTYPES, REAL_CONSTANT, INTEGER_CONSTANT, FORMS };
+
+#define LOADS(x, part, slot)                                                                                 \
+    {                                                                                                        \
+        [SP_F32] = "from_f32(" x "[at." part "])", [SP_I32] = "from_i32(" x "[at." part "])",                \
+        [SP_I64] = "from_i64(" x "[at." part "])", [SP_BOOL] = "from_i32(i32(" x "[at." part "]))",          \
+        [SP_U8] = "from_i32(i32(" x "[at." part "]))", [AS_VECTORS] = "vec4f(" x "[first." part " / 4])[j]", \
+        [REAL_CONSTANT] = "from_bits(p.constants[" slot "].z)",                                              \
+        [INTEGER_CONSTANT] = "from_i64(p.constants[" slot "].xy)",                                           \
+    }
+static const char *const accesses[VIEWS][FORMS] = {
+    {
+        [SP_F32] = "out[first.x] = to_f32(results[0])",
+        [SP_I32] = "out[first.x] = i32(to_i64(results[0]).x)",
+        [SP_I64] = "out[first.x] = to_i64(results[0])",
+        [SP_BOOL] = "out_set(first.x, u32(to_bool(results[0])))",
+        [SP_U8] = "out_set(first.x, to_i64(results[0]).x)",
+        [AS_VECTORS] = "out[first.x / 4] = vec4f(results[0], results[1], results[2], results[3])",
+    },
+    LOADS("in_a", "y", "0"),
+    LOADS("in_b", "z", "1"),
+    LOADS("in_g", "w", "2"),
+};
+
+static bool is_made_of_vectors(const spi_view *view) {
+    const int last = view->ndim - 1;
+    bool is = view->dtype == SP_F32 && view->stride[last] == 1 && view->size[last] % 4 == 0;
+    for (int axis = 0; axis < last; axis++) is &= view->stride[axis] % 4 == 0;
+    return is && spk_is_aligned(view->memory, 16);
+}
+
+static void map(const spk_map *map) {
+    const int64_t count = spi_view_numel(map->out);
+    if (!count) return;
+    const bool is_real = map->compute == SP_F32, only_moves = !is_real && moves[map->op];
+    spi_view views[VIEWS] = {*map->out};
+    uint32_t constants[SPK_OPERANDS][4] = {{0}};
+    for (int i = 0; i < SPK_OPERANDS; i++) {
+        const spk_operand *operand = &map->operands[i];
+        views[1 + i] = *(operand->view ? operand->view : map->out);
+        if (!operand->view) views[1 + i].memory.buffer = NULL;
+        memcpy(&constants[i][0], &operand->integer, 8);
+        memcpy(&constants[i][2], &(float){(float)operand->real}, 4);
+    }
+    spi_views_simplify(views, VIEWS);
+
+    const bool in_vectors = is_real && is_made_of_vectors(&views[0]);
+    uint32_t sizes[SP_MAX_AXES] = {0}, strides[SP_MAX_AXES][VIEWS] = {{0}};
+    const char *types[VIEWS], *access[VIEWS];
+    for (int i = 0; i < VIEWS; i++) {
+        const int form = !views[i].memory.buffer                       ? (is_real ? REAL_CONSTANT : INTEGER_CONSTANT)
+                         : in_vectors && is_made_of_vectors(&views[i]) ? AS_VECTORS
+                                                                       : (int)views[i].dtype;
+        types[i] = form == AS_VECTORS ? "vec4f" : form > AS_VECTORS ? "f32" : spk_webgpu_type(views[i].dtype);
+        access[i] = accesses[i][form];
+        for (int axis = 0; axis < views[i].ndim; axis++)
+            sizes[axis] = (uint32_t)views[i].size[axis], strides[axis][i] = (uint32_t)views[i].stride[axis];
+    }
+
+    const bool is_narrow = !is_real && !only_moves && !spi_webgpu.has_int64;
+    const char *estimate = is_narrow && map->out->dtype == SP_I64 ? estimates[map->op] : NULL;
+    const int64_t run = in_vectors ? 4 : 1;
+    LAUNCH(
+        "pointwise.map", spi_ceil_div(count, THREADS * run), THREADS, OUT_TYPED(types[0], out, views[0].memory),
+        IN_TYPED(types[1], in_a, views[1].memory), IN_TYPED(types[2], in_b, views[2].memory),
+        IN_TYPED(types[3], in_g, views[3].memory), U32(count, count), U32(last, views[0].ndim - 1),
+        VEC4S(sizes, sizes, SP_MAX_AXES / 4), VEC4S(strides, strides[0], SP_MAX_AXES),
+        VEC4S(constants, constants[0], SPK_OPERANDS), CONST(RUN, run), FLAG(REAL, is_real), FLAG(MOVES, only_moves),
+        TEXT(FORMULA, only_moves ? moves[map->op] : formulas[map->op][map->part]), TEXT(STORE, access[0]),
+        TEXT(LOAD_A, access[1]), TEXT(LOAD_B, access[2]), TEXT(LOAD_G, access[3]), FLAG(CHECKS, estimate),
+        TEXT(ESTIMATE, estimate), is_narrow ? STATE(spi_state_on(SP_WEBGPU)) : (spk_argument){0},
+        U32(too_wide, is_narrow ? spi_error_code_for("an i64 needs 64-bit arithmetic, which the adapter lacks") : 0));
+    if (is_narrow && !sp_error()) spi_after_checking_kernel(SP_WEBGPU);
+}
+
+const spk_pointwise_kernels spk_pointwise_webgpu = {map};

@@ -1,0 +1,117 @@
+// A map. Its arithmetic is in one of four types: f32; i64; i32, for an adapter without that; or pairs of words, which
+// are only moved.
+#if REAL
+#include "maths.wgsl"
+alias T = f32;
+fn spk_isnan(x: T) -> bool { return is_nan(x); }
+fn from_f32(x: f32) -> T { return x; }
+fn from_i32(x: i32) -> T { return f32(x); }
+fn from_i64(x: vec2u) -> T { return wide_to_f32(x); }
+fn to_f32(x: T) -> f32 { return x; }
+fn to_bool(x: T) -> bool { return (bitcast<u32>(x) << 1) != 0; }
+
+fn to_i64(x: T) -> vec2u {
+    if (!is_finite(x) || abs(x) >= 0x1p63) { return vec2u(0, 0x80000000u); }
+    let high = floor(abs(x) * 0x1p-32);
+    let size = vec2u(u32(fma(high, -0x1p32, abs(x))), u32(high));
+    return select(size, negate_wide(size), x < 0);
+}
+
+// C's fmod, by long division of the mantissas, which is exact.
+fn truncated_rest(a: f32, b: f32) -> f32 {
+    if (!is_finite(a) || is_nan(b) || b == 0) { return nan(); }
+    if (abs(a) < abs(b)) { return a; }
+    let bits = bitcast<vec2u>(abs(vec2f(a, b)));
+    let exponents = max(bits >> vec2u(23), vec2u(1));
+    let mantissas = bits - ((exponents - 1) << vec2u(23));
+    var rest = mantissas.x % mantissas.y;
+    for (var left = exponents.x - exponents.y; left > 0; left -= min(left, 8)) {
+        rest = (rest << min(left, 8)) % mantissas.y;
+    }
+    return with_sign_of(f32(rest) * 0x1p-23 * from_bits(exponents.y << 23), a);
+}
+
+fn spk_remainder(a: T, b: T) -> T {
+    let rest = truncated_rest(a, b);
+    if (is_nan(rest)) { return rest; }
+    return select(with_sign_of(rest, b), rest + b, rest != 0 && (rest < 0) != (b < 0));
+}
+
+fn spk_floor_div(a: T, b: T) -> T {
+    let rest = truncated_rest(a, b);
+    if (is_nan(rest)) { return select(rest, a / b, (bitcast<u32>(b) << 1) == 0); }
+    let quotient = round((a - rest) / b) - f32(rest != 0 && (rest < 0) != (b < 0));
+    return with_sign_of(quotient, from_bits(bitcast<u32>(a) ^ bitcast<u32>(b)));
+}
+#else
+#if MOVES
+alias T = vec2u;
+fn from_i64(x: vec2u) -> T { return x; }
+fn to_i64(x: T) -> vec2u { return x; }
+#else
+#if INT64
+alias T = i64;
+fn from_i64(x: vec2u) -> T { return (i64(x.y) << 32) | i64(x.x); }
+fn to_i64(x: T) -> vec2u { return bitcast<vec2u>(vec2i(i32(x), i32(x >> 32))); }
+#else
+alias T = i32;
+fn to_i64(x: T) -> vec2u { return widen(x); }
+
+fn from_i64(x: vec2u) -> T {
+    if (!fits_i32(x)) { report_error(p.too_wide); }
+    return i32(x.x);
+}
+#endif
+#endif
+fn spk_isnan(x: T) -> bool { return false; }
+fn from_f32(x: f32) -> T { return from_i32(i32(x)); }
+fn from_i32(x: i32) -> T { return from_i64(widen(x)); }
+fn to_f32(x: T) -> f32 { return wide_to_f32(to_i64(x)); }
+fn to_bool(x: T) -> bool { return any(to_i64(x) != vec2u()); }
+
+// As in arithmetic.h.
+fn spk_remainder(a: T, b: T) -> T { return select(a - spk_floor_div(a, b) * b, T(0), b == 0); }
+
+fn spk_floor_div(a: T, b: T) -> T {
+    if (b == 0 || b == -1) { return a * b; }
+    return a / b - T(a / b * b != a && (a < 0) != (b < 0));
+}
+
+fn spk_pow(base: T, exponent: T) -> T {
+    if (exponent < 0) { return select(T(0), select(T(1), base, (exponent & 1) != 0), base == 1 || base == -1); }
+    var power = T(1);
+    var square = base;
+    for (var left = exponent; left > 0; left >>= 1) {
+        if ((left & 1) != 0) { power *= square; }
+        square *= square;
+    }
+    return power;
+}
+#endif
+
+fn formula(a: T, b: T, g: T) -> T {
+    let y = a;
+#if CHECKS
+    if (abs(ESTIMATE) >= 0x1p31) { report_error(p.too_wide); }
+#endif
+    return FORMULA;
+}
+
+// A thread takes RUN elements along the last axis. The parts of a stride are those of the result, a, b and g.
+fn map(group: u32, thread: u32) {
+    var rest = (group * THREADS + thread) * RUN;
+    if (rest >= p.count) { return; }
+    var first = vec4u();
+    for (var axis = p.last; axis > 0; axis--) {
+        let size = p.sizes[axis / 4][axis % 4];
+        first += rest % size * p.strides[axis];
+        rest /= size;
+    }
+    first += rest * p.strides[0];
+    var results: array<T, RUN>;
+#unroll j RUN
+    let at = first + j * p.strides[p.last];
+    results[j] = formula(LOAD_A, LOAD_B, LOAD_G);
+#end
+    STORE;
+}

@@ -1,0 +1,17 @@
+#include "kernels/webgpu/table.h"
+
+static const spk_table table = {
+    .pointwise = &spk_pointwise_webgpu,
+    .reduce = &spk_reduce_webgpu,
+    .statistics = &spk_statistics_webgpu,
+    .index = &spk_index_webgpu,
+    .sort = &spk_sort_webgpu,
+    .random = &spk_random_webgpu,
+};
+
+static const spk_table *table_for(sp_dtype dtype) {
+    (void)dtype;
+    return &table;
+}
+
+const spk_backend spk_webgpu_backend = {.table_for = table_for};
