@@ -14,6 +14,7 @@
 #include "spool_tensor.h"  // errors, scopes, settings, devices, tensors
 
 #include "spool_conv_ops.h"  // convolution, pooling, batch norm
+#include "spool_dlpack.h"    // tensors shared with other libraries
 #include "spool_inspect.h"   // the gradient check, pictures, the profiler
 #include "spool_modes.h"     // recomputation, captured steps
 #include "spool_ops.h"       // the ops

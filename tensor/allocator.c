@@ -15,6 +15,8 @@ struct spi_pool {
     sp_device device;
     void *stream;
     bool caching;
+    sp_allocator allocator;  // the program's; else zeros
+    spi_pool *next;          // the thread's pool for another stream, or the allocator of a scope further out
     size_t cached_bytes, used_bytes, most_used_bytes;
     spi_block *free_blocks[SIZE_CLASSES];
 };
@@ -64,12 +66,38 @@ spi_pool *spi_pool_new(sp_device device) {
     return pool;
 }
 
+// A thread has one for each stream that it has used.
 static spi_pool *own_pool(sp_device device) {
-    if (own_pools[device]) return own_pools[device];
-    spi_pool *pool = own_pools[device] = spi_pool_new(device);
+    void *stream = spi_stream_of(device);
+    spi_pool **place = &own_pools[device];
+    while (*place && (*place)->stream != stream) place = &(*place)->next;
+    if (*place) return *place;
+    spi_pool *pool = *place = spi_pool_new(device);
     const char *no_cache = getenv("SPOOL_NO_CACHE");
     if (pool && no_cache && *no_cache == '1') pool->caching = false;
     return pool;
+}
+
+static void empty_own_caches(sp_device device) {
+    for (spi_pool *pool = own_pools[device]; pool; pool = pool->next) empty_cache(pool);
+}
+
+void sp_use_allocator(sp_device device, sp_allocator allocator) {
+    if (!allocator.allocate || !allocator.free) sp_fail("use_allocator: it needs both functions");
+    if (sp_error() || !spi_check_device(device) || !spi_check_addresses(device)) return;
+    spi_pool *pool = spi_own(spi_pool_new(device));
+    if (!pool) return;
+    pool->caching = false;
+    pool->allocator = allocator;
+    pool->next = spi_current_settings()->allocator;
+    spi_current_settings()->allocator = pool;
+}
+
+static spi_pool *current_pool(sp_device device) {
+    if (private_pools[device]) return private_pools[device];
+    spi_pool *pool = spi_current_settings()->allocator;
+    while (pool && pool->device != device) pool = pool->next;
+    return pool ? pool : own_pool(device);
 }
 
 void spi_pool_release(spi_pool *pool) {
@@ -91,25 +119,35 @@ bool spi_bypass_cache(bool on) {
 
 void spi_pools_leave(void) {
     for (int device = 0; device < SPI_DEVICES; device++) {
-        spi_pool_release(own_pools[device]);
-        own_pools[device] = NULL;
+        for (spi_pool *pool; (pool = own_pools[device]); spi_pool_release(pool)) own_pools[device] = pool->next;
     }
 }
 
 void sp_release_cached_memory(void) {
-    for (int device = 0; device < SPI_DEVICES; device++) {
-        if (own_pools[device]) empty_cache(own_pools[device]);
-    }
+    for (int device = 0; device < SPI_DEVICES; device++) empty_own_caches(device);
+}
+
+static void *from_program(const spi_pool *pool, size_t bytes) {
+    const size_t alignment = pool->device == SP_CPU ? 64 : 256;
+    void *buffer = pool->allocator.allocate(bytes, pool->allocator.context);
+    if ((uintptr_t)buffer % alignment == 0) return buffer;
+    pool->allocator.free(buffer, bytes, pool->allocator.context);
+    return sp_fail("the program's allocator gave memory that is not aligned to %zu bytes", alignment);
+}
+
+static void *from_driver(const spi_pool *pool, size_t bytes, bool cache_is_stale) {
+    const spi_driver *driver = spi_driver_of(pool->device);
+    void *buffer = cache_is_stale ? NULL : driver->allocate(bytes);
+    // A private pool's free blocks are still in use by whatever was captured with it.
+    if (!buffer && pool != private_pools[pool->device]) empty_own_caches(pool->device);
+    return buffer ? buffer : driver->allocate(bytes);
 }
 
 static spi_block *fresh_block(spi_pool *pool, size_t capacity, bool cache_is_stale) {
     spi_block *block = spi_calloc(1, sizeof *block);
     if (!block) return NULL;
     const spi_driver *driver = spi_driver_of(pool->device);
-    void *buffer = cache_is_stale ? NULL : driver->allocate(capacity);
-    // A private pool's free blocks are still in use by whatever was captured with it.
-    if (!buffer && pool == own_pools[pool->device]) empty_cache(pool);
-    if (!buffer) buffer = driver->allocate(capacity);
+    void *buffer = pool->allocator.free ? from_program(pool, capacity) : from_driver(pool, capacity, cache_is_stale);
     if (!buffer) {
         free(block);
         return sp_fail("out of memory on %s: %zu bytes were wanted, and %zu are in use", driver->name, capacity,
@@ -121,7 +159,7 @@ static spi_block *fresh_block(spi_pool *pool, size_t capacity, bool cache_is_sta
 
 spi_block *spi_block_new(sp_device device, size_t bytes) {
     if (bytes > INT64_MAX || must_fail(true)) return sp_fail("out of memory: %zu bytes were wanted", bytes);
-    spi_pool *pool = private_pools[device] ? private_pools[device] : own_pool(device);
+    spi_pool *pool = current_pool(device);
     if (!pool) return NULL;
     size_t capacity = bytes;
     int index = size_class(&capacity);
@@ -152,12 +190,17 @@ spi_block *spi_block_new(sp_device device, size_t bytes) {
 void spi_block_free(spi_block *block) {
     if (!block) return;
     spi_pool *pool = block->pool;
-    // The pool's stream knows nothing of the work that another thread has queued on this block.
-    void *stream = spi_stream_of(pool->device);
-    if (stream != pool->stream) spi_wait_for(pool->device);
+    // The pool's stream knows nothing of the work that another one has queued on this block.
+    if (!pool->allocator.free && spi_stream_of(pool->device) != pool->stream) spi_wait_for(pool->device);
     __atomic_fetch_sub(&live_bytes[pool->device], block->bytes, __ATOMIC_RELAXED);
     __atomic_fetch_sub(&pool->used_bytes, block->capacity, __ATOMIC_RELAXED);
 
+    if (pool->allocator.free) {  // outside the lock, as it may take one of the program's
+        pool->allocator.free(block->buffer, block->capacity, pool->allocator.context);
+        free(block);
+        sp_release(pool);
+        return;
+    }
     pthread_mutex_lock(&pool->lock);
     if (pool->caching && !block->uncached) {
         spi_block **list = &pool->free_blocks[size_class(&block->capacity)];

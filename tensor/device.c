@@ -81,9 +81,17 @@ void spi_choose_devices(int position) {
 
 // ---- Streams ----
 
+void *spi_programs_stream(sp_device device) { return device == SP_CUDA ? spi_current_settings()->stream : NULL; }
+
+// NULL if the thread has none yet.
+static void *current_stream(sp_device device) {
+    void *stream = spi_programs_stream(device);
+    return stream ? stream : slots[device].stream;
+}
+
 void *spi_stream_of(sp_device device) {
     slot *own = &slots[device];
-    if (own->entered) return own->stream;
+    if (own->entered) return current_stream(device);
     spi_thread_enter();
     if (spi_drivers[device]->stream_new) {
         bool refused = spi_allocation_fails && spi_allocation_fails(true);
@@ -95,10 +103,16 @@ void *spi_stream_of(sp_device device) {
 
 bool spi_wait_for(sp_device device) {
     spi_activity()->waits += slots[device].stream != NULL;
-    return !slots[device].stream || spi_drivers[device]->synchronize(slots[device].stream);
+    return !slots[device].stream || spi_drivers[device]->synchronize(current_stream(device));
 }
 
 void *sp_stream(void) { return slots[SP_CUDA].entered || sp_has_device(SP_CUDA) ? spi_stream_of(SP_CUDA) : NULL; }
+
+void sp_use_stream(void *stream) {
+    void *const legacy = (void *)1;  // CUDA's other name for its default stream
+    if (!sp_error() && spi_check_device(SP_CUDA) && spi_check_outside_step("changing the stream") && sp_stream())
+        spi_current_settings()->stream = stream ? stream : legacy;
+}
 
 void spi_devices_leave(void) {
     for (int device = 0; device < SPI_DEVICES; device++) {
@@ -138,12 +152,13 @@ int64_t spi_error_code_for(const char *message) {
 static void report_error_flag(sp_device device) {
     slot *own = &slots[device];
     spi_device_state state;
-    if (!own->error_unchecked || !spi_drivers[device]->download(&state, own->state, sizeof state, own->stream)) return;
+    void *stream = current_stream(device);
+    if (!own->error_unchecked || !spi_drivers[device]->download(&state, own->state, sizeof state, stream)) return;
     own->error_unchecked = false;
     if (!state.error) return;
     spi_drivers[device]->upload(spi_memory_after(own->state, offsetof(spi_device_state, error)), &(int64_t){0},
-                                sizeof(int64_t), own->stream);
-    bool late = own->stream;
+                                sizeof(int64_t), stream);
+    bool late = stream;
     if (late) ++*spi_failure_count();  // a backward pass may have run since
     const char *when = late ? "in an earlier op on the GPU, " : "";
     if (state.error == SPI_BAD_INDEX && state.bad_index == SPI_NO_CLASS) {

@@ -26,6 +26,8 @@ bool spi_check_addresses(sp_device device);
 void spi_choose_devices(int position);
 
 void *spi_stream_of(sp_device device);
+// The same if the program gave it; else NULL.
+void *spi_programs_stream(sp_device device);
 // Waits for the thread's queued work. Unlike sp_synchronize, it leaves the error flag to the program's own read-back.
 bool spi_wait_for(sp_device device);
 

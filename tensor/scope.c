@@ -180,6 +180,8 @@ static pthread_key_t exit_key;
 
 static void leave_thread(void *unused) {
     (void)unused;
+    thread.settings.stream = NULL;  // the program may have destroyed it
+    thread.settings.allocator = NULL;
     release_down_to(0);
     free(thread.owned);
     free(thread.frames);

@@ -18,7 +18,9 @@ typedef struct {
     sp_dtype dtype;
     sp_executor executor;
     bool no_gradients, mixed_precision, tf32, deterministic, nan_search;
-    spi_key *layer;  // of the innermost layer that is running, or NULL
+    void *stream;                // the program's CUDA stream, or NULL for the thread's own
+    struct spi_pool *allocator;  // the latest that the program gave, or NULL
+    spi_key *layer;              // of the innermost layer that is running, or NULL
     // NULL, but inside a program's step.
     struct sp_step *step;
     struct spi_watch *step_writes;

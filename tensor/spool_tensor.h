@@ -115,6 +115,24 @@ const char *sp_device_name(sp_device device);  // "cpu", "cuda", "webgpu"
 bool sp_synchronize(void);
 // The thread's cudaStream_t, on which a custom kernel has to run; NULL without a GPU.
 void *sp_stream(void);
+// Until the current scope closes, that is the program's own stream, on the process's GPU; NULL is CUDA's default one.
+// spool orders nothing between two streams: where their work shares tensors or draws random numbers, the program does.
+// An upload waits for this stream. Memory that is wrapped meanwhile is released without a wait, while work on it may
+// still be queued there.
+void sp_use_stream(void *stream);
+
+// A program's own source of memory. A block is for work on the stream that was current when it was allocated, and may
+// be freed, by any thread, while such work is still queued. `context` must outlive the blocks.
+typedef struct {
+    // NULL if there is no room. An address is aligned to 64 bytes, or 256 on a GPU.
+    void *(*allocate)(size_t bytes, void *context);
+    void (*free)(void *memory, size_t bytes, void *context);
+    void *context;
+} sp_allocator;
+
+// Until the current scope closes, results, saved tensors and scratch memory on the device come from the allocator, and
+// spool caches none of them. A captured step keeps memory of its own.
+void sp_use_allocator(sp_device device, sp_allocator allocator);
 
 // ---- Random state ----
 // Counter-based: a seed gives the same numbers at any thread count and on any device.

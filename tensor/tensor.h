@@ -46,6 +46,11 @@ sp_tensor *spi_detached(const sp_tensor *x);
 // Whether x, which may be NULL, is contiguous and seen by its one owner alone, who may then write to it.
 bool spi_is_private(const sp_tensor *x);
 
+// sp_wrap_array for any strides that are not negative, or row-major ones if they are NULL; it releases nothing yet.
+sp_tensor *spi_wrap(void *array, sp_shape shape, const int64_t *strides, sp_dtype dtype, sp_device device);
+// Has `release(context)` called once the storage of such a tensor dies.
+void spi_release_with(sp_tensor *wrapped, void (*release)(void *context), void *context);
+
 // False, with an error about `what`, unless x is a live tensor.
 bool spi_check_tensor(const sp_tensor *x, const char *what);
 // The same, or for another type false if `pointer` is NULL. Both are also false while an error is pending.

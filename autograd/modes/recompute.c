@@ -109,6 +109,8 @@ static void run_again(segment *s) {
     spi_set_random_state(s->random_state);
     s->settings.step = spi_current_settings()->step;
     s->settings.step_writes = spi_current_settings()->step_writes;
+    s->settings.stream = spi_current_settings()->stream;
+    s->settings.allocator = spi_current_settings()->allocator;
     *spi_current_settings() = s->settings;
     call_function(s);
     spi_set_random_state(later);

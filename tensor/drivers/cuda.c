@@ -20,6 +20,7 @@ static void cuda_free(void *memory) { cudaFree(memory); }
 enum { SLABS = 4, SLAB_BYTES = 2 << 20 };
 
 static _Thread_local struct {
+    cudaStream_t stream;  // the thread's own, which alone the ring serves
     char *memory;
     cudaEvent_t drained[SLABS];  // follows the last copy out of each slab
     size_t slab, used;
@@ -56,8 +57,13 @@ static char *ring_take(size_t bytes, cudaStream_t stream) {
     return room;
 }
 
+static bool cuda_synchronize(void *stream) { return cuda_ok(cudaStreamSynchronize(stream), "the GPU failed"); }
+
 static bool cuda_upload(spi_memory to, const void *host, size_t bytes, void *stream) {
     char *device = spi_address(to);
+    if (stream != ring.stream)
+        return cuda_ok(cudaMemcpyAsync(device, host, bytes, cudaMemcpyHostToDevice, stream), "upload") &&
+               cuda_synchronize(stream);  // the host's memory may be pinned, and is then read only later
     for (size_t done = 0; done < bytes; done += SLAB_BYTES) {
         size_t piece = bytes - done < SLAB_BYTES ? bytes - done : SLAB_BYTES;
         char *staged = ring_take(piece, stream);
@@ -69,17 +75,15 @@ static bool cuda_upload(spi_memory to, const void *host, size_t bytes, void *str
     return true;
 }
 
-static bool cuda_synchronize(void *stream) { return cuda_ok(cudaStreamSynchronize(stream), "the GPU failed"); }
-
 static bool cuda_download(void *host, spi_memory from, size_t bytes, void *stream) {
     return cuda_ok(cudaMemcpyAsync(host, spi_address(from), bytes, cudaMemcpyDeviceToHost, stream), "download") &&
            cuda_synchronize(stream);
 }
 
 static void *cuda_stream_new(void) {
-    cudaStream_t stream = NULL;
     spi_cuda_enter();
-    return cuda_ok(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "starting the GPU") ? stream : NULL;
+    bool made = cuda_ok(cudaStreamCreateWithFlags(&ring.stream, cudaStreamNonBlocking), "starting the GPU");
+    return made ? ring.stream : NULL;
 }
 
 // A thread has one stream, so its ring goes with it.
@@ -114,6 +118,7 @@ const spi_driver spi_cuda_driver = {
     .has_addresses = true,
     .unavailable_reason = spi_cuda_unavailable_reason,
     .choose = spi_cuda_choose,
+    .position = spi_cuda_position,
     .allocate = cuda_allocate,
     .free = cuda_free,
     .stream_new = cuda_stream_new,

@@ -18,9 +18,10 @@ typedef struct {
 } spi_cuda_limits;
 extern spi_cuda_limits spi_cuda_gpu;
 
-// The driver's `unavailable_reason` and `choose`.
+// The driver's `unavailable_reason`, `choose` and `position`.
 const char *spi_cuda_unavailable_reason(void);
 bool spi_cuda_choose(int position);
+int spi_cuda_position(void);
 // Puts the calling thread on the process's GPU, since CUDA keeps a current device for each thread.
 bool spi_cuda_enter(void);
 

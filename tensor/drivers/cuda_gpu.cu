@@ -16,6 +16,7 @@ constexpr int kOldestCapability = 75, kLeastSharedKb = 64;
 
 bool looked_for;
 int chosen = -1;  // CUDA's current device, unless one is chosen
+int in_use;
 char reason[256];
 
 // The driver loads the same version of every kernel. This one's launch bounds tell whether that is sm_90a's.
@@ -46,6 +47,7 @@ bool read_limits() {
     int device = 0, major = 0, minor = 0, shared_bytes = 0;
     if (!spi_cuda_enter() || cudaGetDevice(&device) != cudaSuccess)
         return refuse("%s", cudaGetErrorString(cudaGetLastError()));
+    in_use = device;
     cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
     cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device);
     cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
@@ -95,6 +97,8 @@ bool spi_cuda_choose(int position) {
     chosen = position;
     return true;
 }
+
+int spi_cuda_position(void) { return in_use; }
 
 bool spi_cuda_enter(void) { return chosen < 0 || cudaSetDevice(chosen) == cudaSuccess; }
 

@@ -20,12 +20,13 @@ typedef struct {
     // Makes the process use this one of the machine's devices, modulo their count. Fails once one is in use.
     // NULL where there is only one.
     bool (*choose)(int position);
+    int (*position)(void);  // of the one in use, once it is available
 
     void *(*allocate)(size_t bytes);  // a buffer. An address is aligned to 64 bytes, or 256 on a GPU.
     void (*free)(void *buffer);       // once all queued work that uses it is done
     // Before a free, gives the pages back to the system. NULL where `free` always does.
     void (*discard)(void *buffer, size_t bytes);
-    // Does not wait for queued work, and `host` may be reused as soon as it returns.
+    // `host` may be reused as soon as it returns. On the thread's own stream it does not wait for queued work.
     bool (*upload)(spi_memory to, const void *host, size_t bytes, void *stream);
     bool (*download)(void *host, spi_memory from, size_t bytes, void *stream);  // waits
 
