@@ -1,6 +1,7 @@
 # make            the libraries, the examples, build/replay and build/bench
 # make test       the Check suites; also make fuzz and make coverage
 # make run        trains a sudoku solver for three minutes, and shows its answers
+# make python     the C module of spool_torch, which `pip install .` builds by itself
 # make install | uninstall | dist     with PREFIX=/usr/local and DESTDIR=
 #
 # CUDA=1 | 0 | emulated   by default 1 where nvcc and a GPU are present; `emulated` runs the GPU kernels on the CPU
@@ -93,7 +94,7 @@ endif
 
 # Check, Jansson, libzip and PCRE2: the system's, or unpacked into .deps/. A new configuration rebuilds everything.
 ifneq ($(MAKECMDGOALS),clean)
-include $(BUILD)/dependencies.mk
+include $(if $(filter-out python,$(or $(MAKECMDGOALS),all)),$(BUILD)/dependencies.mk,$(wildcard $(BUILD)/dependencies.mk))
 CONFIGURATION := $(CC) $(C_FLAGS) $(INCLUDES) $(COMPILE_CUDA) $(KERNEL_OPTIMIZATION)
 $(shell mkdir -p $(BUILD); echo '$(CONFIGURATION)' | cmp -s - $(BUILD)/configuration || \
         echo '$(CONFIGURATION)' >$(BUILD)/configuration)
@@ -155,6 +156,15 @@ ifneq ($(OWN_LIBZIP),)
 LIBZIP_PATH := -Wl,-rpath,'$(CURDIR)/$(dir $(OWN_LIBZIP))' $(if $(SANITIZE),-Xlinker --disable-new-dtags)
 $(BUILD)/libspool.so: private LIBZIP_PATH := -Wl,-rpath,'$$ORIGIN/spool'
 endif
+
+# DLPack is optional: its header is the system's, or in a folder such as conda-forge's package gives.
+DLPACK_HOME ?= $(firstword $(wildcard .deps/dlpack) $(CONDA_PREFIX))
+DLPACK_HEADER := $(wildcard $(DLPACK_HOME:=/include/dlpack/dlpack.h))
+DLPACK_OBJECTS := $(call objects,autograd/ops/dlpack.c tests/tensor/dlpack_test.c)
+$(DLPACK_OBJECTS): C_FLAGS += $(if $(DLPACK_HEADER),-idirafter $(DLPACK_HOME)/include)
+$(DLPACK_OBJECTS): $(BUILD)/dlpack
+$(BUILD)/dlpack: always
+	@echo '$(DLPACK_HEADER)' | cmp -s - $@ || echo '$(DLPACK_HEADER)' >$@
 
 $(BUILD)/libspool.a: $(OBJECTS)
 	@rm -f $@
@@ -253,7 +263,7 @@ run: $(BUILD)/sudoku
 clean:
 	rm -rf $(BUILD)
 
-include tests/tests.mk packaging/install.mk
+include tests/tests.mk packaging/install.mk python/python.mk
 
-.PHONY: all run clean no-pcre2 no-zlib
+.PHONY: always all run clean no-pcre2 no-zlib
 -include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)

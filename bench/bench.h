@@ -49,6 +49,7 @@ void backward_from(sp_tensor *out, sp_tensor *upstream);
 
 void bench_dsa(const bench_options *options);
 void bench_dsa_variants(const bench_options *options);
+void bench_tiny(const bench_options *options);
 void bench_scaling(const bench_options *options);
 void bench_block(const bench_options *options);
 void bench_dense(const bench_options *options);

@@ -23,6 +23,7 @@ typedef struct {
     int64_t heads, kv_heads, key_width, value_width, topk;
     score_pattern scores;
     bool causal, selector_loss, deterministic, f32, selection_alone;
+    bool tiny, forward_alone;
     bool dense;  // topk covers the keys, so the dense kernel runs
 } variant;
 
@@ -81,11 +82,12 @@ static void step_dsa(const bench_state *state) {
         sp_dsa_select(options);
         return;
     }
+    sp_use_grad(!v->forward_alone);
     sp_tensor *q = sp_transpose(state->inputs[Q], 1, 2);
     sp_dsa_result result = sp_dsa_attention_with(q, state->inputs[K], state->inputs[V], options);
     sp_tensor *outputs[] = {result.out, result.selector_loss};
     int count = v->selector_loss ? 2 : 1;
-    sp_backward_from((sp_tensors){count, outputs}, (sp_tensors){count, state->upstreams});
+    if (!v->forward_alone) sp_backward_from((sp_tensors){count, outputs}, (sp_tensors){count, state->upstreams});
 }
 
 static void measure_dsa(const char *workload, size size, variant v, const bench_options *options) {
@@ -98,6 +100,7 @@ static void measure_dsa(const char *workload, size size, variant v, const bench_
     dsa_problem problem = {size, v};
     const char *peer = v.selection_alone ? "spool selection alone" : v.dense ? "spool dense" : "spool";
     bench_line line = {workload, peer, .runs = 5, &problem, prepare_dsa, step_dsa};
+    line.steps_a_run = v.tiny ? 200 : 0;
     line.slow = v.dense && size.tokens >= 32768;
     if (line.slow) line.runs = size.tokens > 65536 ? 1 : 3;
     snprintf(line.shape, sizeof line.shape, "%" PRId64 "x%" PRId64 "%s%s", size.batch, size.tokens, v.name ? " " : "",
@@ -112,6 +115,12 @@ void bench_dsa(const bench_options *options) {
         measure_dsa("dsa", size, (variant){.selection_alone = true}, options);
         measure_dsa("dsa", size, (variant){0}, options);
     }
+}
+
+// So little work that the time is that of a call.
+void bench_tiny(const bench_options *options) {
+    measure_dsa("tiny", (size){1, 16}, (variant){"forward", .topk = 8, .tiny = true, .forward_alone = true}, options);
+    measure_dsa("tiny", (size){1, 16}, (variant){.topk = 8, .tiny = true}, options);
 }
 
 // Sparse against dense as the context grows. A batch has a fixed number of tokens, until one context holds more.

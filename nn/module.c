@@ -6,15 +6,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-bool spi_check_count(const char *field, int64_t value, int64_t least) {
-    return value >= least || sp_fail("%s is %" PRId64 ", but must be at least %" PRId64, field, value, least);
-}
-
-bool spi_check_real(const char *field, double value, double least) {
-    return (value >= least && isfinite(value)) ||
-           sp_fail("%s is %g, but must be finite and at least %g", field, value, least);
-}
-
 static bool is_module(const void *module) { return spi_check_object(module, "a module", "the module"); }
 
 // ---- Hash tables, which are Jansson's objects ----

@@ -12,8 +12,9 @@ NVCC_PROBLEM := the GPU kernels need CUDA 12.0 or later, and $(NVCC) is $(NVCC_R
                 (NVIDIA's, or conda-forge's cuda-toolkit), and set NVCC to its compiler
 endif
 
+# A wheel is often built away from the GPU that it is for.
 ifeq ($(origin CUDA),undefined)
-CUDA_PROBLEM := $(if $(USABLE_GPUS),$(NVCC_PROBLEM),the GPU kernels need compute capability 7.5 or later)
+CUDA_PROBLEM := $(if $(USABLE_GPUS)$(filter python,$(MAKECMDGOALS)),$(NVCC_PROBLEM),the GPU kernels need compute capability 7.5 or later)
 CUDA := $(if $(CUDA_PROBLEM),0,1)
 $(if $(and $(GPUS),$(CUDA_PROBLEM),$(if $(MAKE_RESTARTS),,once)),$(info Building for the CPU only: $(CUDA_PROBLEM)))
 endif

@@ -55,6 +55,6 @@ dist:
 	tar --create --gzip --file $(BUILD)/spool-$(VERSION).tar.gz --transform 's|^|spool-$(VERSION)/|' \
 	    --sort=name --owner=0 --group=0 --exclude __pycache__ --exclude '.*_cache' \
 	    README.md Makefile .ci .clang-format .clang-tidy .gitignore tensor kernels autograd nn examples tests bench docs \
-	    packaging
+	    packaging python pyproject.toml
 
 .PHONY: install uninstall dist

@@ -5,6 +5,7 @@ key/value head h // (H / Hkv).
 """
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -62,6 +63,97 @@ def selector_loss(q: Tensor, k: Tensor, scores: Tensor, keep: Tensor) -> Tensor:
     live = keep | ~keep.any(-1, keepdim=True)
     log_p = scores.masked_fill(~live, -math.inf).log_softmax(-1).masked_fill(~keep, 0)
     return (torch.xlogy(target, target) - target * log_p).sum(-1).mean()
+
+
+def visible(
+    nq: int,
+    nk: int,
+    causal: bool = False,
+    key_start: Tensor | None = None,
+    key_end: Tensor | None = None,
+    device: torch.device | None = None,
+) -> Tensor:
+    """-> bool [B or 1, Nq, Nk]. The bounds broadcast to [B, Nq]."""
+    seen = (causal_keep(nq, nk, device) if causal else torch.ones(nq, nk, dtype=torch.bool, device=device))[None]
+    if key_start is not None:
+        seen = seen & (torch.arange(nk, device=device) >= key_start[..., None])
+    if key_end is not None:
+        seen = seen & (torch.arange(nk, device=device) < key_end[..., None])
+    return seen
+
+
+def log_sum_exp(q: Tensor, k: Tensor, mask: Tensor, scale: float | None = None) -> Tensor:
+    """-> [B, H, Nq], under a mask as in attention_weights. A row with no key gives -inf, and no gradient."""
+    logits = q @ k.repeat_interleave(q.shape[1] // k.shape[1], 1).mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    logits = logits.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else logits + mask
+    empty = logits.isneginf().all(-1, keepdim=True)
+    return logits.masked_fill(empty, 0).logsumexp(-1).masked_fill(empty[..., 0], -math.inf)
+
+
+def selector_scores(sq: Tensor, sk: Tensor, sw: Tensor | None = None) -> Tensor:
+    """One head: sq [B, Nq, S]. Several: sq [B, Nq, J, S] and their weights sw [B, Nq, J]. -> [B, Nq, Nk]."""
+    return sq @ sk.mT if sw is None else (torch.einsum("bqjs,bks->bqjk", sq, sk).relu() * sw[..., None]).sum(2)
+
+
+def in_blocks(x: Tensor, key_block: int) -> Tensor:
+    """[..., Nk] -> [..., blocks, key_block], with zeros after the last key."""
+    return F.pad(x, (0, -x.shape[-1] % key_block)).unflatten(-1, (-1, key_block))
+
+
+def select(scores: Tensor, topk: int, seen: Tensor, recent: int = 0, sinks: int = 0) -> Tensor:
+    """topk_keep among the keys (or blocks) in `seen`, of which the first `sinks` and the last `recent` rank highest."""
+    live = seen & (scores > -math.inf)
+    forced = live & ((seen.cumsum(-1) <= sinks) | (seen.flip(-1).cumsum(-1).flip(-1) <= recent))
+    order = scores.masked_fill(~live, -math.inf).argsort(dim=-1, descending=True, stable=True)
+    order = order.gather(-1, forced.gather(-1, order).argsort(dim=-1, descending=True, stable=True))
+    return torch.zeros_like(live).scatter(-1, order[..., :topk], True) & live
+
+
+def selection(
+    q: Tensor,
+    k: Tensor,
+    topk: int,
+    scores: Tensor | None = None,
+    sq: Tensor | None = None,
+    sk: Tensor | None = None,
+    sw: Tensor | None = None,
+    causal: bool = False,
+    key_start: Tensor | None = None,
+    key_end: Tensor | None = None,
+    recent: int = 0,
+    sinks: int = 0,
+    key_block: int = 1,
+) -> tuple[Tensor, Tensor]:
+    """With every option -> the chosen blocks [B, Nq, blocks] and their keys [B, Nq, Nk], as bools."""
+    recent = max(recent, int(causal and key_block > 1))
+    if recent + sinks > topk:
+        raise ValueError("more forced keys than topk")
+    seen = visible(q.shape[2], k.shape[2], causal, key_start, key_end, q.device).expand(q.shape[0], -1, -1)
+    chosen = in_blocks(seen, key_block).any(-1)
+    if topk < chosen.shape[-1]:
+        if scores is None:
+            assert sq is not None and sk is not None
+            scores = selector_scores(sq.double(), sk.double(), None if sw is None else sw.double())
+        chosen = select(scores.detach(), topk, chosen, recent, sinks)
+    elif scores is not None:
+        chosen = chosen & ~scores.isneginf()
+    return chosen, chosen.repeat_interleave(key_block, -1)[..., : k.shape[2]] & seen
+
+
+def selector_target(q: Tensor, k: Tensor, keep: Tensor, key_block: int) -> Tensor:
+    return in_blocks(attention_weights(q, k, mask=keep[:, None]).mean(1).detach(), key_block).sum(-1)
+
+
+def selection_loss(q: Tensor, k: Tensor, sq: Tensor, sk: Tensor, sw: Tensor | None = None, **options: Any) -> Tensor:
+    """selector_loss with every option of `selection`."""
+    chosen, keep = selection(q, k, sq=sq, sk=sk, sw=sw, **options)
+    target = selector_target(q, k, keep, options.get("key_block", 1))
+    scores = (selector_scores(sq, sk, sw) * sq.shape[-1] ** -0.5).masked_fill(
+        ~chosen & chosen.any(-1, keepdim=True), -math.inf
+    )
+    divergence = (torch.xlogy(target, target) - target * scores.log_softmax(-1).masked_fill(~chosen, 0)).sum()
+    in_range = visible(keep.shape[1], keep.shape[2], False, options.get("key_start"), options.get("key_end"), q.device)
+    return divergence / in_range.expand_as(keep).any(-1).sum().clamp(min=1)
 
 
 def rotary(x: Tensor, width: int, first: int, base: float) -> Tensor:

@@ -3,6 +3,7 @@
 
 #include <math.h>
 
+#include "nn/attention/external.h"
 #include "nn/attention/reference.h"
 #include "nn/module.h"
 
@@ -68,9 +69,10 @@ static spk_dense_problem problem_of(const spi_heads *heads, const spi_visibility
 static spi_weight_dropout draw_dropout(const spi_heads *heads, double p) {
     if (p == 0 || spi_heads_are_empty(heads)) return (spi_weight_dropout){0};
     sp_shape shape = SP_SHAPE(heads->batch * heads->heads * heads->queries + heads->keys);
-    return (spi_weight_dropout){.draws = sp_randint(shape, INT32_MIN / 2, -(INT32_MIN / 2)),
-                                .threshold = (int32_t)fmin(INT32_MIN + round(p * 0x1p32), INT32_MAX),
-                                .factor = p < 1 ? 1 / (1 - p) : 1};
+    return (spi_weight_dropout){
+        .draws = spi_external ? spi_external_draws(shape) : sp_randint(shape, INT32_MIN / 2, -(INT32_MIN / 2)),
+        .threshold = (int32_t)fmin(INT32_MIN + round(p * 0x1p32), INT32_MAX),
+        .factor = p < 1 ? 1 / (1 - p) : 1};
 }
 
 static sp_tensor *fused_dense(const spi_heads *heads, const spi_visibility *seen, spi_weight_dropout dropout,
@@ -85,9 +87,10 @@ static sp_tensor *fused_dense(const spi_heads *heads, const spi_visibility *seen
     spi_keys_for_kernel(heads, tensors);
     tensors[SPI_OUT] = spi_empty_heads_like(tensors[SPI_Q], heads->value_width);
     sp_tensor *mask = options.mask ? cast_compactly(options.mask, kernel_mask_dtype(options.mask, heads->dtype)) : NULL;
-    sp_tensor *log_sums =
-        sp_empty(SP_SHAPE(2, heads->batch, heads->heads, heads->queries), spi_sum_dtype(heads->dtype));
-    sp_tensor *lse = spi_empty_lse(heads, options.lse);
+    sp_tensor *log_sums, *lse = spi_empty_lse(heads, options.lse);
+    bool is_known = spi_room_to_save(SPI_FOR_KERNEL, SP_SHAPE(2, heads->batch, heads->heads, heads->queries),
+                                     spi_sum_dtype(heads->dtype), &log_sums);
+    if (is_known) spi_external_results(&tensors[SPI_OUT], &lse);
     if (sp_error()) return sp_op_end(op, NULL);
 
     spi_view mask_view;
@@ -98,7 +101,7 @@ static sp_tensor *fused_dense(const spi_heads *heads, const spi_visibility *seen
     problem.mask = expanded(mask, &problem.heads, &mask_view);
     problem.log_sums = spi_memory_of(log_sums);
     problem.lse = spi_memory_of(lse);
-    spk_kernels_for(op->device, problem.heads.q->dtype).dense->forward(&problem);
+    if (!is_known) spk_kernels_for(op->device, problem.heads.q->dtype).dense->forward(&problem);
     spi_save_heads(op, tensors, lse);
     sp_op_set_plain_form(op, plain_form);
     sp_op_save_input(op, MASK_INPUT, mask && op->recording ? sp_expand(mask, sp_shape_of(options.mask)) : NULL);

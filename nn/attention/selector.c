@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "kernels/select.h"
+#include "nn/attention/external.h"
 #include "nn/attention/reference.h"
 #include "nn/module.h"
 
@@ -94,8 +95,9 @@ static sp_tensor *fused_select(const spi_selector *selector) {
     sp_tensor *sw = options.sw ? spi_rows_for_kernel(options.sw, spi_sum_dtype(dtype)) : NULL;
     const spi_visibility *blocks = &selector->blocks;
     sp_tensor *ranges = options.recent || options.sinks ? spi_ranges_of(blocks) : blocks->ranges;
-    sp_tensor *index = sp_empty(SP_SHAPE(blocks->batch, blocks->queries, options.topk), SP_I32);
-    if (index) {
+    sp_tensor *index;
+    if (!spi_room_to_save(SPI_FOR_SELECTION, SP_SHAPE(blocks->batch, blocks->queries, options.topk), SP_I32, &index) &&
+        index) {
         spk_selection selection = {spi_view_of(scores), spi_view_of(sq), spi_view_of(sk),
                                    blocks->causal,      &index->view,    spi_view_of(sw),
                                    spi_view_of(ranges), options.recent,  options.sinks};

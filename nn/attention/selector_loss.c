@@ -4,6 +4,7 @@
 
 #include <math.h>
 
+#include "nn/attention/external.h"
 #include "nn/attention/reference.h"
 #include "nn/attention/sparse.h"
 
@@ -143,15 +144,18 @@ sp_tensor *spi_fused_selector_loss(const spi_heads *heads, const spi_selector *s
     if (sw) parts.inputs[SW] = spi_rows_for_kernel(sw, sum_dtype);
     if (!mean_weights) parts.q = spi_rows_for_kernel(heads->q, heads->dtype);
     if (!mean_weights) parts.k = spi_rows_for_kernel(heads->k, heads->dtype);
+    bool is_known = spi_is_external_backward();
     if (op->recording) {
-        sp_tensor *all = sp_empty(SP_SHAPE(start_of(op, count_factors(op))), sum_dtype);
+        sp_tensor *all;
+        is_known = spi_room_to_save(SPI_FOR_SELECTOR_LOSS, SP_SHAPE(start_of(op, count_factors(op))), sum_dtype, &all);
         for (int i = SQ; i < count_factors(op); i++) parts.gradients[i] = part_of(all, op, i);
-        spi_store(parts.gradients[SK], sp_number(0), false);
+        if (!is_known) spi_store(parts.gradients[SK], sp_number(0), false);
         sp_op_save(op, all);
         loss_call call = {heads->scale, selector->keys.causal, selector->options.key_block};
         sp_op_set_attributes(op, &call, sizeof call);
         sp_op_set_plain_form(op, plain_form);
     }
+    if (is_known) return sp_op_end(op, sp_empty(SP_NO_AXES, sum_dtype));
     if (lists.index) {
         add_losses(&parts, lists, mean_weights);
     } else {

@@ -2,6 +2,7 @@
 #include "nn/attention/sparse.h"
 
 #include "kernels/sparse.h"
+#include "nn/attention/external.h"
 #include "nn/attention/reference.h"
 
 enum { INDEX_INPUT = SPI_V + 1, RANGES_INPUT };
@@ -82,10 +83,15 @@ sp_tensor *spi_fused_sparse(const spi_heads *heads, spi_key_lists lists, sp_tens
     spk_sparse_problem problem = problem_of(spi_head_views(tensors), heads->scale, lists);
     sp_op_set_attributes(op, &problem, sizeof problem);  // the backward function renews its views
     size_t saved_bytes = op->recording ? kernels->saved_bytes(&problem) : 0;
-    sp_tensor *saved_by_kernel = saved_bytes ? sp_empty(SP_SHAPE((int64_t)saved_bytes), SP_BOOL) : NULL;
+    sp_tensor *saved_by_kernel = NULL;
+    bool is_known = saved_bytes
+                        ? spi_room_to_save(SPI_FOR_KERNEL, SP_SHAPE((int64_t)saved_bytes), SP_BOOL, &saved_by_kernel)
+                        : spi_is_external_backward();
+    if (is_known) spi_external_results(&tensors[SPI_OUT], &log_sum_exp);
+    if (is_known) weights = NULL;  // they are not written, so a loss that needs them finds them itself
     problem.saved = spi_memory_of(saved_by_kernel);
     problem.lse = spi_memory_of(log_sum_exp);
-    if (!sp_error()) kernels->forward(&problem, spi_memory_of(mean_weights));
+    if (!sp_error() && !is_known) kernels->forward(&problem, spi_memory_of(mean_weights));
     sp_op_set_plain_form(op, plain_form);
     spi_save_heads(op, tensors, log_sum_exp);
     sp_op_save(op, lists.index);

@@ -2,6 +2,7 @@
 #include "kernels/grid.h"
 
 #include "nn/attention/executor.h"
+#include "nn/attention/external.h"
 #include "nn/grid/grid.h"
 
 // The positions of the node's inputs, and of what it saves.
@@ -153,7 +154,7 @@ static sp_grid_result by_kernel(const sp_grid_plan *plan, sp_tensor *q, sp_tenso
 
     const spk_grid_problem p = problem_of(inputs, plan->edges);
     sp_tensor *context = sp_empty(context_shape(q, v), p.dtype), *next = sp_empty(state_shape(q, v), p.dtype);
-    if (!sp_error())
+    if (!sp_error() && !spi_is_external_backward())
         spk_kernels_for(sp_current_device(), p.dtype).grid->forward(&p, spi_memory_of(context), spi_memory_of(next));
     // Only the gradients of q and decay read the old state, which is by far the largest input.
     if (!sp_op_wants_grad(op, Q) && !sp_op_wants_grad(op, DECAY)) inputs[STATE] = NULL;
