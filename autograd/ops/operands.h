@@ -50,6 +50,8 @@ sp_tensor *spi_finite_peak(sp_tensor *x, int axis);
 const char *spi_write_obstacle(const sp_tensor *x);
 // out = op(a, b) in the dtype of `out`, to whose shape a and b (which may be NULL) broadcast.
 void spi_map(spk_pointwise_op op, sp_tensor *out, sp_tensor *a, sp_tensor *b);
+// The same for a + weight (b - a).
+void spi_lerp_into(sp_tensor *out, sp_tensor *a, sp_tensor *b, double weight);
 // Turns g, the gradient of op(a), into that of a.
 void spi_map_gradient(spk_pointwise_op op, sp_tensor *g, sp_tensor *a);
 // Copies or adds `source` into `out`, on one device, broadcasting and casting.

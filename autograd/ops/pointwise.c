@@ -53,6 +53,12 @@ void spi_map(spk_pointwise_op op, sp_tensor *out, sp_tensor *a, sp_tensor *b) {
     run_map(op, SPK_VALUE, op == SPK_OP_copy ? a->view.dtype : out->view.dtype, out, SP_TENSORS(a, b));
 }
 
+void spi_lerp_into(sp_tensor *out, sp_tensor *a, sp_tensor *b, double weight) {
+    sp_tensor *number = sp_number(weight);
+    if (spi_memory_to_write(out).buffer)
+        run_map(SPK_OP_lerp, SPK_VALUE, out->view.dtype, out, SP_TENSORS(a, b, number));
+}
+
 void spi_map_gradient(spk_pointwise_op op, sp_tensor *g, sp_tensor *a) {
     if (spi_memory_to_write(g).buffer && spi_present(a, "an operand"))
         run_map(op, SPK_GRAD_A, g->view.dtype, g, SP_TENSORS(a, NULL, g));

@@ -4,8 +4,9 @@
 
 #include "spool_ops.h"
 
-// For matrices of one shape and dtype, with their momenta from before this step -> [count, rows, columns] of that
-// dtype, scaled to the size of an AdamW update. The products run in `product_dtype`.
-sp_tensor *spi_muon_updates(sp_tensors gradients, sp_tensors momenta, double beta, sp_dtype product_dtype);
+// Sets updates[i] for each gradients[i] that is not NULL, from its momentum before this step. An update has their shape
+// and dtype, and the size of AdamW's. With `mixed`, f32 is multiplied in bf16.
+void spi_muon_updates(int count, sp_tensor *const *gradients, sp_tensor *const *momenta, double beta, bool mixed,
+                      sp_tensor **updates);
 
 #endif

@@ -159,30 +159,17 @@ static int list_for_step(const sp_optimizer *optimizer, sp_dtype dtype, sp_tenso
     return count;
 }
 
-// For each member, its update if it is Muon's and has a gradient, else NULL. Those of one shape are found together.
-static sp_tensor **muon_updates(const sp_optimizer *optimizer, bool mixed) {
-    int *positions = spk_scratch(SP_CPU, (size_t)optimizer->count * sizeof *positions);
+// For each member, its update if it is Muon's and has a gradient, else NULL.
+static sp_tensor **muon_updates(const sp_optimizer *optimizer, sp_tensor *const *operands, bool mixed) {
     sp_tensor **updates = spk_scratch(SP_CPU, 3 * (size_t)optimizer->count * sizeof(sp_tensor *));
-    if (!updates) return NULL;
+    if (!updates || !operands) return NULL;
     sp_tensor **gradients = updates + optimizer->count, **momenta = gradients + optimizer->count;
-    for (int i = 0; i < optimizer->count; i++) updates[i] = NULL;
-    for (int first = 0; first < optimizer->count && !sp_error(); first++) {
-        const sp_tensor *like = optimizer->members[first].value;
-        if (!optimizer->members[first].muon || updates[first] || !live_grad(like)) continue;
-        int count = 0;
-        for (int i = first; i < optimizer->count; i++) {
-            const member *m = &optimizer->members[i];
-            if (!m->muon || !live_grad(m->value) || m->value->view.dtype != like->view.dtype ||
-                !spi_same_shape(sp_shape_of(m->value), sp_shape_of(like)))
-                continue;
-            gradients[count] = spi_contiguous_as(live_grad(m->value), step_dtype(like)),
-            momenta[count] = m->first_moment, positions[count++] = i;
-        }
-        sp_tensor *found =
-            spi_muon_updates((sp_tensors){count, gradients}, (sp_tensors){count, momenta}, optimizer->rule.beta1,
-                             mixed && step_dtype(like) == SP_F32 ? SP_BF16 : step_dtype(like));
-        for (int i = 0; i < count; i++) updates[positions[i]] = sp_select(found, 0, i);
+    for (int i = 0; i < optimizer->count; i++) {
+        updates[i] = NULL;
+        gradients[i] = optimizer->members[i].muon ? operands[optimizer->count + i] : NULL;
+        momenta[i] = optimizer->members[i].first_moment;
     }
+    spi_muon_updates(optimizer->count, gradients, momenta, optimizer->rule.beta1, mixed, updates);
     return updates;
 }
 
@@ -214,7 +201,7 @@ bool sp_optimizer_step(sp_optimizer *optimizer) {
     rule.rate = spi_memory_of(rate);
     rule.state = spi_state_on(sp_current_device());
     spk_parameter *list = spk_scratch(SP_CPU, (size_t)optimizer->count * sizeof *list);
-    sp_tensor **updates = muon_updates(optimizer, mixed), **operands = operands_of_step(optimizer);
+    sp_tensor **operands = operands_of_step(optimizer), **updates = muon_updates(optimizer, operands, mixed);
     for (int i = 0; i < 2 && !sp_error(); i++) {
         int count = list_for_step(optimizer, parameter_dtypes[i], operands, updates, list);
         if (count && !sp_error())

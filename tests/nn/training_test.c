@@ -132,6 +132,35 @@ START_TEST(muon_matches_pytorch) {
 }
 END_TEST
 
+// Under mixed precision a GPU pads small matrices into one batch. Each is checked against its own iteration in f64.
+START_TEST(muon_takes_matrices_of_many_shapes) {
+    static const int64_t shapes[][2] = {{8, 40}, {33, 5}, {1, 9}, {40, 8}, {2, 1030}, {12, 36}};
+    enum { COUNT = sizeof shapes / sizeof *shapes };
+    sp_module *model = sp_module_new(NULL, "model");
+    for (int i = 0; i < COUNT; i++)
+        sp_module_add_parameter(model, (char[]){(char)('a' + i), 0}, sp_zeros(SP_SHAPE(shapes[i][0], shapes[i][1])));
+    sp_optimizer *optimizer = sp_adamw_new(model, sp_adamw_defaults(1));
+    for (int i = 0; i < COUNT; i++) {
+        sp_tensor *weight = sp_module_parameter(model, i);
+        sp_optimizer_use_muon(optimizer, weight);
+        sp_set_grad(weight, sp_mul_scalar(sp_randn(sp_shape_of(weight)), pow(10, i - 3)));
+    }
+    sp_use_mixed_precision(_i);
+    sp_optimizer_step(optimizer);
+    for (int i = 0; i < COUNT; i++) {
+        sp_tensor *weight = sp_module_parameter(model, i), *x = sp_cast(sp_grad(weight), SP_F64);
+        x = sp_div(x, sp_sqrt(total(sp_mul(x, x))));
+        for (int round = 0; round < 5; round++) {
+            sp_tensor *gram = sp_matmul(x, sp_transpose(x, 0, 1)), *cubed = sp_matmul(gram, x);
+            x = sp_add(sp_add(sp_mul_scalar(x, 3.4445), sp_mul_scalar(cubed, -4.775)),
+                       sp_mul_scalar(sp_matmul(gram, cubed), 2.0315));
+        }
+        const double scale = -0.2 * sqrt(fmax((double)shapes[i][0], (double)shapes[i][1]));
+        assert_close(weight, sp_mul_scalar(x, scale), _i ? 0.1 : 1e-3);  // five rounds magnify bf16's rounding
+    }
+}
+END_TEST
+
 START_TEST(each_parameter_is_stepped_by_its_own_rules) {
     sp_module *model = sp_module_new(NULL, "model"), *ice = sp_module_new(model, "ice");
     sp_tensor *tied = add_pair(model, "tied"), *unused = add_pair(model, "unused"), *tuned = add_pair(model, "tuned");
@@ -231,6 +260,7 @@ void add_tests(void) {
     add_device_test(a_linear_without_bias_has_only_its_weight, 1);
     add_device_test(parameters_and_moments_outlive_the_scope_that_made_them, 1);
     add_device_test(steps_match_pytorch, 8);
+    add_device_test(muon_takes_matrices_of_many_shapes, 2);
     add_device_test(muon_matches_pytorch, 3);
     add_device_test(each_parameter_is_stepped_by_its_own_rules, 1);
     add_device_test(a_step_is_a_write_that_the_tape_and_the_bf16_copy_notice, 2);
