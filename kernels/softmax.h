@@ -36,6 +36,8 @@ typedef struct spk_softmax_kernels {
     void (*cross_entropy_backward)(const spk_cross_entropy *loss, spi_memory upstream, spi_memory dlogits);
     // Whether `forward` and `backward` also take [outer, length, inner], along the middle axis.
     bool takes_columns;
+    // Optional: `cross_entropy`, which in the same pass turns the logits into the gradient of the summed loss.
+    void (*cross_entropy_in_place)(const spk_cross_entropy *loss);
 } spk_softmax_kernels;
 
 SPK_END

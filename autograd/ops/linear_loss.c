@@ -31,12 +31,15 @@ static void add_chunk(const problem *p, int64_t first, int64_t end) {
                               spi_state_on(sp_current_device()),
                               sp_numel(p->target)};
     const spk_softmax_kernels *kernels = spk_kernels_for(sp_current_device(), dtype).softmax;
+    bool trains = p->grads[X] || p->grads[WEIGHT] || p->grads[BIAS],
+         in_one_pass = trains && kernels->cross_entropy_in_place;
     if (!sp_error()) {
-        kernels->cross_entropy(&loss);
+        (in_one_pass ? kernels->cross_entropy_in_place : kernels->cross_entropy)(&loss);
         spi_after_checking_kernel(sp_current_device());
     }
-    if (!sp_error() && (p->grads[X] || p->grads[WEIGHT] || p->grads[BIAS])) {
-        kernels->cross_entropy_backward(&loss, count->view.memory, logits->view.memory);  // the count undoes the mean
+    if (!sp_error() && trains) {
+        // As the upstream gradient, the count undoes the mean.
+        if (!in_one_pass) kernels->cross_entropy_backward(&loss, count->view.memory, logits->view.memory);
         sp_tensor *g = sp_cast(logits, dtype), *dweight = p->grads[WEIGHT];
         if (p->grads[X]) spi_multiply(g, p->weight, NULL, NULL, sp_slice(spi_as_matrix(p->grads[X]), 0, first, end));
         if (dweight) spi_multiply(spi_transposed(g), x, NULL, first ? dweight : NULL, dweight);

@@ -18,15 +18,16 @@ struct Exponentials {
     A shift, sum;
 };
 
-// In one pass: a thread rescales its sum whenever its maximum rises.
+// In one pass: a thread rescales its sum whenever its maximum rises. It also fills `copy`, unless that is NULL.
 template <int N, typename T>
-__device__ __forceinline__ Exponentials<Acc<T>> sum_exponentials(const T *row, int64_t length) {
+__device__ __forceinline__ Exponentials<Acc<T>> sum_exponentials(const T *row, int64_t length, T *copy = nullptr) {
     using A = Acc<T>;
     auto shift_for = [](A top) { return top == -INFINITY ? A(0) : top; };
     A top = -INFINITY, sum = 0;
     for_each_vector<N, kBatch>(
         length, [&](int64_t c) { return vector_at<N>(row + c); },
-        [&](int64_t, Vector<T, N> x) {
+        [&](int64_t c, Vector<T, N> x) {
+            if (copy) *reinterpret_cast<Vector<T, N> *>(copy + c) = x;
             A before = top;
 #pragma unroll
             for (int i = 0; i < N; i++) top = max(top, A(x.at[i]));
@@ -110,22 +111,47 @@ struct MeanLoss {
     }
 };
 
+// to = scale (softmax(from) - one_hot(target)) along a row, or zeros for a target that is no class.
+template <int N, typename T, typename A>
+__device__ __forceinline__ void store_logit_gradients(T *to, const T *from, int64_t length, int64_t target,
+                                                      Vector<A, 2> statistics, A scale) {
+    if (target < 0 || target >= length) return map_row<N>(to, from, length, [](int64_t, A) { return A(0); });
+    for_each_vector<N, kBatch>(
+        length, [&](int64_t c) { return vector_at<N>(from + c); },
+        [&](int64_t c, Vector<T, N> x) {
+            A out[N];
+            int hot = uint64_t(target - c) < N ? int(target - c) : N;
+#pragma unroll
+            for (int i = 0; i < N; i++)
+                out[i] = scale * (exp_below_one(A(x.at[i]) - statistics.at[0] - statistics.at[1]) - A(i == hot));
+            store_vector(to + c, out);
+        });
+}
+
+// With `gradients`, a second pass writes those of the summed loss. Long rows would leave the cache before it, so it
+// finds them in shared memory if `kept`.
 template <int N, typename T>
-__global__ void __launch_bounds__(kMaxTeam)
+__global__ void __launch_bounds__(kMaxTeam, sizeof(T) == 8 ? 1 : 2)
     row_losses(int64_t rows, int64_t classes, const T *logits, spk_cross_entropy loss,
-               typename MeanLoss<Acc<T>>::State *losses) {
+               typename MeanLoss<Acc<T>>::State *losses, T *gradients, bool kept) {
     using A = Acc<T>;
+    T *copy = kept ? dynamic_shared<T>() + threadIdx.y * classes : nullptr;
     for_each_row(rows, 1, [&](int64_t row, bool present) {
+        int64_t length = present ? classes : 0;
+        const T *from = logits + row * classes;
         int64_t target = static_cast<const int64_t *>(spi_address(loss.target))[row];
-        bool counts = present && target >= 0 && target < classes;
-        Exponentials<A> total = sum_exponentials<N>(logits + row * classes, counts ? classes : 0);
+        bool counts = target >= 0 && target < length;
+        A chosen = counts && threadIdx.x == 0 ? A(from[target]) : 0;
+        Exponentials<A> total = sum_exponentials<N>(from, counts ? classes : 0, copy);
+        Vector<A, 2> statistics = {{total.shift, total.sum == 0 ? 0 : log(total.sum)}};
+        if (gradients)
+            store_logit_gradients<N>(gradients + row * classes, kept ? copy : from, length, target, statistics, A(1));
         if (!present || threadIdx.x > 0) return;
         if (!counts && target != SPK_IGNORED_TARGET)
             report_bad_index(static_cast<spi_device_state *>(spi_address(loss.state)), target, classes);
-        A log_sum = total.sum == 0 ? 0 : log(total.sum);
-        static_cast<Vector<A, 2> *>(spi_address(loss.statistics))[row] = {{total.shift, log_sum}};
-        A gap = counts ? total.shift * SPK_LOSS_UNIT - A(logits[row * classes + target]) * SPK_LOSS_UNIT : 0;
-        losses[row] = {gap + log_sum * SPK_LOSS_UNIT, counts};
+        static_cast<Vector<A, 2> *>(spi_address(loss.statistics))[row] = statistics;
+        A gap = total.shift * SPK_LOSS_UNIT - chosen * SPK_LOSS_UNIT;
+        losses[row] = {gap + statistics.at[1] * SPK_LOSS_UNIT, counts};
     });
 }
 
@@ -137,21 +163,16 @@ __global__ void __launch_bounds__(kMaxTeam)
     A scale = *upstream / static_cast<const A *>(spi_address(loss.totals))[1];
     for_each_row(rows, classes, [&](int64_t row, int64_t length) {
         int64_t target = static_cast<const int64_t *>(spi_address(loss.target))[row];
-        const T *from = logits + row * classes;
-        T *to = dlogits + row * classes;
-        if (target < 0 || target >= classes) return map_row<N>(to, from, length, [](int64_t, A) { return A(0); });
-        Vector<A, 2> statistics = static_cast<const Vector<A, 2> *>(spi_address(loss.statistics))[row];
-        A shift = statistics.at[0], log_sum = statistics.at[1];
-        map_row<N>(to, from, length, [&](int64_t c, A logit) {
-            return scale * (exp_below_one(logit - shift - log_sum) - A(c == target));
-        });
+        store_logit_gradients<N>(dlogits + row * classes, logits + row * classes, length, target,
+                                 static_cast<const Vector<A, 2> *>(spi_address(loss.statistics))[row], scale);
     });
 }
 
 // Calls body(element, n, launch_rows), where n is the widest access that the rows of x and of the other arrays allow,
-// and launch_rows(kernel, arguments...) launches kernel(rows, width, x, arguments...).
+// and launch_rows(kernel, arguments...) launches kernel(rows, width, x, arguments...). A team gets
+// `team_bytes` of shared memory.
 template <typename Body>
-void with_rows(const spi_view *x, const void *second, const void *third, Body body) {
+void with_rows(const spi_view *x, const void *second, const void *third, Body body, size_t team_bytes = 0) {
     with_float_type(x->dtype, [&](auto element) {
         using T = decltype(element);
         constexpr int kWide = sizeof(T) == 8 ? 1 : 16 / sizeof(T);
@@ -160,8 +181,8 @@ void with_rows(const spi_view *x, const void *second, const void *third, Body bo
             width % kWide == 0 && is_aligned(spk_data(x), 16) && is_aligned(second, 16) && is_aligned(third, 16);
         dim3 block = teams_for(wide ? width / kWide : width, kBatch);
         auto launch_rows = [&](auto kernel, auto... arguments) {
-            launch(kernel, grid_for(rows, block.y), block, 0, rows, width, static_cast<const T *>(spk_data(x)),
-                   arguments...);
+            launch(kernel, grid_for(rows, block.y), block, block.y * team_bytes, rows, width,
+                   static_cast<const T *>(spk_data(x)), arguments...);
         };
         wide ? body(element, std::integral_constant<int, kWide>(), launch_rows)
              : body(element, std::integral_constant<int, 1>(), launch_rows);
@@ -185,15 +206,24 @@ void backward(const spi_view *y, bool take_log, spi_memory dy_memory, spi_memory
     });
 }
 
+template <bool InPlace>
 void cross_entropy(const spk_cross_entropy *loss) {
-    with_rows(loss->logits, nullptr, nullptr, [&](auto element, auto n, auto launch_rows) {
-        using T = decltype(element);
-        int64_t rows = loss->logits->size[0];
-        auto *losses = scratch<typename MeanLoss<Acc<T>>::State>(rows);
-        if (!losses) return;
-        launch_rows(row_losses<n.value, T>, *loss, losses);
-        reduce(MeanLoss<Acc<T>>{static_cast<Acc<T> *>(spi_address(loss->totals)), loss->divisor}, losses, 1, rows, 1);
-    });
+    constexpr size_t kLongRow = 16 << 10;
+    size_t row_bytes = loss->logits->size[1] * sp_dtype_size(loss->logits->dtype);
+    bool kept = InPlace && row_bytes >= kLongRow && row_bytes + 1024 <= shared_limit() / 2;  // two blocks share an SM
+    with_rows(
+        loss->logits, nullptr, nullptr,
+        [&](auto element, auto n, auto launch_rows) {
+            using T = decltype(element);
+            int64_t rows = loss->logits->size[0];
+            auto *losses = scratch<typename MeanLoss<Acc<T>>::State>(rows);
+            if (!losses) return;
+            launch_rows(row_losses<n.value, T>, *loss, losses,
+                        InPlace ? static_cast<T *>(spk_data(loss->logits)) : nullptr, kept);
+            reduce(MeanLoss<Acc<T>>{static_cast<Acc<T> *>(spi_address(loss->totals)), loss->divisor}, losses, 1, rows,
+                   1);
+        },
+        kept ? row_bytes : 0);
 }
 
 void cross_entropy_backward(const spk_cross_entropy *loss, spi_memory upstream_memory, spi_memory dlogits_memory) {
@@ -208,4 +238,5 @@ void cross_entropy_backward(const spk_cross_entropy *loss, spi_memory upstream_m
 
 }  // namespace
 
-const spk_softmax_kernels spk_softmax_cuda = {forward, backward, cross_entropy, cross_entropy_backward, false};
+const spk_softmax_kernels spk_softmax_cuda = {forward, backward,           cross_entropy<false>, cross_entropy_backward,
+                                              false,   cross_entropy<true>};

@@ -268,6 +268,29 @@ START_TEST(the_loss_of_a_linear_equals_its_ops) {
 }
 END_TEST
 
+// Rows so long that a GPU keeps them in shared memory, with and without vectors, and too long for that.
+START_TEST(the_loss_of_a_linear_with_many_classes) {
+    const int64_t classes = (const int64_t[]){8200, 8195, 60000}[_i / 2];
+    const sp_dtype dtype = _i % 2 ? SP_BF16 : SP_F32;
+    sp_tensor *target = sp_cast(VALUES(SP_SHAPE(4), 0, SP_IGNORE, 4099, (double)classes - 1), SP_I64);
+    const sp_shape sizes[] = {SP_SHAPE(4, 8), SP_SHAPE(classes, 8), SP_SHAPE(classes)};
+    sp_tensor *in[3], *exact[3];
+    for (int i = 0; i < 3; i++) {
+        in[i] = leaf_copy(sp_cast(sp_mul_scalar(sp_randn(sizes[i]), 0.5), dtype));
+        exact[i] = leaf_copy(sp_cast(in[i], SP_F64));
+    }
+    sp_tensor *got = sp_cross_entropy_of_linear(in[0], in[1], in[2], target);
+    sp_tensor *logits = sp_log_softmax(sp_apply_linear(exact[0], exact[1], exact[2]), 1), *want = sp_number(0);
+    for (int row = 0; row < 4; row += 1 + !row) {
+        const int64_t class = (int64_t)sp_item(sp_select(target, 0, row));
+        want = sp_sub(want, sp_mul_scalar(sp_select(sp_select(logits, 0, row), 0, class), 1.0 / 3));
+    }
+    sp_backward(sp_add(got, want));
+    assert_close(got, want, tolerance_of(dtype));
+    for (int i = 0; i < 3; i++) assert_close(sp_grad(in[i]), sp_grad(exact[i]), tolerance_of(dtype));
+}
+END_TEST
+
 // Under mixed precision a GPU's norms leave a bf16 copy of their result, and of the gradient of their input.
 START_TEST(a_cast_after_a_norm_is_never_stale) {
     sp_use_mixed_precision(true);
@@ -295,6 +318,7 @@ void add_tests(void) {
     add_device_test(a_linear_onto_a_residual, 3);
     add_device_test(an_mlp_equals_its_ops, 8);
     add_device_test(the_loss_of_a_linear_equals_its_ops, 12);
+    add_device_test(the_loss_of_a_linear_with_many_classes, 6);
     add_device_test(a_cast_after_a_norm_is_never_stale, 1);
     add_cpu_test(every_block_of_the_tile, 2);
     add_cpu_test(any_shape_on_any_number_of_threads, 2 * SHAPES);
