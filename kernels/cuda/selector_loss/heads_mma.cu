@@ -10,28 +10,20 @@ namespace {
 
 constexpr int kWidest = 128, kMostWarps = 8;
 
-struct Problem : Selector<bf16> {
-    Rows<float> sw;
-    int heads;
-    float *dsw;
+int warps_for(const SelectorHeads &p) { return int(power_of_two_for(ceil_div(p.heads, 16), kMostWarps)); }
 
-    explicit Problem(const spk_selector_problem &p)
-        : Selector<bf16>(p), sw(p.sw), heads(int(p.sw->size[2])), dsw(static_cast<float *>(spi_address(p.dsw))) {}
-
-    int warps() const { return int(power_of_two_for(ceil_div(heads, 16), kMostWarps)); }
-    size_t shared_bytes() const {
-        int rows = 16 * warps();
-        return 3 * Tile::bytes(rows, int(width)) + Tile::bytes(rows, rows) +
-               (rows + round_up(slots, rows)) * sizeof(float);
-    }
-};
+size_t shared_bytes(const SelectorHeads &p) {
+    int rows = 16 * warps_for(p);
+    return 3 * Tile::bytes(rows, int(p.width)) + Tile::bytes(rows, rows) +
+           (rows + round_up(p.slots, rows)) * sizeof(float);
+}
 
 template <int Warps>
 class Query {
     static constexpr int kRows = 16 * Warps;  // heads, and the keys of a step
 
    public:
-    __device__ explicit Query(const Problem &p)
+    __device__ explicit Query(const SelectorHeads &p)
         : p(p),
           batch(blockIdx.x / p.queries),
           width(int(p.width)),
@@ -59,23 +51,7 @@ class Query {
 #pragma unroll
             for (int r = 0; r < 2; r++) of_slots[first + own + Fragment::row(r)] = row_sum(scores[r]) * p.scale;
         });
-        const float *target = p.target + blockIdx.x * p.slots;
-        auto each_listed = [&](auto visit) {
-            for (int slot = threadIdx.x; slot < end; slot += blockDim.x)
-                if (keys[slot] >= 0) visit(of_slots[slot], target[slot]);
-        };
-        float peak = -INFINITY, sum = 0, target_sum = 0, loss = 0;
-        each_listed([&](float logit, float) { peak = max(peak, logit); });
-        peak = block_reduce(peak, Max());
-        each_listed([&](float logit, float t) { sum += expf(logit - peak), target_sum += t; });
-        float log_sum = logf(block_sum(sum));
-        target_sum = block_sum(target_sum);
-        each_listed([&](float &logit, float t) {
-            float log_p = logit - peak - log_sum;
-            if (t != 0) loss += t * (logf(t) - log_p);
-            logit = (expf(log_p) * target_sum - t) * p.scale;
-        });
-        return block_sum(loss);
+        return loss_and_score_gradients(p, keys, of_slots, end);
     }
 
     __device__ __forceinline__ void gradients(KeyAdder<float> &dsk) {
@@ -161,7 +137,7 @@ class Query {
         }
     }
 
-    const Problem &p;
+    const SelectorHeads &p;
     int64_t batch;
     int width, own, end = 0;  // `end` is past the last listed slot
     const int *keys;
@@ -171,7 +147,7 @@ class Query {
 
 template <int Warps>
 __global__ void __launch_bounds__(32 * Warps)
-    loss_kernel(const __grid_constant__ Problem p, const __grid_constant__ KeySums<float> sums) {
+    loss_kernel(const __grid_constant__ SelectorHeads p, const __grid_constant__ KeySums<float> sums) {
     Query<Warps> query(p);
     float loss = query.loss();
     if (threadIdx.x == 0) p.losses[blockIdx.x] = loss;
@@ -185,19 +161,20 @@ __global__ void __launch_bounds__(32 * Warps)
 
 bool selector_heads_on_tensor_cores(const spk_selector_problem &problem) {
     if (problem.sq->dtype != SP_BF16 || !has_bf16_tensor_cores() || problem.sw->size[2] > 16 * kMostWarps) return false;
-    Problem p(problem);
+    SelectorHeads p(problem);
     constexpr size_t kStaticBytes = 1024;
     if (p.width > kWidest || !has_aligned_rows(*problem.sq, 8) || !has_aligned_rows(*problem.sk, 8) ||
-        !is_aligned(p.dsk, 16) || p.batches * p.queries > INT32_MAX || p.shared_bytes() + kStaticBytes > shared_limit())
+        !is_aligned(p.dsk, 16) || p.batches * p.queries > INT32_MAX || shared_bytes(p) + kStaticBytes > shared_limit())
         return false;
-    int warps = p.warps();
+    if (selector_heads_on_hopper(p)) return true;
+    int warps = warps_for(p);
     auto kernel = warps == 1   ? loss_kernel<1>
                   : warps == 2 ? loss_kernel<2>
                   : warps == 4 ? loss_kernel<4>
                                : loss_kernel<kMostWarps>;
     KeySums<float> sums(p.dsk, p.batches * p.keys * p.width, p.queries * (problem.ordered ? 1 : p.slots));
     auto add_terms = [&] {
-        return launch(kernel, unsigned(p.batches * p.queries), 32 * warps, p.shared_bytes(), p, sums);
+        return launch(kernel, unsigned(p.batches * p.queries), 32 * warps, shared_bytes(p), p, sums);
     };
     p.dsk ? sum_by_key<float>({&sums}, add_terms) : add_terms();
     return true;

@@ -83,6 +83,8 @@ static const struct attention_case {
     {2, 8, 2, 64, 256, 72, 8, 128, 2, 0, 8, CAUSAL, 300},     // more partial results than the emulator has room for
     // Selector heads.
     {2, 2, 1, 5, 200, 8, 8, 1, 150, 64, 128, CAUSAL, 0},
+    {2, 2, 1, 4, 300, 8, 8, 1, 250, 37, 72, ALL_KEYS, 330},
+    {1, 2, 1, 9, 90, 8, 8, 1, 40, 48, 40, RANGES, 0},
     {1, 2, 1, 9, 90, 8, 8, 1, 40, 4, 40, RANGES, 0},
     {1, 2, 1, 3, 140, 8, 8, 1, 130, 100, 8, ALL_KEYS, 0},
     {1, 2, 1, 6, 40, 8, 8, 1, 50, 20, 64, ALL_KEYS, 70},
