@@ -37,16 +37,15 @@ static sp_tensor *layer_forward(const llama_layer *layer, sp_tensor *x) {
     sp_scope scope = sp_scope_open();
     sp_attention_options causal = sp_attention_options_defaults();
     causal.causal = true;
-    sp_tensor *qkv[3], *gate_and_up[2];
+    sp_tensor *qkv[3];
     sp_linear_forward_many((sp_linear *[]){layer->q, layer->k, layer->v}, 3,
                            sp_rms_norm_forward_autocast(layer->norm1, x), qkv);
     sp_tensor *q = sp_rotary(sp_split_heads(qkv[0], HEADS), WIDTH, 0, 1e5);
     sp_tensor *k = sp_rotary(sp_split_heads(qkv[1], KV_HEADS), WIDTH, 0, 1e5);
     sp_tensor *mixed = sp_attention_with(q, k, sp_split_heads(qkv[2], KV_HEADS), causal);
     x = sp_linear_forward_onto(layer->o, sp_merge_heads(mixed), x);
-    sp_linear_forward_many((sp_linear *[]){layer->gate, layer->up}, 2, sp_rms_norm_forward_autocast(layer->norm2, x),
-                           gate_and_up);
-    return sp_scope_return(scope, sp_linear_forward_onto(layer->down, sp_swiglu(gate_and_up[0], gate_and_up[1]), x));
+    sp_tensor *normed = sp_rms_norm_forward_autocast(layer->norm2, x);
+    return sp_scope_return(scope, sp_feed_forward(layer->gate, layer->up, layer->down, sp_silu, normed, x));
 }
 
 static void prepare_llama(bench_state *state, const bench_options *options) {

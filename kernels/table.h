@@ -21,6 +21,7 @@ typedef struct {
     const struct spk_pool_kernels *pool;
     const struct spk_batch_norm_kernels *batch_norm;
     // These are fused. Where a device lacks one, the op runs as its plain ops.
+    const struct spk_linear_kernels *linear;
     const struct spk_norm_kernels *norm;
     const struct spk_group_norm_kernels *group_norm;
     const struct spk_softmax_kernels *softmax;

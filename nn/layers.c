@@ -158,6 +158,39 @@ sp_tensor *sp_rms_norm_forward_autocast(const sp_rms_norm *layer, sp_tensor *x) 
 
 // ---- MLP ----
 
+// The pointwise op that the Linears' own passes can apply for this activation, or SPK_OP_copy.
+static spk_pointwise_op fused_activation(sp_tensor *(*activation)(sp_tensor *x), bool gated) {
+    if (gated) return activation == sp_silu ? SPK_OP_swiglu : SPK_OP_copy;
+    return activation == sp_gelu ? SPK_OP_gelu : activation == sp_gelu_tanh ? SPK_OP_gelu_tanh : SPK_OP_copy;
+}
+
+// Whether the layers fit each other. Where they do not, their own calls broadcast, or say what is wrong.
+static bool can_fuse_mlp(const sp_linear *gate, const sp_linear *up, const sp_linear *down, const sp_tensor *x,
+                         const sp_tensor *residual) {
+    sp_shape shape = result_shape(up, x);
+    const sp_tensor *weight = affine_of(down).weight;
+    if ((gate && !spi_same_shape(result_shape(gate, x), shape)) || sp_error() || sp_ndim(weight) != 2) return false;
+    int64_t inner = shape.size[shape.ndim - 1];
+    shape.size[shape.ndim - 1] = sp_size(weight, 0);
+    return sp_size(weight, 1) == inner && (!residual || can_fuse(residual, shape));
+}
+
+sp_tensor *sp_feed_forward(const sp_linear *gate, const sp_linear *up, const sp_linear *down,
+                           sp_tensor *(*activation)(sp_tensor *x), sp_tensor *x, sp_tensor *residual) {
+    if (!activation) return sp_fail("feed_forward: the activation is NULL");
+    sp_scope scope = sp_scope_open();
+    spk_pointwise_op fused = fused_activation(activation, gate);
+    if (fused != SPK_OP_copy && can_fuse_mlp(gate, up, down, x, residual)) {
+        spi_affine linears[] = {affine_of(gate ? gate : up), affine_of(up), affine_of(down)};
+        return sp_scope_return(scope, spi_apply_mlp_onto(residual, x, fused, linears + !gate));
+    }
+    sp_tensor *inner = sp_linear_forward(gate ? gate : up, x);
+    if (inner) inner = activation(inner);
+    if (gate) inner = sp_mul(inner, sp_linear_forward(up, x));
+    return sp_scope_return(scope,
+                           residual ? sp_linear_forward_onto(down, inner, residual) : sp_linear_forward(down, inner));
+}
+
 typedef struct {
     sp_linear *fc1, *fc2;
     sp_tensor *(*activation)(sp_tensor *x);
@@ -180,24 +213,14 @@ sp_mlp *sp_mlp_new(sp_module *parent, const char *name, int64_t width, int64_t i
     return sp_mlp_new_with_activation(parent, name, width, inner, sp_gelu);
 }
 
-// The residual is NULL, or of the shape of x. Narrow Linears have GELU in their kernels.
 static sp_tensor *mlp_forward(const sp_mlp *layer, sp_tensor *x, sp_tensor *residual) {
+    sp_scope scope = sp_layer_scope_open(layer);
     const mlp_fields *mlp = sp_layer_fields(layer, "mlp");
-    if (!mlp) return NULL;
-    if (mlp->activation == sp_gelu) return spi_apply_mlp_onto(residual, x, affine_of(mlp->fc1), affine_of(mlp->fc2));
-    sp_tensor *inner = sp_linear_forward(mlp->fc1, x);
-    if (inner) inner = mlp->activation(inner);
-    return residual ? sp_linear_forward_onto(mlp->fc2, inner, residual) : sp_linear_forward(mlp->fc2, inner);
+    return sp_scope_return(scope, mlp ? sp_feed_forward(NULL, mlp->fc1, mlp->fc2, mlp->activation, x, residual) : NULL);
 }
 
-sp_tensor *sp_mlp_forward(const sp_mlp *layer, sp_tensor *x) {
-    sp_scope scope = sp_layer_scope_open(layer);
-    return sp_scope_return(scope, mlp_forward(layer, x, NULL));
-}
+sp_tensor *sp_mlp_forward(const sp_mlp *layer, sp_tensor *x) { return mlp_forward(layer, x, NULL); }
 
 sp_tensor *sp_mlp_forward_onto(const sp_mlp *layer, sp_tensor *x, sp_tensor *residual) {
-    sp_scope scope = sp_layer_scope_open(layer);
-    if (!can_fuse(residual, sp_shape_of(x)))
-        return sp_scope_return(scope, sp_add(residual, mlp_forward(layer, x, NULL)));
-    return sp_scope_return(scope, mlp_forward(layer, x, residual));
+    return spi_present(residual, "mlp: the residual") ? mlp_forward(layer, x, residual) : NULL;
 }

@@ -82,8 +82,12 @@ sp_linear *sp_linear_new_without_bias(sp_module *parent, const char *name, int64
 sp_tensor *sp_linear_forward(const sp_linear *layer, sp_tensor *x);
 // residual + linear(x): in one pass, if the residual has the result's shape.
 sp_tensor *sp_linear_forward_onto(const sp_linear *layer, sp_tensor *x, sp_tensor *residual);
-// outputs[i] = layers[i](x), which casts x once, and runs narrow Linears in one kernel. All are NULL on failure.
+// outputs[i] = layers[i](x), which casts x once, and may run them in one kernel. All are NULL on failure.
 bool sp_linear_forward_many(sp_linear *const *layers, int count, sp_tensor *x, sp_tensor **outputs);
+// residual + down(activation(gate(x)) * up(x)), or with no gate, residual + down(activation(up(x))). The residual may
+// be NULL too. sp_silu with a gate (SwiGLU), and sp_gelu and sp_gelu_tanh without, run inside the products' kernels.
+sp_tensor *sp_feed_forward(const sp_linear *gate, const sp_linear *up, const sp_linear *down,
+                           sp_tensor *(*activation)(sp_tensor *x), sp_tensor *x, sp_tensor *residual);
 
 // weight [count, width]. index [...] -> [..., width].
 typedef struct sp_embedding sp_embedding;

@@ -52,8 +52,9 @@ const char *spi_write_obstacle(const sp_tensor *x);
 void spi_map(spk_pointwise_op op, sp_tensor *out, sp_tensor *a, sp_tensor *b);
 // The same for a + weight (b - a).
 void spi_lerp_into(sp_tensor *out, sp_tensor *a, sp_tensor *b, double weight);
-// Turns g, the gradient of op(a), into that of a.
-void spi_map_gradient(spk_pointwise_op op, sp_tensor *g, sp_tensor *a);
+// out = the gradient of one operand of op(a, b), given g, that of the result. b may be NULL, and `out` may be g.
+void spi_map_gradient(spk_pointwise_op op, spk_pointwise_part part, sp_tensor *out, sp_tensor *a, sp_tensor *b,
+                      sp_tensor *g);
 // Copies or adds `source` into `out`, on one device, broadcasting and casting.
 void spi_store(sp_tensor *out, sp_tensor *source, bool accumulate);
 // Writes the slices of `source` to these places along an axis of a contiguous table. `index` is i64 with one axis.

@@ -59,9 +59,10 @@ void spi_lerp_into(sp_tensor *out, sp_tensor *a, sp_tensor *b, double weight) {
         run_map(SPK_OP_lerp, SPK_VALUE, out->view.dtype, out, SP_TENSORS(a, b, number));
 }
 
-void spi_map_gradient(spk_pointwise_op op, sp_tensor *g, sp_tensor *a) {
-    if (spi_memory_to_write(g).buffer && spi_present(a, "an operand"))
-        run_map(op, SPK_GRAD_A, g->view.dtype, g, SP_TENSORS(a, NULL, g));
+void spi_map_gradient(spk_pointwise_op op, spk_pointwise_part part, sp_tensor *out, sp_tensor *a, sp_tensor *b,
+                      sp_tensor *g) {
+    if (spi_memory_to_write(out).buffer && spi_present(a, "an operand"))
+        run_map(op, part, out->view.dtype, out, SP_TENSORS(a, b, g));
 }
 
 // ---- Dtypes and shapes ----

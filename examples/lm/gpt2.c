@@ -40,8 +40,7 @@ static void build(model *m) {
 static sp_tensor *norm(const void *layer, sp_tensor *x) { return sp_layer_norm_forward_autocast(layer, x); }
 
 static sp_tensor *mlp(const block *b, sp_tensor *normed, sp_tensor *residual) {
-    sp_tensor *up = project_one(&b->projections[UP_PROJ], normed);
-    return project_onto(&b->projections[DOWN_PROJ], sp_gelu_tanh(up), residual);
+    return project_through(NULL, &b->projections[UP_PROJ], &b->projections[DOWN_PROJ], sp_gelu_tanh, normed, residual);
 }
 
 const architecture GPT2 = {build, norm, mlp};

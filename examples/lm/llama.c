@@ -42,9 +42,8 @@ static void build(model *m) {
 static sp_tensor *norm(const void *layer, sp_tensor *x) { return sp_rms_norm_forward_autocast(layer, x); }
 
 static sp_tensor *mlp(const block *b, sp_tensor *normed, sp_tensor *residual) {
-    sp_tensor *gate_and_up[2];
-    project(&b->projections[GATE_PROJ], 2, normed, gate_and_up);
-    return project_onto(&b->projections[DOWN_PROJ], sp_swiglu(gate_and_up[0], gate_and_up[1]), residual);
+    const projection *p = b->projections;
+    return project_through(&p[GATE_PROJ], &p[UP_PROJ], &p[DOWN_PROJ], sp_silu, normed, residual);
 }
 
 const architecture LLAMA = {build, norm, mlp};

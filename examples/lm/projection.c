@@ -49,3 +49,13 @@ sp_tensor *project_one(const projection *p, sp_tensor *x) {
 sp_tensor *project_onto(const projection *p, sp_tensor *x, sp_tensor *residual) {
     return adapted(p, x, sp_linear_forward_onto(p->linear, operand_for(p->dtype, x), residual));
 }
+
+sp_tensor *project_through(const projection *gate, const projection *up, const projection *down,
+                           sp_tensor *(*activation)(sp_tensor *x), sp_tensor *x, sp_tensor *residual) {
+    if (!up->up) {
+        return sp_feed_forward(gate ? gate->linear : NULL, up->linear, down->linear, activation,
+                               operand_for(up->dtype, x), residual);
+    }
+    sp_tensor *inner = project_one(up, x);
+    return project_onto(down, gate ? sp_mul(activation(project_one(gate, x)), inner) : activation(inner), residual);
+}

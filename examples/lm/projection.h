@@ -24,5 +24,8 @@ sp_tensor *operand_for(sp_dtype dtype, sp_tensor *x);
 void project(const projection *p, int count, sp_tensor *x, sp_tensor **outputs);
 sp_tensor *project_one(const projection *p, sp_tensor *x);
 sp_tensor *project_onto(const projection *p, sp_tensor *x, sp_tensor *residual);  // residual + p(x)
+// As sp_feed_forward. All of them have adapters, or none.
+sp_tensor *project_through(const projection *gate, const projection *up, const projection *down,
+                           sp_tensor *(*activation)(sp_tensor *x), sp_tensor *x, sp_tensor *residual);
 
 #endif

@@ -17,6 +17,7 @@ extern const struct spk_rotary_kernels spk_rotary_cuda;
 extern const struct spk_optimizer_kernels spk_optimizer_cuda;
 extern const struct spk_conv_kernels spk_conv_cuda;
 extern const struct spk_pool_kernels spk_pool_cuda;
+extern const struct spk_linear_kernels spk_linear_cuda;
 extern const struct spk_norm_kernels spk_norm_cuda;
 extern const struct spk_batch_norm_kernels spk_batch_norm_cuda;
 extern const struct spk_softmax_kernels spk_softmax_cuda;

@@ -16,6 +16,7 @@ static const char *const may_be_null[] = {
     "sp_topk: sp_tensor **", "sp_apply_layer_norm: sp_tensor *weight", "sp_apply_rms_norm: sp_tensor *weight",
     "sp_apply_batch_norm: sp_tensor *weight", "sp_apply_group_norm: sp_tensor *weight",
     "sp_batch_norm_forward_relu: sp_tensor *residual", "sp_grid_plan_new_from_lists: const int64_t *neighbours",
+    "sp_feed_forward: const sp_linear *gate", "sp_feed_forward: sp_tensor *residual",
     // These do nothing, answer no, or pass the NULL on to a call that refuses it.
     "void *object", "sp_scope_return:", "sp_module_of:", "sp_make_shape:", "sp_requires_grad:", "sp_op_wants_grad:",
     "sp_op_add_grad:", "sp_op_grad_buffer:", "sp_step_reset:", "sp_step_is_captured:", "sp_cache_commit:",

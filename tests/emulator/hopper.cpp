@@ -56,7 +56,7 @@ void multiply_batch(void *const slots[32]) {
     auto of_lane = [&](int lane) -> const Batch & { return *static_cast<Batch *>(slots[lane]); };
     for (size_t i = 0; i < of_lane(0).size(); i++) {
         const Product &product = of_lane(0)[i];
-        float a[16][16], b[16][128], d[16][128] = {};
+        float a[16][16], b[16][192], d[16][192] = {};
         for (int k = 0; k < 16; k++) {
             for (int m = 0; m < 16; m++) {
                 const uint32_t *registers = of_lane(m % 8 * 4 + k % 8 / 2)[i].a_registers;

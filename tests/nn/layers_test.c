@@ -65,6 +65,28 @@ START_TEST(an_mlp_of_any_activation_onto_a_residual) {
 }
 END_TEST
 
+static sp_tensor *plain_layer(sp_linear *layer, sp_tensor *x) {
+    return plain_linear(x, weight_of(layer, "weight"), weight_of(layer, "bias"));
+}
+
+// There is no gate, or one as wide as `up`, or one of a single output. The residual is NULL, whole, or one row.
+START_TEST(a_feed_forward_of_any_activation) {
+    sp_tensor *(*activation)(sp_tensor *) = (sp_tensor * (*[])(sp_tensor *)){sp_gelu_tanh, sp_silu}[_i / 18];
+    sp_use_mixed_precision(_i % 2);
+    const int gates = _i / 2 % 3, adds = _i / 6 % 3;
+    sp_module *model = sp_module_new(NULL, "model");
+    sp_linear *gate = gates ? sp_linear_new(model, "gate", WIDTH, gates == 1 ? 24 : 1) : NULL;
+    sp_linear *up = sp_linear_new(model, "up", WIDTH, 24), *down = sp_linear_new(model, "down", 24, 8);
+    sp_tensor *x = leaf_copy(sp_randn(SP_SHAPE(2, 3, WIDTH)));
+    sp_tensor *residual = adds ? sp_randn(adds == 1 ? SP_SHAPE(2, 3, 8) : SP_SHAPE(8)) : NULL;
+    sp_tensor *inner = activation(plain_layer(gate ? gate : up, x));
+    sp_tensor *want = plain_layer(down, gate ? sp_mul(inner, plain_layer(up, x)) : inner);
+    compare(sp_feed_forward(gate, up, down, activation, x, residual), adds ? sp_add(residual, want) : want, x, model);
+    assert_refused(sp_feed_forward(gate, up, up, activation, x, residual), "up: linear: an input of [2, 3, 24]");
+    assert_refused(sp_feed_forward(gate, down, down, activation, x, residual), "down: linear: an input of [2, 3, 16]");
+}
+END_TEST
+
 START_TEST(a_linear_onto_a_residual) {
     sp_linear *linear = sp_linear_new(NULL, "linear", WIDTH, 4);
     sp_tensor *x = leaf_copy(sp_randn(SP_SHAPE(6, WIDTH)));
@@ -164,7 +186,7 @@ START_TEST(an_error_names_the_innermost_layer) {
     assert_refused(sp_embedding_forward(sp_embedding_new(encoder, "a", 2, 2), narrow), "encoder.a: embedding: ");
     assert_refused(sp_layer_norm_forward(sp_layer_norm_new(encoder, "b", 2, 0), narrow), "encoder.b: layer_norm: ");
     assert_refused(sp_rms_norm_forward(sp_rms_norm_new(encoder, "c", 2, 0), narrow), "encoder.c: rms_norm: ");
-    assert_refused(sp_mlp_forward(sp_mlp_new(encoder, "d", 2, 2), narrow), "encoder.d: ");
+    assert_refused(sp_mlp_forward(sp_mlp_new(encoder, "d", 2, 2), narrow), "encoder.d.fc1: ");
     assert_refused(sp_dsa_block_forward(sp_dsa_block_new(encoder, "e", sp_dsa_defaults(2)), narrow), "encoder.e: ");
     sp_multihead *multihead = sp_multihead_new(encoder, "f", sp_multihead_defaults(2, 1));
     assert_refused(sp_multihead_forward(multihead, narrow), "encoder.f: the input is [1, 9, 3]");
@@ -209,6 +231,7 @@ END_TEST
 
 void add_tests(void) {
     add_device_test(many_linears_of_one_input, 6);
+    add_device_test(a_feed_forward_of_any_activation, 36);
     add_device_test(an_mlp_of_any_activation_onto_a_residual, 12);
     add_device_test(a_linear_onto_a_residual, 3);
     add_device_test(a_norm_writes_what_autocast_would, 2);

@@ -186,6 +186,24 @@ START_TEST(layers_are_differentiated_twice) {
 }
 END_TEST
 
+static sp_linear *gate, *up, *down;
+
+static sp_tensor *feed_forward(sp_tensor *const *x, int gated) {
+    return bent(sp_feed_forward(gated ? gate : NULL, up, down, gated ? sp_silu : sp_gelu_tanh, x[0], x[0]));
+}
+
+START_TEST(a_feed_forward_is_differentiated_twice) {
+    sp_use_dtype(SP_F64);
+    sp_module *model = sp_module_new(NULL, "model");
+    gate = _i ? sp_linear_new(model, "gate", 4, 6) : NULL;
+    up = sp_linear_new(model, "up", 4, 6), down = sp_linear_new(model, "down", 6, 4);
+    sp_tensor *x[7] = {leaf_copy(sp_randn(SP_SHAPE(3, 4)))}, *direction = NULL;
+    int count = 1;
+    for (int i = 0; i < sp_module_parameter_count(model); i++) x[count++] = sp_module_parameter(model, i);
+    check_hessian(feed_forward, (sp_tensors){count, x}, _i, &direction);
+}
+END_TEST
+
 // ---- Latent attention ----
 
 // A kernel may add the gradient of v to that of k, which no one must see who asks for either, or for a view between.
@@ -206,5 +224,6 @@ END_TEST
 void add_tests(void) {
     add_device_test(fused_nodes_are_differentiated_twice, sizeof CASES / sizeof *CASES);
     add_device_test(layers_are_differentiated_twice, 2);
+    add_device_test(a_feed_forward_is_differentiated_twice, 2);
     add_device_test(latent_keys_and_values_keep_their_gradients_apart, 4);
 }

@@ -172,18 +172,25 @@ constexpr uint32_t kSwizzledRows = 1024 / 16 | 1u << 30;
                   "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define WGMMA_HIGH "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
                    "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define WGMMA_TOP "%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79," \
+                  "%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
 #define WGMMA(n, add, operands) "{ .reg .pred add; setp.ne.b32 add, " add ", 0;\n" \
                                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 " operands "; }"
 
 __device__ __forceinline__ uint64_t whole_descriptor(uint32_t low) { return uint64_t(kSwizzledRows) << 32 | low; }
 
-// D[64, 8N] = A[64, 16] * B[16, 8N], plus D if `add`, for 8N = 64 or 128. Warp w has rows 16w .. 16w + 15 of D, laid out
-// as for mma_bf16. The rows in shared memory are A's rows and B's columns, and the other way round if `Transposed`;
+// D[64, 8N] = A[64, 16] * B[16, 8N], plus D if `add`, for 8N = 64, 128 or 192. Warp w has rows 16w .. 16w + 15 of D, laid
+// out as for mma_bf16. The rows in shared memory are A's rows and B's columns, and the other way round if `Transposed`;
 // `TransposedA` can except A from that.
 template <bool Transposed, bool TransposedA = Transposed, int N>
 __device__ __forceinline__ void wgmma(float (&d)[N][4], uint32_t a, uint32_t b, bool add) {
-    static_assert(N == 8 || N == 16);
-    if constexpr (N == 8)
+    static_assert(N == 8 || N == 16 || N == 24);
+    if constexpr (N == 24)
+        asm volatile(WGMMA(192, "%98", "{" WGMMA_LOW "," WGMMA_HIGH "," WGMMA_TOP "}, %96, %97, add, 1, 1, %100, %99")
+                     : WGMMA_32(0), WGMMA_32(8), WGMMA_32(16)
+                     : "l"(whole_descriptor(a)), "l"(whole_descriptor(b)), "r"(int(add)), "n"(int(Transposed)),
+                       "n"(int(TransposedA)));
+    else if constexpr (N == 8)
         asm volatile(WGMMA(64, "%34", "{" WGMMA_LOW "}, %32, %33, add, 1, 1, %36, %35")
                      : WGMMA_32(0)
                      : "l"(whole_descriptor(a)), "l"(whole_descriptor(b)), "r"(int(add)), "n"(int(Transposed)),
@@ -195,7 +202,7 @@ __device__ __forceinline__ void wgmma(float (&d)[N][4], uint32_t a, uint32_t b, 
                        "n"(int(TransposedA)));
 }
 
-// The same with A in registers, laid out as for mma_bf16.
+// The same with A in registers, laid out as for mma_bf16, for 64 or 128 columns.
 template <bool Transposed, int N>
 __device__ __forceinline__ void wgmma(float (&d)[N][4], const uint32_t (&a)[4], uint32_t b, bool add) {
     static_assert(N == 8 || N == 16);

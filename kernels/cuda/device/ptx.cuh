@@ -108,6 +108,15 @@ template <int Pending>
 __device__ __forceinline__ void cp_async_wait() {}
 #endif
 
+// Stores to global memory only where `wanted`, without a branch, into which the compiler would sink the values'
+// arithmetic.
+__device__ __forceinline__ void store_16_if(bool wanted, void *global, uint4 values) {
+    asm volatile(
+        "{ .reg .pred wanted; setp.ne.b32 wanted, %0, 0; @wanted st.global.v4.b32 [%1], {%2,%3,%4,%5}; }" ::"r"(
+            int(wanted)),
+        "l"(global), "r"(values.x), "r"(values.y), "r"(values.z), "r"(values.w));
+}
+
 // Like __syncthreads among `threads` threads, of which those that only arrive do not wait. `id` is 1 to 15.
 __device__ __forceinline__ void named_barrier_sync(int id, int threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");

@@ -232,8 +232,8 @@ START_TEST(an_mlp_equals_its_ops) {
     sp_tensor *want =
         sp_add(sp_matmul(activations, sp_transpose(exact[MLP_W2], 0, 1)), sp_add(exact[MLP_B2], exact[MLP_RESIDUAL]));
     sp_use_mixed_precision(mixed);
-    sp_tensor *got = spi_apply_mlp_onto(in[MLP_RESIDUAL], in[MLP_X], (spi_affine){in[MLP_W1], in[MLP_B1]},
-                                        (spi_affine){in[MLP_W2], in[MLP_B2]});
+    sp_tensor *got = spi_apply_mlp_onto(in[MLP_RESIDUAL], in[MLP_X], SPK_OP_gelu,
+                                        (spi_affine[]){{in[MLP_W1], in[MLP_B1]}, {in[MLP_W2], in[MLP_B2]}});
     sp_backward_from(SP_TENSORS(got, want), SP_TENSORS(upstream, upstream));
     const double tolerance = tolerance_of(mixed ? SP_BF16 : SP_F32);
     assert_close(got, want, tolerance);

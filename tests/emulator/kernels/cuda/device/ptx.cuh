@@ -29,6 +29,10 @@ void cp_async_wait() {
     emulator::finish_copies(Pending);
 }
 
+inline void store_16_if(bool wanted, void *global, uint4 values) {
+    if (wanted) *static_cast<uint4 *>(global) = values;
+}
+
 void named_barrier_sync(int id, int threads);
 void named_barrier_arrive(int id, int threads);
 
