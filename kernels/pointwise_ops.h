@@ -12,10 +12,10 @@
 //     G               g alone
 //     A, B, AB, Y     g, and those variables
 //
-// They keep to what C, CUDA and WGSL share, so there is no ?: and no cast. T(x) makes a T of a fraction or a
-// comparison, and spk_where(condition, yes, no) chooses. Each back end supplies those two and spk_ abs, isnan, exp,
-// log, sqrt, sin, cos, tanh, erf, pow, floor_div, remainder and gauss, the exp(-x^2) inside erf. Values also use floor,
-// round, log1p, expm1 and precise_erf, which unlike erf keeps its digits near zero.
+// They keep to what C, CUDA and WGSL share, so there is no ?:, no cast, and no != of a NaN. T(x) makes a T of a
+// fraction or a comparison, and spk_where(condition, yes, no) chooses. Each back end supplies those two and spk_ abs,
+// isnan, exp, log, sqrt, sin, cos, tanh, erf, pow, floor_div, remainder and gauss, the exp(-x^2) inside erf. Values
+// also use floor, round, log1p, expm1 and precise_erf, which unlike erf keeps its digits near zero.
 #ifndef SPOOL_KERNELS_POINTWISE_OPS_H
 #define SPOOL_KERNELS_POINTWISE_OPS_H
 
@@ -65,13 +65,13 @@
     OP(pow,         NUMBER, spk_pow(a, b),               AB,   spk_where(b == 0, 0, g * spk_pow(a, b - 1) * b),        \
                                                   AB, spk_where(a == 0 && b >= 0, 0, g * spk_pow(a, b) * spk_log(a)))  \
     OP(eq,          TEST,   T(a == b),                   ZERO, 0,                        ZERO, 0)                      \
-    OP(ne,          TEST,   T(a != b),                   ZERO, 0,                        ZERO, 0)                      \
+    OP(ne,          TEST,   T(!(a == b)),                ZERO, 0,                        ZERO, 0)                      \
     OP(lt,          TEST,   T(a < b),                    ZERO, 0,                        ZERO, 0)                      \
     OP(le,          TEST,   T(a <= b),                   ZERO, 0,                        ZERO, 0)                      \
     OP(gt,          TEST,   T(a > b),                    ZERO, 0,                        ZERO, 0)                      \
     OP(ge,          TEST,   T(a >= b),                   ZERO, 0,                        ZERO, 0)                      \
-    OP(logical_and, TEST,   T(a != 0 && b != 0),         ZERO, 0,                        ZERO, 0)                      \
-    OP(logical_or,  TEST,   T(a != 0 || b != 0),         ZERO, 0,                        ZERO, 0)                      \
+    OP(logical_and, TEST,   T(!(a == 0 || b == 0)),      ZERO, 0,                        ZERO, 0)                      \
+    OP(logical_or,  TEST,   T(!(a == 0 && b == 0)),      ZERO, 0,                        ZERO, 0)                      \
     OP(logical_not, TEST,   T(a == 0),                   ZERO, 0,                        ZERO, 0)
 
 // `lerp` takes its weight as g. Those after it are parts of losses and reductions; `scaled_square` and `smooth_l1` take a

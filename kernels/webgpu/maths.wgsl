@@ -58,8 +58,8 @@ fn spk_expm1(x: f32) -> f32 {
 }
 
 fn spk_tanh(x: f32) -> f32 {
-    let grown = spk_expm1(2 * min(abs(x), 10));
-    return select(with_sign_of(select(grown / (grown + 2), 1, abs(x) > 9), x), x, is_nan(x));
+    let grown = spk_expm1(2 * abs(x));
+    return with_sign_of(select(grown / (grown + 2), 1, abs(x) > 9), x);
 }
 
 // Within 3e-7, absolute (Abramowitz and Stegun, 7.1.26).
