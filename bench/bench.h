@@ -59,6 +59,7 @@ void bench_llama(const bench_options *options);
 void bench_lm(const bench_options *options);
 void bench_conv(const bench_options *options);
 void bench_ops(const bench_options *options);
+void bench_matmul(const bench_options *options);
 void bench_mla(const bench_options *options);
 void bench_grouped(const bench_options *options);
 void bench_decode(const bench_options *options);

@@ -13,17 +13,29 @@ static workload *find_workload(const char *name) {
         const char *name;
         workload *run;
     } workloads[] = {
-        {"dsa", bench_dsa},           {"dsa-variants", bench_dsa_variants},
-        {"tiny", bench_tiny},         {"scaling", bench_scaling},
-        {"block", bench_block},       {"dense", bench_dense},
-        {"rho", bench_rho},           {"gpt2", bench_gpt2},
-        {"llama", bench_llama},       {"lm", bench_lm},
-        {"ops", bench_ops},           {"mla", bench_mla},
-        {"grouped", bench_grouped},   {"decode", bench_decode},
-        {"indexer", bench_indexer},   {"blocks", bench_blocks},
-        {"packed", bench_packed},     {"patterns", bench_patterns},
-        {"sweep", bench_sweep},       {"selector-loss", bench_selector_loss},
-        {"ceilings", bench_ceilings}, {"conv", bench_conv},
+        {"dsa", bench_dsa},
+        {"dsa-variants", bench_dsa_variants},
+        {"tiny", bench_tiny},
+        {"scaling", bench_scaling},
+        {"block", bench_block},
+        {"dense", bench_dense},
+        {"rho", bench_rho},
+        {"gpt2", bench_gpt2},
+        {"llama", bench_llama},
+        {"lm", bench_lm},
+        {"ops", bench_ops},
+        {"matmul", bench_matmul},
+        {"mla", bench_mla},
+        {"grouped", bench_grouped},
+        {"decode", bench_decode},
+        {"indexer", bench_indexer},
+        {"blocks", bench_blocks},
+        {"packed", bench_packed},
+        {"patterns", bench_patterns},
+        {"sweep", bench_sweep},
+        {"selector-loss", bench_selector_loss},
+        {"ceilings", bench_ceilings},
+        {"conv", bench_conv},
     };
     for (int i = 0; i < COUNT_OF(workloads); i++) {
         if (strcmp(name, workloads[i].name) == 0) return workloads[i].run;
@@ -49,12 +61,13 @@ int main(int argc, char **argv) {
     };
     const flag_command command = {
         "bench", "[FLAG]... WORKLOAD...",
-        "Workloads: dsa, dsa-variants, scaling, block, dense, rho, gpt2, llama, lm, ops, mla, grouped, decode, "
+        "Workloads: dsa, dsa-variants, scaling, block, dense, rho, gpt2, llama, lm, ops, matmul, mla, grouped, decode, "
         "indexer,\n"
         "blocks, tiny, conv, packed, patterns, selector-loss, sweep, ceilings. sweep also gives its share of the "
         "roofline.\n"
         "Each JSON line gives the median milliseconds and, on a GPU, the peak MiB including the inputs. A time is of\n"
-        "forward and backward together, except in ops, decode, indexer, ceilings and the lines that say \"forward\".",
+        "forward and backward together, except in ops, matmul, decode, indexer, ceilings and the lines that say "
+        "\"forward\".",
         flags, &names};
     int status;
     if (!flags_read(&command, argc, argv, &status)) return status;
