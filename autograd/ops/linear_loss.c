@@ -68,6 +68,10 @@ static void plain_form(const sp_op *op, sp_tensor *const *inputs, sp_tensor **ou
 
 sp_tensor *spi_cross_entropy_in_chunks(sp_tensor *x, spi_affine linear, sp_tensor *target, int64_t most_logits) {
     sp_dtype dtype = spi_product_dtype(SP_TENSORS(x, linear.weight, linear.bias));
+    if (x && !spk_kernels_for(sp_device_of(x), spi_sum_dtype(dtype)).softmax) {
+        sp_scope scope = sp_scope_open();
+        return sp_scope_return(scope, sp_cross_entropy(sp_apply_linear(x, linear.weight, linear.bias), target));
+    }
     sp_op *op = sp_op_begin("cross_entropy_of_linear", scale_saved_gradients, SP_TENSORS(x, linear.weight));
     if (!op) return NULL;
     sp_op_add_input(op, linear.bias);
@@ -97,9 +101,5 @@ sp_tensor *spi_cross_entropy_in_chunks(sp_tensor *x, spi_affine linear, sp_tenso
 }
 
 sp_tensor *sp_cross_entropy_of_linear(sp_tensor *x, sp_tensor *weight, sp_tensor *bias, sp_tensor *target) {
-    if (x && !spk_kernels_for(sp_device_of(x), SP_F32).softmax) {
-        sp_scope scope = sp_scope_open();
-        return sp_scope_return(scope, sp_cross_entropy(sp_apply_linear(x, weight, bias), target));
-    }
     return spi_cross_entropy_in_chunks(x, (spi_affine){weight, bias}, target, MOST_LOGITS);
 }

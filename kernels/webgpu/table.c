@@ -7,6 +7,14 @@ static const spk_table table = {
     .index = &spk_index_webgpu,
     .sort = &spk_sort_webgpu,
     .random = &spk_random_webgpu,
+    .matmul = &spk_matmul_webgpu,
+    .rotary = &spk_rotary_webgpu,
+    .optimizer = &spk_optimizer_webgpu,
+    .conv = &spk_conv_webgpu,
+    .pool = &spk_pool_webgpu,
+    .batch_norm = &spk_batch_norm_webgpu,
+    .norm = &spk_norm_webgpu,
+    .softmax = &spk_softmax_webgpu,
 };
 
 static const spk_table *table_for(sp_dtype dtype) {

@@ -1,0 +1,212 @@
+// Matrix products. product.c says what the tiles are.
+#include "factors.wgsl"
+#include "maths.wgsl"
+#include "patches.wgsl"
+#include "vectors.wgsl"
+
+// ---- The epilogue ----
+
+fn normal_cdf(x: f32) -> f32 { return 0.5 + 0.5 * spk_erf(0.70710678 * x); }
+
+fn store_vector(at: u32, bias_at: u32, sum: Vector) {
+    var y = sum;
+    if (has_bias) { y += bias[bias_at]; }
+    if (has_addend) { y += addend[at]; }
+#if has_before_gelu
+    let x = vec4f(before_gelu[at]);
+    let cdf = vec4f(normal_cdf(x.x), normal_cdf(x.y), normal_cdf(x.z), normal_cdf(x.w));
+    y *= as_vector(cdf + 0.39894228 * exp(-0.5 * x * x) * x);
+#endif
+    out[at] = y;
+#if has_gelu
+    let x = vec4f(y);
+    gelu[at] = y * as_vector(vec4f(normal_cdf(x.x), normal_cdf(x.y), normal_cdf(x.z), normal_cdf(x.w)));
+#endif
+}
+
+fn store(matrix: u32, row: u32, column: u32, sums: vec4f) {
+    if (row >= p.m) { return; }
+    let at = matrix * p.out_strides.x + row * p.out_strides.y + column;
+    let bias_at = matrix * p.bias_stride + column;
+#if VECTORS
+    if (column < p.n) { store_vector(at / 4u, bias_at / 4u, sums); }
+#else
+#unroll i 4
+    if (column + i < p.n) { store_vector(at + i, bias_at + i, sums[i]); }
+#end
+#endif
+}
+
+fn store_row_sum(at: u32, sum: f32) {
+    var total = sum;
+    if (p.adds_row_sums != 0u) { total += row_sums[at]; }
+    row_sums[at] = total;
+}
+
+// ---- Products ----
+
+// A group's share. `matrix` counts the batches of all splits.
+struct Share { matrix: u32, batch: u32, row: u32, column: u32, first_k: u32, end_k: u32 }
+
+fn share_of(group: u32) -> Share {
+    let across = ceil_div(p.n, TILE_N);
+    let down = ceil_div(p.m, TILE_M);
+    let matrix = group / across / down;
+    let first_k = matrix / p.batch * p.span;
+    return Share(matrix, matrix % p.batch, group / across % down * TILE_M, group % across * TILE_N, first_k,
+                 min(first_k + p.span, p.k));
+}
+
+// A stage holds [TILE_K, TILE_M] of a, and then [TILE_K, TILE_N] of b.
+const STAGE = TILE_K * (TILE_M + TILE_N) / 4u;
+const A_BLOCKS = TILE_K * TILE_M / 16u;
+var<workgroup> stages: array<vec4f, STAGES * STAGE>;
+
+// The XOR spreads the blocks that are written together over the banks.
+fn a_at(k: u32, block: u32) -> u32 { return k * (TILE_M / 4u) + (block ^ select(0u, (k / 2u) & 6u, A_ALONG_K)); }
+fn b_at(k: u32, block: u32) -> u32 {
+    return 4u * A_BLOCKS + k * (TILE_N / 4u) + (block ^ select(0u, (k / 2u) & 6u, B_ALONG_K));
+}
+
+// Neighbouring threads take neighbouring blocks of memory.
+fn corner_of(block: u32, side: u32, along_k: bool) -> vec2u {
+    return 4u * select(vec2u(block % (side / 4u), block / (side / 4u)),
+                       vec2u(block / (TILE_K / 4u), block % (TILE_K / 4u)), along_k);
+}
+
+// A stage's blocks are numbered, a's and then b's, and a thread loads every THREADS-th.
+fn is_below(load: u32, thread: u32, end: u32) -> bool {
+    return (load + 1u) * THREADS <= end || (load * THREADS < end && load * THREADS + thread < end);
+}
+
+fn fetch(s: Share, k: u32, load: u32, thread: u32) -> mat4x4f {
+    let block = load * THREADS + thread;
+    var runs: mat4x4f;
+    if (is_below(load, thread, A_BLOCKS)) {
+        runs = block_of_a(s.batch, vec2u(s.row, k) + corner_of(block, TILE_M, A_ALONG_K), vec2u(p.m, s.end_k));
+    } else if (is_below(load, thread, STAGE / 4u)) {
+        let corner = vec2u(s.column, k) + corner_of(block - A_BLOCKS, TILE_N, B_ALONG_K);
+        runs = block_of_b(s.batch, corner, vec2u(p.n, s.end_k));
+    }
+    return runs;
+}
+
+fn put(stage: u32, load: u32, thread: u32, runs: mat4x4f) {
+    let block = load * THREADS + thread;
+    if (is_below(load, thread, A_BLOCKS)) {
+        let corner = corner_of(block, TILE_M, A_ALONG_K);
+#unroll i 4
+        stages[stage + a_at(corner.y, corner.x / 4u) + i * TILE_M / 4u] = by_k(runs, A_ALONG_K)[i];
+#end
+    } else if (is_below(load, thread, STAGE / 4u)) {
+        let corner = corner_of(block - A_BLOCKS, TILE_N, B_ALONG_K);
+#unroll i 4
+        stages[stage + b_at(corner.y, corner.x / 4u) + i * TILE_N / 4u] = by_k(runs, B_ALONG_K)[i];
+#end
+    }
+}
+
+// The next stage is on its way to registers while this one is multiplied.
+fn tiled(group: u32, thread: u32) {
+    const DOWN = TILE_M / 4u / ROWS;
+    const ACROSS = TILE_N / 4u / COLUMNS;
+    let s = share_of(group);
+    // Each two neighbours share a read of b, and each two next but one a read of a.
+    let down = thread % 2u + thread / (2u * ACROSS) * 2u;
+    let across = thread / 2u % ACROSS;
+    let sums_rows = has_row_sums && s.column == 0u && thread < TILE_M / 4u;
+    var sums: array<vec4f, 4u * ROWS * COLUMNS>;
+    var of_rows = vec4f();
+    var fetched: array<mat4x4f, LOADS>;
+    var stage = 0u;
+#unroll load LOADS
+    fetched[load] = fetch(s, s.first_k, load, thread);
+#end
+    for (var k = s.first_k; k < s.end_k; k += TILE_K) {
+#unroll load LOADS
+        put(stage, load, thread, fetched[load]);
+#end
+        workgroupBarrier();
+#unroll load LOADS
+        fetched[load] = fetch(s, k + TILE_K, load, thread);
+#end
+        for (var done = 0u; done < TILE_K; done += UNROLLED) {
+#unroll j UNROLLED
+        var right: array<vec4f, COLUMNS>;
+#unroll c COLUMNS
+        right[c] = stages[stage + b_at(done + j, across + c * ACROSS)];
+#end
+#unroll r ROWS
+        let left = stages[stage + a_at(done + j, down + r * DOWN)];
+#unroll i 4
+#unroll c COLUMNS
+        sums[(r * 4u + i) * COLUMNS + c] = fma(vec4f(left[i]), right[c], sums[(r * 4u + i) * COLUMNS + c]);
+#end
+#end
+#end
+#end
+        }
+        if (sums_rows) {
+            for (var j = 0u; j < TILE_K; j++) { of_rows += stages[stage + a_at(j, thread)]; }
+        }
+        if (STAGES == 1u) { workgroupBarrier(); } else { stage = STAGE - stage; }
+    }
+#unroll r ROWS
+#unroll i 4
+#unroll c COLUMNS
+    store(s.matrix, s.row + 4u * (down + r * DOWN) + i, s.column + 4u * (across + c * ACROSS),
+          sums[(r * 4u + i) * COLUMNS + c]);
+#end
+#end
+#end
+#unroll i 4
+    let row = s.row + 4u * thread + i;
+    if (sums_rows && row < p.m) { store_row_sum(s.matrix * p.m + row, of_rows[i]); }
+#end
+}
+
+var<workgroup> lane_sums: array<mat4x4f, THREADS>;
+
+// For a result of a few rows or columns, which reads each element of the large factor once. Lanes share a block's sum.
+fn thin(group: u32, thread: u32) {
+    const BLOCKS = TILE_M * TILE_N / 16u;
+    const LANES = THREADS / BLOCKS;
+    const ALONG_K = (TILE_M == 4u && B_ALONG_K) || (TILE_N == 4u && A_ALONG_K);
+    const TO_NEXT = vec2u(select(4u, 0u, TILE_M == 4u), select(0u, 4u, TILE_M == 4u));
+    let s = share_of(group);
+    let block = select(thread % BLOCKS, thread / LANES, ALONG_K);
+    let lane = select(thread / BLOCKS, thread % LANES, ALONG_K);
+    let corner = vec2u(s.row, s.column) + block * TO_NEXT;
+    var sums: mat4x4f;
+    for (var k = s.first_k + 4u * lane; k < s.end_k; k += 4u * LANES) {
+        let left = by_k(block_of_a(s.batch, vec2u(corner.x, k), vec2u(p.m, s.end_k)), A_ALONG_K);
+        sums += by_k(block_of_b(s.batch, vec2u(corner.y, k), vec2u(p.n, s.end_k)), B_ALONG_K) * transpose(left);
+    }
+    lane_sums[lane * BLOCKS + block] = sums;
+    workgroupBarrier();
+    if (thread >= 4u * BLOCKS) { return; }
+    var total = vec4f();
+    for (var i = 0u; i < LANES; i++) { total += lane_sums[i * BLOCKS + thread / 4u][thread % 4u]; }
+    let first = vec2u(s.row, s.column) + thread / 4u * TO_NEXT;
+    store(s.matrix, first.x + thread % 4u, first.y, total);
+}
+
+// Adds up the splits, a team to four columns. `parts` is [splits, batch, m, n rounded up], and `row_parts` [splits, m].
+fn join(group: u32, thread: u32) {
+    let across = ceil_div(p.n, 4u);
+    let count = p.batch * p.m * across;
+    let item = (group * THREADS + thread) / TEAM;
+    let row = item / across;
+    let sums_row = has_row_sums && item % across == 0u;
+    var sums = vec4f();
+    var of_row = 0.0;
+    for (var split = thread % TEAM; split < p.splits && item < count; split += TEAM) {
+        sums += parts[split * count + item];
+        if (sums_row) { of_row += row_parts[split * p.m + row]; }
+    }
+    sums = vec4f(team_sum(sums.x, TEAM), team_sum(sums.y, TEAM), team_sum(sums.z, TEAM), team_sum(sums.w, TEAM));
+    if (has_row_sums) { of_row = team_sum(of_row, TEAM); }
+    if (item >= count || thread % TEAM != 0u) { return; }
+    store(row / p.m, row % p.m, item % across * 4u, sums);
+    if (sums_row) { store_row_sum(row, of_row); }
+}

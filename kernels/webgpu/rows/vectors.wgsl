@@ -1,0 +1,19 @@
+// A Vector is four floats where the arrays allow it, and else one.
+#if VECTORS
+alias Vector = vec4f;
+const VECTOR = 4u;
+fn as_vector(v: vec4f) -> Vector { return v; }
+fn sum_of(v: Vector) -> f32 { return (v.x + v.y) + (v.z + v.w); }
+fn max_of(v: Vector) -> f32 { return max(max(v.x, v.y), max(v.z, v.w)); }
+#else
+alias Vector = f32;
+const VECTOR = 1u;
+fn as_vector(v: vec4f) -> Vector { return v.x; }
+fn sum_of(v: Vector) -> f32 { return v; }
+fn max_of(v: Vector) -> f32 { return v; }
+#endif
+
+// The power of two that brings a magnitude near 1. It is a normal number, as is its inverse.
+fn unit_for(largest: f32) -> f32 {
+    return bitcast<f32>((254u - clamp((bitcast<u32>(largest) >> 23u) & 255u, 1u, 253u)) << 23u);
+}
