@@ -1,10 +1,10 @@
-"""Times spool_torch on the work of build/bench, and prints the same JSON lines: what a call from PyTorch costs on top."""
+"""Times spool_torch on the work of build/bench, and prints the same JSON lines."""
 
 import argparse
 
-import spool_torch
 import torch
 
+import spool_torch
 from timing import DEVICE, FLAGS, GPU, measure, randn, set_up
 
 

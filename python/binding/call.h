@@ -10,7 +10,7 @@
 #include "spool.h"
 
 typedef struct {
-    PyObject *new_storage, *new_tensor;  // borrowed: see Memory in ops.py
+    PyObject *new_storage, *new_tensor;  // borrowed: see native.py
     PyObject *storages;                  // by their addresses: those in use that no result has yet
     PyObject *exception[3];              // the first that a callable raised
     PyThreadState *paused;               // while the GIL is released
@@ -21,7 +21,7 @@ typedef struct {
 int read_tensor(PyObject *object, sp_tensor **x);
 int read_scale(PyObject *object, double *scale);
 
-// `context` is as ops.py makes it. False if that is wrong; otherwise call_end must follow.
+// `context` is as native.py makes it. False if that is wrong; otherwise call_end must follow.
 bool call_begin(call *self, PyObject *context);
 void call_release_gil(call *self);
 // Returns a tuple of the results, with None for NULL, or raises the call's error. Each result has a storage of its own,

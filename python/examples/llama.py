@@ -7,11 +7,12 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-import spool_torch
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM, AutoTokenizer
 from transformers.masking_utils import sdpa_mask
+
+import spool_torch
 
 
 def use_spool(model: Any, topk: int | None = None) -> None:

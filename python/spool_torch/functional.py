@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from . import native, ops
+from . import native, ops, shapes
 
 Bound = Tensor | int | None  # of the keys that a query sees; a tensor broadcasts to [B, Nq]
 
@@ -53,7 +53,7 @@ def attention(
     if dropout:  # one for each row and each key
         draws = torch.randint(-(2**30), 2**30, (math.prod(q.shape[:-1]) + k.shape[-2],), device=q.device)
     inputs = q, k, v, mask, *_bounds(q, key_start, key_end), draws
-    results = ops.attention(*inputs, scale, causal, cpu_tile, dropout, lse, _saves(q, k, v, mask))
+    results = ops.attention.call(q.device, *inputs, scale, causal, cpu_tile, dropout, lse, _saves(q, k, v, mask))
     return results[:2] if lse else results[0]
 
 
@@ -83,16 +83,16 @@ def sparse_attention(
 ) -> Any:
     """Each query attends to its `topk` best keys -> [B, Nq, H * Dv], or a DsaResult if any `return_` is set.
 
-    The factors sq [B, Nq, S] and sk [B, Nk, S] rank the keys, or scores [B, Nq, Nk] do; or indices [B, Nq, K] list them,
-    with -1 for none. With weights sw [B, Nq, J], sq is [B, Nq, J, S].
+    The factors sq [B, Nq, S] and sk [B, Nk, S] rank the keys, or scores [B, Nq, Nk] do; or indices [B, Nq, K] list
+    them, with -1 for none. With weights sw [B, Nq, J], sq is [B, Nq, J, S].
     """
     if keys >= 0 and keys != k.shape[-2]:
         raise RuntimeError(f"dsa_attention: keys is {keys}, but there are {k.shape[-2]}")
     inputs = q, k, v, sq, sk, sw, scores, indices, *_bounds(q, key_start, key_end)
     returns = return_lse, return_loss, return_indices, return_weights
     saves = _saves(q, k, v, sq, sk, sw) if return_loss else _saves(q, k, v)
-    out, lse, loss, chosen, weights, _ = ops.sparse_attention(
-        *inputs, topk, recent, sinks, key_block, causal, scale, *returns, saves
+    out, lse, loss, chosen, weights, _ = ops.sparse_attention.call(
+        q.device, *inputs, topk, recent, sinks, key_block, causal, scale, *returns, saves
     )
     return DsaResult(out, loss, chosen, lse, weights) if any(returns) else out
 
@@ -123,7 +123,7 @@ def select(
     if rows is None:
         raise RuntimeError("dsa_select: wanted either scores, or the factors sq and sk")
     inputs = [x if x is None else x.detach() for x in (sq, sk, sw, scores)] + _bounds(rows, key_start, key_end)
-    return ops.select(*inputs, topk, recent, sinks, key_block, causal, keys, False)[0]
+    return ops.select.call(rows.device, *inputs, topk, recent, sinks, key_block, causal, keys, False)[0]
 
 
 class GridPlan(nn.Module):
@@ -146,7 +146,7 @@ class GridPlan(nn.Module):
         return plan
 
     def _fill(self, cells: int, builder: str, *arguments: Any) -> None:
-        table, _ = native.call(native.forward, builder, torch.device("cpu"), arguments, ops.NO_ROOMS, False)
+        table, _ = native.call(native.forward, builder, torch.device("cpu"), arguments, shapes.NO_ROOMS, False)
         self.cells = cells
         self.register_buffer("table", table, persistent=False)
 
@@ -160,4 +160,4 @@ def grid_memory(
     """
     if not isinstance(decay, Tensor):
         decay = q.new_full((), decay, dtype=torch.promote_types(q.dtype, torch.float32))
-    return ops.grid_memory(q, v, state, decay, plan.table.to(q.device), plan.cells, False)[:2]
+    return ops.grid_memory.call(q.device, q, v, state, decay, plan.table.to(q.device), plan.cells, False)[:2]

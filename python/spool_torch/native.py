@@ -25,19 +25,19 @@ forward, backward = _spool_torch.forward, _spool_torch.backward
 
 
 @functools.cache
-def makers(device: torch.device) -> tuple[Callable[..., torch.UntypedStorage], Callable[..., Tensor]]:
+def makers(device: torch.device) -> tuple[Callable[..., torch.UntypedStorage], Callable[..., Tensor], bool]:
     def new_tensor(storage: torch.UntypedStorage, dtype: int, size: tuple[int], stride: tuple[int]) -> Tensor:
         return torch.empty(0, dtype=DTYPES[dtype], device=device).set_(storage, 0, size, stride)
 
-    return functools.partial(torch.UntypedStorage, device=device), new_tensor
+    return functools.partial(torch.UntypedStorage, device=device), new_tensor, device.type == "cuda"
 
 
 def call(function: Callable[..., Any], name: str, device: torch.device, *arguments: Any) -> Any:
-    on_gpu, stream = device.type == "cuda", 0
+    (new_storage, new_tensor, on_gpu), stream = makers(device), 0
     if on_gpu:
-        if device.index != torch.cuda.current_device():
+        if device.index != torch._C._cuda_getDevice():
             with torch.cuda.device(device):
                 return call(function, name, device, *arguments)
-        stream = torch._C._cuda_getCurrentRawStream(device.index)  # torch.cuda.current_stream takes far longer
-    context = *makers(device), on_gpu, stream, torch.are_deterministic_algorithms_enabled(), torch.get_num_threads()
-    return function(name, context, *arguments)
+        stream = torch._C._cuda_getCurrentRawStream(device.index)  # the public calls take far longer
+    settings = torch.are_deterministic_algorithms_enabled(), torch.get_num_threads()
+    return function(name, (new_storage, new_tensor, on_gpu, stream, *settings), *arguments)

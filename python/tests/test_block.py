@@ -1,4 +1,4 @@
-"""DsaBlock against the C library's block, through a checkpoint and DLPack. SPOOL_BUILD names the folder of libspool.so."""
+"""DsaBlock against the C library's block, through a checkpoint and DLPack. SPOOL_BUILD holds libspool.so."""
 
 import ctypes
 import json
@@ -9,12 +9,12 @@ from typing import Any
 
 import pytest
 import safetensors.torch
-import spool_torch
 import torch
 from support import assert_close, results_and_gradients
 from torch import Tensor
 
 import reference
+import spool_torch
 
 LIBRARY = Path(__file__).parents[2] / os.environ.get("SPOOL_BUILD", "build") / "libspool.so"
 POINTER, CAPSULE = ctypes.c_void_p, b"dltensor"

@@ -4,12 +4,12 @@ import math
 from typing import Any
 
 import pytest
-import spool_torch
 import torch
 from support import TOLERANCES, assert_matches_f64, leaves, results_and_gradients
 from torch import Tensor
 
 import reference
+import spool_torch
 
 every_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 B, NQ, NK = 2, 40, 150
@@ -118,7 +118,7 @@ def test_values_that_view_the_keys(device: str, dtype: torch.dtype, form: str) -
         return q, k, {"slice": v, "whole": k, "detached": v.detach(), "negated": Negated.apply(v)}[form]
 
     inputs = leaves(device, dtype, (1, 64, 8, 192), (1, 300, 192))
-    assert spool_torch.ops.is_first_features(*heads(*inputs)[:0:-1]) == (form in ("slice", "whole"))
+    assert spool_torch.latent.is_first_features(*heads(*inputs)[:0:-1]) == (form in ("slice", "whole"))
     assert_matches_f64(
         lambda *x: spool_torch.sparse_attention(*heads(*x), scores=scores, topk=256),
         lambda *x: reference.dsa_attention(*heads(*x), scores, 256),

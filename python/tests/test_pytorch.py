@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-import spool_torch
 import torch
 from conftest import NEEDS_GPU
 from support import assert_close, assert_matches_f64, leaves, results_and_gradients
@@ -15,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import reference
+import spool_torch
 
 PLANS = {"cpu": spool_torch.GridPlan(3, 4)}
 if torch.cuda.is_available():
