@@ -112,7 +112,7 @@ bool spk_webgpu_launch(const char *kernel, int64_t groups, int64_t threads, cons
     spk_shader shader = {kernel, threads, arguments, count, 0};
     block parameters;
     parameters.count = 0;
-    put(&parameters, "the count of workgroups", groups, false);
+    put(&parameters, "the count of workgroups", groups, true);
     void *buffers[SPI_WEBGPU_ARRAYS];
     int arrays = 0;
     for (const spk_argument *a = arguments; a < arguments + count; a++) {

@@ -15,7 +15,7 @@ fn scaled_exp(n: f32, r: f32) -> f32 {
 fn spk_exp(x: f32) -> f32 {
     let bounded = clamp(x, -90, 90);
     let n = round(bounded * 1.44269504);
-    return select(scaled_exp(n, fma(n, 2.12194440e-4, fma(n, -0.693359375, bounded))), x, is_nan(x));
+    return select(scaled_exp(n, fma(n, 2.12194440e-4, rounded_here(fma(n, -0.693359375, bounded)))), x, is_nan(x));
 }
 
 fn spk_gauss(x: f32) -> f32 { return spk_exp(-x * x); }
@@ -128,8 +128,11 @@ fn spk_pow(a: f32, b: f32) -> f32 {
         let parts = split_scale(abs(a));
         let upper = from_bits(bitcast<u32>(b) & 0xfffff000u);
         let whole = round(upper * parts.x);
-        let rest = fma(upper, parts.x, -whole) + (b - upper) * parts.x + b * (1.44269504 * log_of(vec2f(0, parts.y)));
-        if (abs(whole + rest) < 200) { size = scaled_exp(whole + round(rest), (rest - round(rest)) * 0.693147181); }
+        let small = rounded_here(b - upper) * parts.x + b * (1.44269504 * log_of(vec2f(0, parts.y)));
+        let rest = rounded_here(rounded_here(fma(upper, parts.x, -whole)) + small);
+        let n = whole + round(rest);
+        let r = (rest - round(rest)) * 0.693147181;
+        if (abs(n) < 200) { size = select(scaled_exp(n, r), from_bits(u32(round(scaled_exp(n + 149, r)))), n < -125); }
         if (a < 0 && !is_whole) { return nan(); }
     }
     return select(size, with_sign_of(size, a), is_whole && floor(b / 2) != b / 2);

@@ -29,7 +29,7 @@ enum { AS_VECTORS = SPI_DTYPES, REAL_CONSTANT, INTEGER_CONSTANT, FORMS };
 #define LOADS(x, part, slot)                                                                                 \
     {                                                                                                        \
         [SP_F32] = "from_f32(" x "[at." part "])", [SP_I32] = "from_i32(" x "[at." part "])",                \
-        [SP_I64] = "from_i64(" x "[at." part "])", [SP_BOOL] = "from_i32(i32(" x "[at." part "]))",          \
+        [SP_I64] = "from_i64(" x "[at." part "])", [SP_BOOL] = "from_i32(i32(" x "[at." part "] != 0))",     \
         [SP_U8] = "from_i32(i32(" x "[at." part "]))", [AS_VECTORS] = "vec4f(" x "[first." part " / 4])[j]", \
         [REAL_CONSTANT] = "from_bits(p.constants[" slot "].z)",                                              \
         [INTEGER_CONSTANT] = "from_i64(p.constants[" slot "].xy)",                                           \

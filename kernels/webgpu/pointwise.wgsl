@@ -17,31 +17,36 @@ fn to_i64(x: T) -> vec2u {
     return select(size, negate_wide(size), x < 0);
 }
 
-// C's fmod, by long division of the mantissas, which is exact.
-fn truncated_rest(a: f32, b: f32) -> f32 {
-    if (!is_finite(a) || is_nan(b) || b == 0) { return nan(); }
-    if (abs(a) < abs(b)) { return a; }
+// By long division of the mantissas, which is exact: C's fmod, and the low bits of the truncated quotient's size.
+struct Division { rest: f32, quotient: u32 }
+
+fn divide(a: f32, b: f32) -> Division {
+    if (!is_finite(a) || is_nan(b) || (bitcast<u32>(b) << 1) == 0) { return Division(nan(), 0); }
+    if (abs(a) < abs(b)) { return Division(a, 0); }
     let bits = bitcast<vec2u>(abs(vec2f(a, b)));
     let exponents = max(bits >> vec2u(23), vec2u(1));
     let mantissas = bits - ((exponents - 1) << vec2u(23));
+    var quotient = mantissas.x / mantissas.y;
     var rest = mantissas.x % mantissas.y;
     for (var left = exponents.x - exponents.y; left > 0; left -= min(left, 8)) {
+        quotient = (quotient << min(left, 8)) + (rest << min(left, 8)) / mantissas.y;
         rest = (rest << min(left, 8)) % mantissas.y;
     }
-    return with_sign_of(f32(rest) * 0x1p-23 * from_bits(exponents.y << 23), a);
+    return Division(with_sign_of(rounded_here(f32(rest) * 0x1p-23) * from_bits(exponents.y << 23), a), quotient);
 }
 
 fn spk_remainder(a: T, b: T) -> T {
-    let rest = truncated_rest(a, b);
+    let rest = divide(a, b).rest;
     if (is_nan(rest)) { return rest; }
     return select(with_sign_of(rest, b), rest + b, rest != 0 && (rest < 0) != (b < 0));
 }
 
 fn spk_floor_div(a: T, b: T) -> T {
-    let rest = truncated_rest(a, b);
-    if (is_nan(rest)) { return select(rest, a / b, (bitcast<u32>(b) << 1) == 0); }
-    let quotient = round((a - rest) / b) - f32(rest != 0 && (rest < 0) != (b < 0));
-    return with_sign_of(quotient, from_bits(bitcast<u32>(a) ^ bitcast<u32>(b)));
+    let exact = divide(a, b);
+    if (is_nan(exact.rest)) { return select(exact.rest, a / b, (bitcast<u32>(b) << 1) == 0); }
+    if (abs(a / b) > 0x1p31) { return a / b; }
+    let size = exact.quotient + u32(exact.rest != 0 && (a < 0) != (b < 0));
+    return with_sign_of(f32(size), from_bits(bitcast<u32>(a) ^ bitcast<u32>(b)));
 }
 #else
 #if MOVES
@@ -51,7 +56,7 @@ fn to_i64(x: T) -> vec2u { return x; }
 #else
 #if INT64
 alias T = i64;
-fn from_i64(x: vec2u) -> T { return (i64(x.y) << 32) | i64(x.x); }
+fn from_i64(x: vec2u) -> T { return bitcast<i64>((u64(x.y) << 32) | u64(x.x)); }
 fn to_i64(x: T) -> vec2u { return bitcast<vec2u>(vec2i(i32(x), i32(x >> 32))); }
 #else
 alias T = i32;

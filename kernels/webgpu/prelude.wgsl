@@ -9,6 +9,8 @@ fn inf() -> f32 { return from_bits(0x7f800000u); }
 fn nan() -> f32 { return from_bits(0x7fc00000u); }
 fn is_nan(x: f32) -> bool { return (bitcast<u32>(x) & 0x7fffffffu) > 0x7f800000u; }
 fn is_finite(x: f32) -> bool { return (bitcast<u32>(x) & 0x7fffffffu) < 0x7f800000u; }
+// x, hidden from compilers that would reorder the sums around it. No launch has 2^31 groups.
+fn rounded_here(x: f32) -> f32 { return from_bits(bitcast<u32>(x) ^ (p.launched >> 31)); }
 
 // ---- Integers. An i64 is a vec2u, low word first. ----
 

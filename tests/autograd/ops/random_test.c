@@ -108,6 +108,9 @@ static sp_tensor *draw(int kind) {
 
 START_TEST(a_seed_gives_one_stream_on_any_device_and_thread_count) {
     int threads = omp_get_max_threads();
+    // WGSL promises neither a fused multiply-add nor a correctly rounded root, so its normals may differ in the last
+    // bits.
+    const double tolerance = sp_current_device() == SP_WEBGPU && _i == 1 ? 3e-7 : 1e-7;
     omp_set_num_threads(3);
     sp_seed(7);
     sp_tensor *first = draw(_i);
@@ -118,11 +121,11 @@ START_TEST(a_seed_gives_one_stream_on_any_device_and_thread_count) {
     sp_use_device(SP_CPU);
     omp_set_num_threads(1);
     sp_seed(7);
-    assert_close(draw(_i), first, 1e-7);
+    assert_close(draw(_i), first, tolerance);
     sp_seed(8);
     ck_assert(relative_error(draw(_i), first) > 0.1);
     sp_set_random_state(state);
-    assert_close(draw(_i), second, 1e-7);
+    assert_close(draw(_i), second, tolerance);
     omp_set_num_threads(threads);
 }
 END_TEST
