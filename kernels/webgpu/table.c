@@ -15,6 +15,12 @@ static const spk_table table = {
     .batch_norm = &spk_batch_norm_webgpu,
     .norm = &spk_norm_webgpu,
     .softmax = &spk_softmax_webgpu,
+    .ranges = &spk_ranges_webgpu,
+    .dense = &spk_dense_webgpu,
+    .select = &spk_select_webgpu,
+    .sparse = &spk_sparse_webgpu,
+    .selector_loss = &spk_selector_loss_webgpu,
+    .grid = &spk_grid_webgpu,
 };
 
 static const spk_table *table_for(sp_dtype dtype) {

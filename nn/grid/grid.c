@@ -167,8 +167,8 @@ static sp_grid_result by_kernel(const sp_grid_plan *plan, sp_tensor *q, sp_tenso
 
 // ---- The op ----
 
-static spk_path path_on(sp_device device) {
-    return spk_kernels_for(device, SP_F32).grid ? (spk_path){true, "one pass over the state"} : SPI_NO_KERNEL;
+static spk_path path_on(sp_device device, sp_dtype dtype) {
+    return spk_kernels_for(device, dtype).grid ? (spk_path){true, "one pass over the state"} : SPI_NO_KERNEL;
 }
 
 static bool is_empty(const sp_tensor *q, const sp_tensor *v) { return sp_numel(q) == 0 || sp_numel(v) == 0; }
@@ -178,7 +178,8 @@ sp_executor_choice sp_grid_executor(const sp_grid_plan *plan, sp_tensor *q, sp_t
     sp_scope scope = sp_scope_open_named("grid_memory");
     sp_executor_choice choice = {SP_REFERENCE, NULL};
     if (check(plan, q, v, state, decay))
-        choice = is_empty(q, v) ? SPI_EMPTY_PROBLEM : spi_choose_executor(path_on(sp_device_of(q)));
+        choice = is_empty(q, v) ? SPI_EMPTY_PROBLEM
+                                : spi_choose_executor(path_on(sp_device_of(q), result_dtype(q, v, state, decay)));
     sp_scope_close(scope);
     return choice;
 }
@@ -187,7 +188,8 @@ sp_grid_result sp_grid_memory(const sp_grid_plan *plan, sp_tensor *q, sp_tensor 
                               sp_tensor *decay) {
     const sp_executor_choice choice = sp_grid_executor(plan, q, v, state, decay);
     if (!choice.reason) return (sp_grid_result){NULL, NULL};
-    const bool fused = !is_empty(q, v) && spi_runs_fused("grid_memory", path_on(sp_device_of(q)));
+    const bool fused =
+        !is_empty(q, v) && spi_runs_fused("grid_memory", path_on(sp_device_of(q), result_dtype(q, v, state, decay)));
     sp_scope scope = fused ? sp_scope_open() : sp_scope_open_named("grid_memory");  // the node names itself
     sp_use_device(sp_device_of(q));
     const sp_dtype dtype = result_dtype(q, v, state, decay);

@@ -71,6 +71,7 @@ void check_against_reference(const problem *problem) {
             plain = run(problem, SP_BF16, SP_REFERENCE, upstreams);
     sp_use_device(device);
     for (sp_dtype dtype = SP_F32; dtype <= SP_BF16; dtype++) {
+        if (!fuses(dtype)) continue;
         outcome got = run(problem, dtype, SP_FUSED, upstreams);
         for (int i = 0; i < MOST_OUTPUTS + MOST_INPUTS; i++) {
             if (!want.tensors[i]) continue;

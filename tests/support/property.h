@@ -23,7 +23,7 @@ sp_tensor *draw_normal(sp_shape shape);
 // Quarters: their dot products are exact in f32 in any order of summation, and often tie.
 sp_tensor *draw_coarse(sp_shape shape);
 
-// Checks the outputs and every gradient, in each float dtype, on the current device, with inputs of drawn strides. In
+// Checks the outputs and every gradient, in each dtype that the current device fuses, with inputs of drawn strides. In
 // bf16 the fused error may be twice the reference executor's own, plus a floor.
 void check_against_reference(const problem *problem);
 

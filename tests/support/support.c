@@ -27,9 +27,13 @@ static int skipped;
 
 void add_cpu_test(const TTest *test, int count) { tcase_add_loop_test(cases[SP_CPU], test, 0, count); }
 
-void add_device_test(const TTest *test, int count) {
+void add_f64_test(const TTest *test, int count) {
     add_cpu_test(test, count);
     add_gpu_test(test, count);
+}
+
+void add_device_test(const TTest *test, int count) {
+    add_f64_test(test, count);
     add_webgpu_test(test, count);
 }
 
@@ -72,6 +76,10 @@ double relative_error(sp_tensor *got, sp_tensor *want) {
     sp_scope_close(scope);
     return worst / (largest < 1e-9 ? 1 : largest);
 }
+
+sp_dtype widest_fused_dtype(void) { return sp_current_device() == SP_WEBGPU ? SP_F32 : SP_F64; }
+double fused_tolerance(double in_f64) { return fuses(SP_F64) ? in_f64 : tolerance_of(SP_F32); }
+bool fuses(sp_dtype dtype) { return sp_current_device() != SP_WEBGPU || dtype == SP_F32; }
 
 double tolerance_of(sp_dtype dtype) {
     return dtype == SP_BF16 ? 2e-2 : dtype == SP_F16 ? 3e-3 : dtype == SP_F32 ? 2e-5 : 1e-11;

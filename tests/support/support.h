@@ -19,6 +19,8 @@ void add_cpu_test(const TTest *test, int count);
 void add_gpu_test(const TTest *test, int count);
 // The same on WebGPU, as wide_webgpu.h has it. These run only under CK_RUN_CASE=webgpu.
 void add_webgpu_test(const TTest *test, int count);
+// On the CPU and the GPU, for what needs fused kernels in f64.
+void add_f64_test(const TTest *test, int count);
 // All three.
 void add_device_test(const TTest *test, int count);
 
@@ -26,6 +28,13 @@ void add_device_test(const TTest *test, int count);
 bool gpu_reaches(int capability, int shared_kb);
 // Whether Hopper's kernels run on the current device.
 bool gpu_has_wgmma(void);
+
+// The widest dtype in which the current device has fused attention: f64, or on WebGPU f32.
+sp_dtype widest_fused_dtype(void);
+// The limit for results in that dtype: `in_f64`, or f32's tolerance.
+double fused_tolerance(double in_f64);
+// Whether the device has fused attention in this dtype.
+bool fuses(sp_dtype dtype);
 
 // An f64 tensor on the current device: VALUES(SP_SHAPE(2), 1.5, -3).
 #define VALUES(shape, ...) sp_from_array((const double[]){__VA_ARGS__}, shape, SP_F64)

@@ -10,10 +10,11 @@ typedef struct {
     sp_tensor *q, *k, *v, *sq, *sk;
 } inputs;
 
+static sp_tensor *draw(sp_shape shape) { return sp_cast(draw_normal(shape), widest_fused_dtype()); }
+
 static inputs draw_inputs(int64_t queries, int64_t keys) {
-    return (inputs){draw_normal(SP_SHAPE(B, H, queries, DK)), draw_normal(SP_SHAPE(B, GROUPS, keys, DK)),
-                    draw_normal(SP_SHAPE(B, GROUPS, keys, DV)), draw_normal(SP_SHAPE(B, queries, S)),
-                    draw_normal(SP_SHAPE(B, keys, S))};
+    return (inputs){draw(SP_SHAPE(B, H, queries, DK)), draw(SP_SHAPE(B, GROUPS, keys, DK)),
+                    draw(SP_SHAPE(B, GROUPS, keys, DV)), draw(SP_SHAPE(B, queries, S)), draw(SP_SHAPE(B, keys, S))};
 }
 
 static sp_dsa_options factor_options(inputs x, int64_t topk) {
@@ -76,16 +77,16 @@ START_TEST(both_executors_match_plain_loops) {
     sp_dsa_options options = factor_options(x, topk);
     options.causal = options.return_loss = true;
     sp_dsa_result result = sp_dsa_attention_with(x.q, x.k, x.v, options);
-    assert_close(result.out, want, 1e-12);
-    ck_assert_double_eq_tol(sp_item(result.selector_loss), loss, 1e-12);
-    ck_assert_double_eq_tol(sp_item(sp_dsa_selector_loss(x.q, x.k, options)), loss, 1e-12);
-    assert_close(sp_indexed_attention(x.q, x.k, x.v, sp_dsa_select(options)), want, 1e-12);
+    assert_close(result.out, want, fused_tolerance(1e-12));
+    ck_assert_double_eq_tol(sp_item(result.selector_loss), loss, fused_tolerance(1e-12));
+    ck_assert_double_eq_tol(sp_item(sp_dsa_selector_loss(x.q, x.k, options)), loss, fused_tolerance(1e-12));
+    assert_close(sp_indexed_attention(x.q, x.k, x.v, sp_dsa_select(options)), want, fused_tolerance(1e-12));
 
     sp_attention_options dense = sp_attention_options_defaults();
     dense.causal = true;
     if (topk == NK)
         assert_close(sp_attention_with(x.q, x.k, x.v, dense),
-                     sp_transpose(sp_reshape(want, SP_SHAPE(B, NQ, H, DV)), 1, 2), 1e-12);
+                     sp_transpose(sp_reshape(want, SP_SHAPE(B, NQ, H, DV)), 1, 2), fused_tolerance(1e-12));
 }
 END_TEST
 
@@ -112,8 +113,8 @@ static sp_tensor *loss_of_factors(sp_tensor *const *x, void *context) {
 START_TEST(gradients_match_finite_differences) {
     sp_use_executor(_i ? SP_FUSED : SP_REFERENCE);
     inputs x = draw_inputs(3, 5);
-    ck_assert_msg(sp_check_grad(masked_attention, SP_TENSORS(x.q, x.k, x.v, draw_normal(SP_SHAPE(H, 1, 5))), NULL),
-                  "%s", sp_error());
+    ck_assert_msg(sp_check_grad(masked_attention, SP_TENSORS(x.q, x.k, x.v, draw(SP_SHAPE(H, 1, 5))), NULL), "%s",
+                  sp_error());
     ck_assert_msg(sp_check_grad(sparse_attention, SP_TENSORS(x.q, x.k, x.v), &x), "%s", sp_error());
     ck_assert_msg(sp_check_grad(loss_of_factors, SP_TENSORS(x.sq, x.sk), &x), "%s", sp_error());
 }
@@ -138,6 +139,7 @@ START_TEST(selection_follows_its_rules) {
     sp_dsa_options options = sp_dsa_options_defaults(2);
     options.scores = VALUES(SP_SHAPE(1, 5, 4), NAN, NAN, NAN, NAN, NAN, 1, -INFINITY, -INFINITY, INFINITY, -1, 0,
                             INFINITY, -0.0, 0.0, 0.0, -0.0, 1, 2, 3, 4);
+    options.scores = sp_cast(options.scores, widest_fused_dtype());
     assert_close(sp_dsa_select(options), VALUES(SP_SHAPE(1, 5, 2), -1, -1, 1, -1, 0, 3, 0, 1, 2, 3), 0);
     options.causal = true;
     assert_close(sp_dsa_select(options), VALUES(SP_SHAPE(1, 5, 2), -1, -1, -1, -1, 0, 1, 0, 1, 2, 3), 0);
@@ -170,19 +172,18 @@ START_TEST(sizes_of_zero_are_ordinary) {
 END_TEST
 
 START_TEST(three_axes_are_one_head) {
-    sp_tensor *q = draw_normal(SP_SHAPE(B, NQ, DK)), *k = draw_normal(SP_SHAPE(B, NK, DK)),
-              *v = draw_normal(SP_SHAPE(B, NK, DV));
+    sp_tensor *q = draw(SP_SHAPE(B, NQ, DK)), *k = draw(SP_SHAPE(B, NK, DK)), *v = draw(SP_SHAPE(B, NK, DV));
     sp_attention_options options = sp_attention_options_defaults();
     options.scale = 1;
-    options.mask = draw_normal(SP_SHAPE(B, NQ, NK));
+    options.mask = draw(SP_SHAPE(B, NQ, NK));
     sp_tensor *want = sp_matmul(sp_softmax(sp_add(sp_matmul(q, sp_transpose(k, 1, 2)), options.mask), -1), v);
-    assert_close(sp_attention_with(q, k, v, options), want, 1e-12);
+    assert_close(sp_attention_with(q, k, v, options), want, fused_tolerance(1e-12));
 }
 END_TEST
 
 START_TEST(an_expanded_mask_gets_its_gradient) {
     inputs x = draw_inputs(NQ, NK);
-    sp_tensor *bias = draw_normal(SP_SHAPE(NK)), *upstream = draw_normal(SP_SHAPE(B, H, NQ, DV)), *grads[2];
+    sp_tensor *bias = draw(SP_SHAPE(NK)), *upstream = draw(SP_SHAPE(B, H, NQ, DV)), *grads[2];
     for (int fused = 0; fused < 2; fused++) {
         sp_use_executor(fused ? SP_FUSED : SP_REFERENCE);
         sp_tensor *leaf = leaf_copy(bias);
@@ -191,14 +192,14 @@ START_TEST(an_expanded_mask_gets_its_gradient) {
         sp_backward_from(SP_TENSORS(sp_attention_with(x.q, x.k, x.v, options)), SP_TENSORS(upstream));
         grads[fused] = sp_grad(leaf);
     }
-    assert_close(grads[1], grads[0], 1e-12);
+    assert_close(grads[1], grads[0], fused_tolerance(1e-12));
 }
 END_TEST
 
 START_TEST(the_dense_selector_loss_takes_queries_in_parts) {
     // 2 x 1500 x 1500 listed keys are more than are made at once.
-    inputs x = {draw_normal(SP_SHAPE(2, 1, 1500, 2)), draw_normal(SP_SHAPE(2, 1, 1500, 2)), NULL,
-                leaf_copy(draw_normal(SP_SHAPE(2, 1500, 2))), leaf_copy(draw_normal(SP_SHAPE(2, 1500, 2)))};
+    inputs x = {draw(SP_SHAPE(2, 1, 1500, 2)), draw(SP_SHAPE(2, 1, 1500, 2)), NULL,
+                leaf_copy(draw(SP_SHAPE(2, 1500, 2))), leaf_copy(draw(SP_SHAPE(2, 1500, 2)))};
     sp_dsa_options options = factor_options(x, 1500);
     options.causal = _i;
     sp_tensor *results[2][3];
@@ -210,7 +211,7 @@ START_TEST(the_dense_selector_loss_takes_queries_in_parts) {
         sp_set_grad(x.sq, NULL);
         sp_set_grad(x.sk, NULL);
     }
-    for (int i = 0; i < 3; i++) assert_close(results[1][i], results[0][i], 1e-11);
+    for (int i = 0; i < 3; i++) assert_close(results[1][i], results[0][i], fused_tolerance(1e-11));
 }
 END_TEST
 
@@ -269,11 +270,11 @@ START_TEST(the_executor_can_be_asked_and_forced) {
 END_TEST
 
 START_TEST(a_problem_that_no_kernel_takes_falls_back) {
-    sp_tensor *x = draw_normal(SP_SHAPE(1, 3, 2000));
+    sp_tensor *x = draw(SP_SHAPE(1, 3, 2000));
     bool refused = sp_attention_executor(x, x, x, sp_attention_options_defaults()).executor == SP_REFERENCE;
-    ck_assert(refused == (sp_current_device() == SP_CUDA));  // the CPU kernels take any width
+    ck_assert(refused == (sp_current_device() == SP_CUDA));  // the other kernels take any width
     sp_profile_start();
-    assert_close(sp_attention(x, x, x), x, 1e-9);  // at this width each token attends to itself
+    assert_close(sp_attention(x, x, x), x, fused_tolerance(1e-9));  // at this width each token attends to itself
     sp_profile_stop();
     int64_t fallbacks = 0;
     for (int rank = 0; sp_profile_at(rank).op; rank++) fallbacks += sp_profile_at(rank).fallbacks;
@@ -315,7 +316,7 @@ END_TEST
 
 void add_tests(void) {
     add_device_test(both_executors_match_plain_loops, 4);
-    add_device_test(gradients_match_finite_differences, 2);
+    add_f64_test(gradients_match_finite_differences, 2);
     add_device_test(each_loss_trains_only_its_own_inputs, 2);
     add_device_test(selection_follows_its_rules, 2);
     add_device_test(scores_are_not_rounded_to_bf16, 2);

@@ -235,7 +235,7 @@ static sp_dsa_block *block_with_options(int64_t score_heads, int64_t key_block) 
 }
 
 START_TEST(a_padded_batch_decodes_as_it_runs_whole) {
-    sp_use_dtype(SP_F64);
+    sp_use_dtype(widest_fused_dtype());
     sp_dsa_block *block = block_with_options(_i % 2 ? 3 : 0, _i / 2 ? 2 : 1);
     sp_tensor *x = sp_randn(SP_SHAPE(BATCH, TOKENS, HIDDEN));
     sp_dsa_block_options options = sp_dsa_block_options_defaults();
@@ -243,13 +243,14 @@ START_TEST(a_padded_batch_decodes_as_it_runs_whole) {
     sp_tensor *positions = options.positions = sp_sub(sp_arange(0, TOKENS, 1), options.key_start);
     sp_tensor *whole = sp_dsa_block_forward_with(block, x, options).out;
     sp_tensor *unpadded = sp_slice(sp_slice(x, 0, 1, 2), 1, 2, SP_END);
-    assert_close(sp_slice(sp_slice(whole, 0, 1, 2), 1, 2, SP_END), sp_dsa_block_forward(block, unpadded), 1e-12);
+    assert_close(sp_slice(sp_slice(whole, 0, 1, 2), 1, 2, SP_END), sp_dsa_block_forward(block, unpadded),
+                 fused_tolerance(1e-12));
 
     options.cache = sp_dsa_block_cache_new(block, BATCH, TOKENS);
     for (int64_t first = 0, end = 3; end <= TOKENS; first = end++) {
         options.positions = sp_slice(positions, 1, first, end);
         assert_close(sp_dsa_block_forward_with(block, sp_slice(x, 1, first, end), options).out,
-                     sp_slice(whole, 1, first, end), 1e-12);
+                     sp_slice(whole, 1, first, end), fused_tolerance(1e-12));
     }
     options.cache = NULL;
     assert_refused(sp_dsa_block_forward_with(block, x, options).out, "the positions are [2, 1]");
@@ -260,7 +261,7 @@ START_TEST(a_padded_batch_decodes_as_it_runs_whole) {
 END_TEST
 
 START_TEST(packed_documents_train_as_a_batch_does) {
-    sp_use_dtype(SP_F64);
+    sp_use_dtype(widest_fused_dtype());
     sp_dsa_block *block = block_with_options(_i % 2 ? 3 : 0, _i / 2 ? 2 : 1);
     sp_tensor *x = sp_randn(SP_SHAPE(BATCH, TOKENS, HIDDEN)), *outs[2], *losses[2], *grads[2][2];
     for (int packed = 0; packed < 2; packed++) {
@@ -279,9 +280,9 @@ START_TEST(packed_documents_train_as_a_batch_does) {
         grads[packed][0] = sp_grad(sp_module_get(sp_module_of(block), "k_proj.weight"));
         grads[packed][1] = sp_grad(sp_module_get(sp_module_of(block), "k_score.weight"));
     }
-    assert_close(outs[1], outs[0], 1e-12);
-    assert_close(losses[1], losses[0], 1e-12);
-    for (int i = 0; i < 2; i++) assert_close(grads[1][i], grads[0][i], 1e-12);
+    assert_close(outs[1], outs[0], fused_tolerance(1e-12));
+    assert_close(losses[1], losses[0], fused_tolerance(1e-12));
+    for (int i = 0; i < 2; i++) assert_close(grads[1][i], grads[0][i], fused_tolerance(1e-12));
 }
 END_TEST
 

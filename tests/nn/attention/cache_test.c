@@ -67,7 +67,7 @@ START_TEST(a_step_decodes_as_plain_calls_do) {
             assert_close(d.out, forward(&d, d.in, plain), 1e-5);
             if (d.causal) assert_close(d.out, sp_slice(whole, 1, at, at + stride), 1e-5);
         }
-        ck_assert(sp_step_is_captured(step) == (sp_current_device() != SP_CPU));
+        ck_assert(sp_step_is_captured(step) == (sp_current_device() == SP_CUDA));
         ck_assert_int_eq(sp_cache_length(d.cache), CAPACITY);
         if (round == 1) assert_refused(sp_step_run(step) && sp_synchronize(), "the cache is full");
         ck_assert_int_eq(sp_cache_length(d.cache), CAPACITY);

@@ -29,7 +29,7 @@ static sp_tensor *next_mask(sp_shape shape, double p) {
 
 START_TEST(kept_weights_are_scaled_up_and_the_lse_stays) {
     sp_use_executor(_i ? SP_REFERENCE : SP_FUSED);
-    sp_use_dtype(SP_F64);
+    sp_use_dtype(widest_fused_dtype());
     sp_tensor *q = sp_randn(SP_SHAPE(2, 3, 37, 4)), *k = sp_randn(SP_SHAPE(2, 1, 70, 4));
     sp_tensor *v = sp_randn(SP_SHAPE(2, 1, 70, 5)), *lse = NULL;
     sp_attention_options options = with_dropout(0.25);
@@ -40,8 +40,8 @@ START_TEST(kept_weights_are_scaled_up_and_the_lse_stays) {
     sp_tensor *kept = next_mask(SP_SHAPE(2, 3, 37, 70), 0.25);
     sp_tensor *logits = sp_mul_scalar(sp_matmul(q, sp_transpose(k, 2, 3)), 0.5);
     sp_tensor *weights = sp_where(kept, sp_mul_scalar(sp_softmax(logits, -1), 4.0 / 3), sp_number(0));
-    assert_close(out, sp_matmul(weights, v), 1e-12);
-    assert_close(lse, sp_log(sp_sum(sp_exp(logits), -1)), 1e-12);
+    assert_close(out, sp_matmul(weights, v), fused_tolerance(1e-12));
+    assert_close(lse, sp_log(sp_sum(sp_exp(logits), -1)), fused_tolerance(1e-12));
 }
 END_TEST
 
@@ -73,7 +73,7 @@ START_TEST(gradients_match_finite_differences) {
 END_TEST
 
 START_TEST(second_derivatives_use_the_same_mask) {
-    sp_use_dtype(SP_F64);
+    sp_use_dtype(widest_fused_dtype());
     sp_attention_options options = with_dropout(0.4);
     sp_tensor *x = leaf_copy(sp_randn(SP_SHAPE(1, 2, 9, 3))), *second[2];
     for (int i = 0; i < 2; i++) {
@@ -81,7 +81,7 @@ START_TEST(second_derivatives_use_the_same_mask) {
         sp_tensor *first = sp_gradient(output_and_lse((sp_tensor *[]){x, x, x, NULL}, &options), x);
         second[i] = sp_gradient(sp_mul(first, first), x);
     }
-    assert_close(second[0], second[1], 1e-12);
+    assert_close(second[0], second[1], fused_tolerance(1e-12));
 }
 END_TEST
 
@@ -272,7 +272,7 @@ END_TEST
 
 void add_tests(void) {
     add_device_test(kept_weights_are_scaled_up_and_the_lse_stays, 2);
-    add_device_test(gradients_match_finite_differences, 2);
+    add_f64_test(gradients_match_finite_differences, 2);
     add_device_test(second_derivatives_use_the_same_mask, 1);
     add_device_test(executors_drop_the_same_weights, 12);
     add_device_test(a_chance_of_one_leaves_zeros, 3);

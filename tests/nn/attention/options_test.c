@@ -347,6 +347,7 @@ START_TEST(nan_outside_every_range_reaches_nothing) {
 
     sp_use_executor(SP_FUSED);
     for (sp_dtype dtype = SP_F32; dtype <= SP_BF16; dtype++) {
+        if (!fuses(dtype)) continue;
         sp_tensor *want[MOST_OUTPUTS + MOST_INPUTS] = {NULL}, *got[MOST_OUTPUTS + MOST_INPUTS] = {NULL};
         run_both_passes(&clean, dtype, want);
         run_both_passes(&poisoned, dtype, got);
@@ -385,6 +386,7 @@ START_TEST(long_selections_match_plain_loops) {
     o->key_start = p.inputs[KEY_START], o->key_end = p.inputs[KEY_END];
     sp_use_executor(SP_FUSED);
     for (sp_dtype dtype = SP_F32; dtype <= SP_BF16; dtype++) {
+        if (!fuses(dtype)) continue;
         o->sq = sp_cast(p.inputs[SQ], dtype), o->sk = sp_cast(p.inputs[SK], dtype);
         o->sw = heads ? sp_cast(p.inputs[SW], dtype) : NULL;
         assert_close(sp_dsa_select(*o), want, 0);
@@ -395,7 +397,7 @@ END_TEST
 // ---- Uses, memory and refusals ----
 
 START_TEST(two_attentions_merge_by_their_log_sum_exps) {
-    sp_use_dtype(SP_F64);
+    sp_use_dtype(widest_fused_dtype());
     sp_tensor *q = leaf_copy(sp_randn(SP_SHAPE(2, 9, 8))), *k = sp_randn(SP_SHAPE(2, 30, 8)),
               *v = sp_randn(SP_SHAPE(2, 30, 4));
     sp_tensor *outs[2], *lses[2];
@@ -410,9 +412,9 @@ START_TEST(two_attentions_merge_by_their_log_sum_exps) {
     sp_tensor *same_q = leaf_copy(q);
     sp_tensor *whole =
         sp_matmul(sp_softmax(sp_mul_scalar(sp_matmul(same_q, sp_transpose(k, 1, 2)), 1 / sqrt(8)), -1), v);
-    assert_close(merged, whole, 1e-12);
+    assert_close(merged, whole, fused_tolerance(1e-12));
     sp_backward(sp_add(sp_sum(sp_sin(merged), SP_ALL_AXES), sp_sum(sp_sin(whole), SP_ALL_AXES)));
-    assert_close(sp_grad(q), sp_grad(same_q), 1e-12);
+    assert_close(sp_grad(q), sp_grad(same_q), fused_tolerance(1e-12));
 }
 END_TEST
 
@@ -441,9 +443,10 @@ END_TEST
 
 START_TEST(a_decoding_step_copies_no_cache) {
     enum { KEYS = 8192, WIDTH = 64 };
-    sp_tensor *cache = sp_cast(sp_randn(SP_SHAPE(2, 1, 2, KEYS + 50, WIDTH)), SP_BF16);
+    const sp_dtype dtype = fuses(SP_BF16) ? SP_BF16 : SP_F32;
+    sp_tensor *cache = sp_cast(sp_randn(SP_SHAPE(2, 1, 2, KEYS + 50, WIDTH)), dtype);
     sp_tensor *k = sp_slice(sp_select(cache, 0, 0), 2, 0, KEYS), *v = sp_slice(sp_select(cache, 0, 1), 2, 0, KEYS);
-    sp_tensor *q = sp_cast(sp_randn(SP_SHAPE(1, 6, 1, WIDTH)), SP_BF16);
+    sp_tensor *q = sp_cast(sp_randn(SP_SHAPE(1, 6, 1, WIDTH)), dtype);
     sp_tensor *indices = sp_randint(SP_SHAPE(1, 1, 70), -1, KEYS);
     size_t before = sp_live_bytes(sp_current_device());
     sp_reset_peak_bytes(sp_current_device());
@@ -451,7 +454,7 @@ START_TEST(a_decoding_step_copies_no_cache) {
     ck_assert_uint_lt(sp_peak_bytes(sp_current_device()) - before, (size_t)sp_numel(k) / 4);
     sp_use_executor(SP_REFERENCE);
     assert_close(out, sp_indexed_attention(sp_cast(q, SP_F64), sp_cast(k, SP_F64), sp_cast(v, SP_F64), indices),
-                 tolerance_of(SP_BF16));
+                 tolerance_of(dtype));
 }
 END_TEST
 
@@ -559,7 +562,7 @@ void add_tests(void) {
     add_device_test(nan_outside_every_range_reaches_nothing, 48);
     add_device_test(long_selections_match_plain_loops, 18);
     add_device_test(two_attentions_merge_by_their_log_sum_exps, 1);
-    add_device_test(the_log_sum_exp_alone_has_the_gradient_of_finite_differences, 2);
+    add_f64_test(the_log_sum_exp_alone_has_the_gradient_of_finite_differences, 2);
     add_device_test(one_query_a_head_matches_plain_loops, 36);
     add_device_test(a_decoding_step_copies_no_cache, 1);
     add_cpu_test(memory_is_linear_with_every_option, 3);

@@ -116,6 +116,7 @@ START_TEST(selection_is_exact) {
     sp_tensor *want = sp_dsa_select(options);
     sp_use_executor(SP_FUSED);
     for (sp_dtype dtype = SP_F32; dtype <= SP_BF16; dtype++) {
+        if (!fuses(dtype)) continue;
         options.sq = sp_cast(sp_to_device(sq, device), dtype);
         options.sk = sp_cast(sp_to_device(sk, device), dtype);
         assert_close(sp_dsa_select(options), want, 0);

@@ -25,7 +25,7 @@ static sp_tensor *loss_at(double far, sp_dtype dtype, int64_t topk, sp_tensor **
 }
 
 START_TEST(a_constant_in_the_scores_changes_nothing) {
-    const sp_dtype dtype = float_dtype(_i);
+    const sp_dtype dtype = fuses(float_dtype(_i)) ? float_dtype(_i) : SP_F32;
     const int64_t topk = _i / 3 % 2 ? TOKENS : 8;
     // Over all keys in bf16, a GPU takes the denominators from dense attention, which keeps each as one log-sum-exp.
     // That serves for the first distance only.

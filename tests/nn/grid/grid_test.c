@@ -141,7 +141,7 @@ START_TEST(both_executors_match_a_plain_loop) {
     grid_case p = on_random_plan(5);
     draw_inputs(&p, 2, 1 + draw_below(3), 1 + draw_below(6), 1 + draw_below(9));
     const results want = plain_loop(&p);
-    assert_results(run(&p, SP_FUSED, SP_F64), want, tolerance_of(SP_F64));
+    assert_results(run(&p, SP_FUSED, widest_fused_dtype()), want, tolerance_of(widest_fused_dtype()));
     assert_results(run(&p, SP_REFERENCE, SP_F64), want, tolerance_of(SP_F64));
 }
 END_TEST
@@ -195,7 +195,8 @@ START_TEST(a_large_grid_works) {
     const int64_t side = 256;
     grid_case p = {.plan = sp_grid_plan_new(sp_grid_defaults(side, side)), .cells = side * side};
     draw_inputs(&p, 1, 1, 2, 1);
-    assert_results(run(&p, SP_FUSED, SP_F64), run(&p, SP_REFERENCE, SP_F64), tolerance_of(SP_F64));
+    const sp_dtype dtype = widest_fused_dtype();
+    assert_results(run(&p, SP_FUSED, dtype), run(&p, SP_REFERENCE, SP_F64), tolerance_of(dtype));
 }
 END_TEST
 
