@@ -160,4 +160,6 @@ def grid_memory(
     """
     if not isinstance(decay, Tensor):
         decay = q.new_full((), decay, dtype=torch.promote_types(q.dtype, torch.float32))
-    return ops.grid_memory.call(q.device, q, v, state, decay, plan.table.to(q.device), plan.cells, False)[:2]
+    return ops.grid_memory.call(
+        q.device, q, v, state, decay, plan.table.to(q.device), plan.cells, _saves(q, v, state, decay)
+    )[:2]

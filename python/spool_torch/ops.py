@@ -83,7 +83,7 @@ class Op:
             return self.op(*arguments)
         if torch.is_autocast_enabled(device.type):
             arguments = self.autocast(device.type, arguments)
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments[:GRADIENTS]):
+        if arguments[-1]:
             return FusedAttention.apply((self, arguments), *arguments[:GRADIENTS])
         return self.forward(*arguments)
 

@@ -122,7 +122,8 @@ def test_without_gradients(device: str) -> None:
 def test_an_op_that_saved_nothing_still_has_its_gradients(device: str, monkeypatch: pytest.MonkeyPatch) -> None:
     inputs = inputs_on(device)
     want = results_and_gradients(every_op, inputs)
-    monkeypatch.setattr(spool_torch.functional, "_saves", lambda *_: False)
+    for op in spool_torch.ops.attention, spool_torch.ops.sparse_attention:
+        monkeypatch.setattr(op, "rooms", lambda *_: spool_torch.shapes.NO_ROOMS)
     assert_close(results_and_gradients(every_op, inputs), want, 1e-5)
 
 
