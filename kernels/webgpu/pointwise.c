@@ -58,7 +58,9 @@ static bool is_made_of_vectors(const spi_view *view) {
 static void map(const spk_map *map) {
     const int64_t count = spi_view_numel(map->out);
     if (!count) return;
-    const bool is_real = map->compute == SP_F32, only_moves = !is_real && moves[map->op];
+    // Only a plain number is copied as f64. It has to reach an integer whole.
+    const bool is_real = map->compute == SP_F32 || (map->compute == SP_F64 && !spi_is_integer(map->out->dtype));
+    const bool only_moves = !is_real && moves[map->op];
     spi_view views[VIEWS] = {*map->out};
     uint32_t constants[SPK_OPERANDS][4] = {{0}};
     for (int i = 0; i < SPK_OPERANDS; i++) {

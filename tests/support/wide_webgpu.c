@@ -12,7 +12,7 @@ static bool is_foreign(sp_dtype dtype) { return own_driver->lacks_dtype[dtype]; 
 static const spk_table *owner_of(bool foreign) { return foreign ? &spk_fallbacks : own_backend->table_for(SP_F32); }
 
 static void map(const spk_map *m) {
-    bool foreign = is_foreign(m->compute) || is_foreign(m->out->dtype);
+    bool foreign = is_foreign(m->out->dtype) || (is_foreign(m->compute) && m->op != SPK_OP_copy);
     for (int i = 0; i < SPK_OPERANDS; i++) foreign |= m->operands[i].view && is_foreign(m->operands[i].view->dtype);
     owner_of(foreign)->pointwise->map(m);
 }

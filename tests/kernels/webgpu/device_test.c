@@ -27,6 +27,8 @@ START_TEST(it_refuses_what_it_lacks) {
     sp_use_mixed_precision(true);
     ck_assert_int_eq(sp_dtype_of(sp_matmul(x, x)), SP_F32);
     ck_assert_double_eq(sp_item(sp_sum(x, SP_ALL_AXES)), 4);
+    ck_assert_double_eq(sp_item(sp_full(SP_NO_AXES, 0.1, SP_F32)), 0.1F);
+    ck_assert_double_eq(sp_item(sp_full(SP_NO_AXES, 0x1p40 + 1, SP_I64)), 0x1p40 + 1);
     ck_assert(sp_best_device() != SP_WEBGPU && (sp_preferred_device() != SP_WEBGPU || !spi_webgpu.is_software));
 }
 END_TEST
