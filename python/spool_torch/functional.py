@@ -99,7 +99,7 @@ def sparse_attention(
 
 def selector_loss(q: Tensor, k: Tensor, *, sq: Tensor, sk: Tensor, **options: Any) -> Tensor:
     """The loss that trains sq, sk and sw, without the attention's output. Its options are those of sparse_attention."""
-    options.update(return_loss=True, return_indices=False, return_lse=False, return_weights=False)
+    options = {**options, "return_loss": True, "return_indices": False, "return_lse": False, "return_weights": False}
     return sparse_attention(q.detach(), k.detach(), None, sq=sq, sk=sk, **options).selector_loss  # type: ignore[arg-type]
 
 

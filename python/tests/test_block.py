@@ -40,7 +40,9 @@ def c() -> Iterator[Any]:
         function = getattr(library, f"sp_{name}")
         function.restype, library.sp_error.restype = POINTER, ctypes.c_char_p
         result = POINTER(function(*arguments))
-        assert library.sp_error() is None
+        error = library.sp_error()
+        library.sp_clear_error()
+        assert not error
         return result
 
     scope = call("scope_open")
