@@ -15,6 +15,7 @@ typedef struct {
     const char *folder;
     double seconds, epochs, rate;
     int64_t width, batch, held_out, seed;
+    bool profile;
 } options;
 
 // ---- The data ----
@@ -136,6 +137,7 @@ static void train(const network *net, data_set data, const options *o, double de
     sp_tensor *mean_loss = sp_zeros(SP_NO_AXES);  // it stays on the device, so that no step waits for that
     for (int64_t step = 1; progress < 1 && !sp_error(); step++) {
         sp_scope scope = sp_scope_open();  // owns every tensor that this step makes
+        if (o->profile && step == 2) sp_profile_start();
         // The rate rises in a line for the first tenth of the run, and then falls to zero.
         sp_optimizer_set_rate(optimizer, o->rate * fmin(10 * progress, (1 - progress) / 0.9));
         sp_tensor *logits = predict(net, sp_loader_batch(loader, data.images, step - 1), true);
@@ -144,6 +146,7 @@ static void train(const network *net, data_set data, const options *o, double de
         sp_backward(loss);
         sp_optimizer_step(optimizer);
         sp_copy_into(mean_loss, sp_lerp(mean_loss, sp_detach(loss), sp_number(1 / fmin((double)step, 50))));
+        if (o->profile && step == 2) sp_profile_stop(), printf("%s", sp_profile_report() ?: "");
         sp_scope_close(scope);
 
         const double spent = seconds_now() - start, epochs = (double)step / epoch_steps, before = progress;
@@ -205,6 +208,7 @@ int main(int argc, char **argv) {
         {"--held-out", "N", "to choose settings: score the last N training images, and not the test file",
          .integer = &o.held_out, .max = 1e9},
         {"--seed", "N", "for the weights and the batches", .integer = &o.seed, .max = MAX_SEED},
+        {"--profile", NULL, "print the time and counts of the second step, by op", .on = &o.profile},
         DEVICE_FLAG(&device),
         {0},
     };

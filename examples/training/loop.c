@@ -238,6 +238,7 @@ void training_report(training_loop *loop, const double *metrics) {
     training_log_add(&loop->log, loop->state.step, loop->seconds, row, 1 + count);
     if (loop->line_due) print_line(loop, means);
     if (loop->save_due) save_checkpoint(loop);
+    if (loop->options->profile && loop->steps_made == 1) sp_profile_start();  // afresh, without this report
 }
 
 // Says when the run failed, and what is left of it.
