@@ -24,4 +24,4 @@ def is_first_features(v: Tensor | None, k: Tensor) -> bool:
     if (v.requires_grad or k.requires_grad) and not (is_plain_view(v, base) and is_plain_view(k, base)):
         return False
     same_rows = v.shape[:-1] == k.shape[:-1] and v.stride() == k.stride() and v.storage_offset() == k.storage_offset()
-    return same_rows and v.dtype == k.dtype and v.shape[-1] <= k.shape[-1]
+    return bool(same_rows and v.dtype == k.dtype and v.shape[-1] <= k.shape[-1])
