@@ -101,5 +101,7 @@ sp_tensor *spi_cross_entropy_in_chunks(sp_tensor *x, spi_affine linear, sp_tenso
 }
 
 sp_tensor *sp_cross_entropy_of_linear(sp_tensor *x, sp_tensor *weight, sp_tensor *bias, sp_tensor *target) {
-    return spi_cross_entropy_in_chunks(x, (spi_affine){weight, bias}, target, MOST_LOGITS);
+    const spi_driver *driver = spi_driver_of(sp_device_of(x));
+    int64_t most_logits = driver->largest_buffer ? spi_min(driver->largest_buffer() / 8, MOST_LOGITS) : MOST_LOGITS;
+    return spi_cross_entropy_in_chunks(x, (spi_affine){weight, bias}, target, most_logits);
 }

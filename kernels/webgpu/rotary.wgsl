@@ -45,7 +45,9 @@ fn rotate(group: u32, thread: u32) {
     let source = batch * p.x_stride.x + n * p.x_stride.z;
     let result = batch * p.y_stride.x + n * p.y_stride.z;
     if (slot < kept) {
-        for (var h = 0u; h < p.sizes.y; h++) { y[result + h * p.y_stride.y + slot] = x[source + h * p.x_stride.y + slot]; }
+        for (var h = 0u; h < p.sizes.y; h++) {
+            y[result + h * p.y_stride.y + slot] = x[source + h * p.x_stride.y + slot];
+        }
         return;
     }
     var position = vec2u(n, 0u);

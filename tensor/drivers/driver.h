@@ -23,6 +23,7 @@ typedef struct {
     int (*position)(void);  // of the one in use, once it is available
 
     void *(*allocate)(size_t bytes);  // a buffer. An address is aligned to 64 bytes, or 256 on a GPU.
+    int64_t (*largest_buffer)(void);  // in bytes. NULL where only the memory limits it.
     void (*free)(void *buffer);       // once all queued work that uses it is done
     // Before a free, gives the pages back to the system. NULL where `free` always does.
     void (*discard)(void *buffer, size_t bytes);

@@ -308,6 +308,7 @@ static void *stream_new(void) {
 static void stream_free(void *stream) { (void)stream; }
 
 static bool is_software(void) { return spi_webgpu.is_software; }
+static int64_t largest_buffer(void) { return spi_webgpu.binding_bytes; }
 
 const spi_driver spi_webgpu_driver = {
     .name = "webgpu",
@@ -316,6 +317,7 @@ const spi_driver spi_webgpu_driver = {
     .is_software = is_software,
     .has_one_stream = true,
     .allocate = allocate,
+    .largest_buffer = largest_buffer,
     .free = release,
     .upload = upload,
     .download = download,

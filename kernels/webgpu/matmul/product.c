@@ -5,7 +5,8 @@
 #include <string.h>
 
 // A group computes m x n of the result, and takes k of the sum at a time. A thread has `rows` x `columns` blocks of
-// 4 x 4; with none, it has one block, and the group's threads share the sum.
+// 4 x 4; with none, it has one block, and the group's threads share the sum. A tile of one block is a lone
+// thread's.
 typedef struct {
     int m, n, k, rows, columns;
 } tile;
@@ -18,6 +19,7 @@ enum {
     JOINING_TEAM = 8,
 };
 
+static bool is_lone(tile t) { return t.m * t.n == 16; }
 static int threads_of(tile t) { return t.rows ? t.m / (4 * t.rows) * (t.n / (4 * t.columns)) : THIN_THREADS; }
 
 static int64_t groups_of(const spk_webgpu_product *p, tile t) {
@@ -30,6 +32,7 @@ static int64_t splits_of(const spk_webgpu_product *p, tile t) {
 }
 
 static tile tile_for(const spk_webgpu_product *p) {
+    if (p->patches && p->batch >= 8 && p->n <= 8) return (tile){4, 4, 4, 1, 1};
     // Neighbouring threads read neighbouring elements of the large factor.
     if (p->k >= 64 && !p->row_sums.memory.buffer) {
         if (p->m <= 8) return (tile){4, p->b.by_columns ? 8 : 32, 4, 0, 0};
@@ -105,8 +108,12 @@ static void multiply_in_splits(const spk_webgpu_product *p, tile t, int64_t spli
         CONST(LOADS, spi_ceil_div(blocks, threads)),
         CONST(STAGES, 2 * 64 * blocks <= spi_webgpu.shared_bytes ? 2 : 1)};
     if (p->patches) memcpy(own + OWN, p->patches, SPK_PATCH_ARGUMENTS * sizeof *own);
-    launch_storing(p, t.rows ? "product.tiled" : "product.thin", splits * groups_of(p, t), threads, own,
-                   OWN + (p->patches ? SPK_PATCH_ARGUMENTS : 0));
+    const int count = OWN + (p->patches ? SPK_PATCH_ARGUMENTS : 0);
+    const int64_t groups = splits * groups_of(p, t);
+    if (is_lone(t))
+        launch_storing(p, "product.lone", spi_ceil_div(groups, THIN_THREADS), THIN_THREADS, own, count);
+    else
+        launch_storing(p, t.rows ? "product.tiled" : "product.thin", groups, threads, own, count);
 }
 
 void spk_webgpu_multiply(const spk_webgpu_product *p) {

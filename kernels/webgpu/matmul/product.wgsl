@@ -165,6 +165,28 @@ fn tiled(group: u32, thread: u32) {
 #end
 }
 
+// The block of the result at `corner`, over every `lanes`-th four terms of the sum.
+fn block_product(s: Share, corner: vec2u, lane: u32, lanes: u32) -> mat4x4f {
+    var sums: mat4x4f;
+    for (var k = s.first_k + 4u * lane; k < s.end_k; k += 4u * lanes) {
+        let left = by_k(block_of_a(s.batch, vec2u(corner.x, k), vec2u(p.m, s.end_k)), A_ALONG_K);
+        sums += by_k(block_of_b(s.batch, vec2u(corner.y, k), vec2u(p.n, s.end_k)), B_ALONG_K) * transpose(left);
+    }
+    return sums;
+}
+
+// A thread is a group of its own, and its neighbours take the next matrices: the channels of a depthwise convolution.
+fn lone(group: u32, thread: u32) {
+    let item = group * THREADS + thread;
+    let tiles = ceil_div(p.m, 4u) * ceil_div(p.n, 4u);
+    let s = share_of((item / p.batch / tiles * p.batch + item % p.batch) * tiles + item / p.batch % tiles);
+    if (s.first_k >= p.k) { return; }
+    let sums = block_product(s, vec2u(s.row, s.column), 0u, 1u);
+#unroll i 4
+    store(s.matrix, s.row + i, s.column, sums[i]);
+#end
+}
+
 var<workgroup> lane_sums: array<mat4x4f, THREADS>;
 
 // For a result of a few rows or columns, which reads each element of the large factor once. Lanes share a block's sum.
@@ -176,13 +198,7 @@ fn thin(group: u32, thread: u32) {
     let s = share_of(group);
     let block = select(thread % BLOCKS, thread / LANES, ALONG_K);
     let lane = select(thread / BLOCKS, thread % LANES, ALONG_K);
-    let corner = vec2u(s.row, s.column) + block * TO_NEXT;
-    var sums: mat4x4f;
-    for (var k = s.first_k + 4u * lane; k < s.end_k; k += 4u * LANES) {
-        let left = by_k(block_of_a(s.batch, vec2u(corner.x, k), vec2u(p.m, s.end_k)), A_ALONG_K);
-        sums += by_k(block_of_b(s.batch, vec2u(corner.y, k), vec2u(p.n, s.end_k)), B_ALONG_K) * transpose(left);
-    }
-    lane_sums[lane * BLOCKS + block] = sums;
+    lane_sums[lane * BLOCKS + block] = block_product(s, vec2u(s.row, s.column) + block * TO_NEXT, lane, LANES);
     workgroupBarrier();
     if (thread >= 4u * BLOCKS) { return; }
     var total = vec4f();

@@ -253,6 +253,7 @@ END_TEST
 void add_tests(void) {
     add_cpu_test(any_options, 48);
     add_gpu_test(any_options, 24);
+    add_webgpu_test(any_options, 12);
     add_device_test(depthwise, 12);
     add_device_test(larger_shapes, 2 * sizeof large / sizeof *large);
     add_device_test(first_and_second_derivatives, 6);

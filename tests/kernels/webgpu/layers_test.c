@@ -2,6 +2,7 @@
 // integers, so the CPU's f64 gives the exact answer.
 #include <math.h>
 
+#include "tensor/drivers/webgpu.h"
 #include "tests/support/support.h"
 
 static const struct {
@@ -73,7 +74,17 @@ START_TEST(rows_of_any_width) {
 }
 END_TEST
 
+// Its logits would not fit one buffer. They are all equal.
+START_TEST(the_loss_of_a_linear_keeps_to_the_binding_limit) {
+    const int64_t classes = 8192, rows = spi_webgpu.binding_bytes / 4 / classes + 1;
+    sp_tensor *loss = sp_cross_entropy_of_linear(sp_ones(SP_SHAPE(rows, 4)), sp_ones(SP_SHAPE(classes, 4)), NULL,
+                                                 sp_randint(SP_SHAPE(rows), 0, classes));
+    ck_assert_double_eq_tol(sp_item(loss), log((double)classes), 1e-4);
+}
+END_TEST
+
 void add_tests(void) {
+    add_webgpu_test(the_loss_of_a_linear_keeps_to_the_binding_limit, 1);
     add_webgpu_test(products_are_exact, 4 * SIZES);
     add_webgpu_test(a_linear_that_is_used_twice, 4);
     add_webgpu_test(rows_of_any_width, 6);
