@@ -10,12 +10,20 @@ static bool has_vector_rows(const spk_grid_problem *p, spi_memory a, spi_memory 
            spk_is_aligned(b, 16);
 }
 
+// lavapipe would cut a thread's loops short, so there the kernels refuse a cell with too many neighbours.
+static spk_argument state_if_software(void) {
+    const spi_memory state = spi_webgpu.is_software ? spi_state_on(SP_WEBGPU) : spi_memory_at(NULL);
+    if (state.buffer) spi_after_checking_kernel(SP_WEBGPU);
+    return state.buffer ? STATE(state) : (spk_argument){0};
+}
+
 #define PROBLEM(g, element, columns)                                                                           \
     TEXT(Element, element), IN(q, (g)->q), IN_TYPED(element, v, (g)->v), IN_TYPED(element, state, (g)->state), \
         IN(decay, (g)->decay), IN_AS(u32, source_starts, (g)->sources.starts),                                 \
         IN_AS(u32, sources, (g)->sources.cells), U32(all_cells, (g)->batch *(g)->heads *(g)->cells),           \
         U32(heads, (g)->heads), U32(cells, (g)->cells), U32(latent, (g)->latent), U32(width, columns),         \
-        U32(shared_v, (g)->shared_v), U32(shared_decay, (g)->shared_decay)
+        U32(shared_v, (g)->shared_v), U32(shared_decay, (g)->shared_decay), state_if_software(),               \
+        U32(too_long, spi_error_code_for("grid_memory: a cell has too many neighbours for a software adapter"))
 
 static void forward(const spk_grid_problem *p, spi_memory context, spi_memory next) {
     const bool vectors = has_vector_rows(p, context, next);

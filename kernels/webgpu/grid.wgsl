@@ -42,10 +42,19 @@ fn pool(cell: Cell, rows: vec4u, column: u32) -> array<Element, 4> {
     return pooled;
 }
 
+fn check_loops(edges: u32, passes: u32) {
+#if has_device_state
+    if (edges + 8u > 30000u / (passes * ceil_div(p.latent, 4u))) { report_error(p.too_long); }
+#endif
+}
+
+fn count_sources(cell: Cell) -> u32 { return source_starts[cell.number - cell.first + 1u] - source_starts[cell.number - cell.first]; }
+
 fn forward(group: u32, thread: u32) {
     let at = group * THREADS + thread;
     if (at >= p.all_cells * p.width) { return; }
     let cell = cell_at(at / p.width);
+    check_loops(count_sources(cell), 1u);
     let column = at % p.width;
     let value = v[cell.v_start + column];
     var total = Element();
@@ -77,6 +86,7 @@ fn backward(group: u32, thread: u32) {
     let number = (group * THREADS + thread) / TEAM;
     let cell = cell_at(min(number, p.all_cells - 1u));
     let t = cell.number - cell.first;
+    check_loops(max(count_sources(cell), reader_starts[t + 1u] - reader_starts[t]), ceil_div(p.width, TEAM));
     let leads = number < p.all_cells && thread % TEAM == 0u;
     var own_ddecay = 0.0;
     for (var first_column = 0u; first_column < p.width; first_column += TEAM) {
