@@ -17,17 +17,17 @@ enum {
     THREAD_WORK = 1 << 16,    // the multiply-adds that make a thread worth starting
     LONG_WORK = 1 << 25,      // those of a part that make it worth handing out in pieces
     FIRST_CACHE = 1 << 14,    // the bytes of b that are as quick to read where they lie
-    SECOND_CACHE = 1 << 17,   // the elements of c from which on it is worth prefetching
+    NEAR_ELEMENTS = 1 << 13,  // the elements from which on what is read is worth prefetching
+    SECOND_CACHE = 1 << 17,   // and those from which on what is written is
 };
 
 // One matrix product, or a part of one.
 typedef struct {
     int64_t m, n, k;
-    const real *a, *b, *bias;
+    const real *a, *b, *bias, *addend;
     int64_t a_row, a_step, b_row, b_column;
     real *c;
     int64_t c_row;
-    bool accumulate;
 } matrices;
 
 static matrices matrices_of(const spk_product *product, int64_t batch) {
@@ -42,8 +42,8 @@ static matrices matrices_of(const spk_product *product, int64_t batch) {
                   .b = (const real *)spk_data(b) + batch * b->stride[0],
                   .b_row = b->stride[1],
                   .b_column = b->stride[2],
-                  .c_row = b->size[2],
-                  .accumulate = spi_address(product->addend) != NULL};
+                  .c_row = b->size[2]};
+    if (product->addend.buffer) x.addend = (const real *)spi_address(product->addend) + batch * x.m * x.n;
     x.c = (real *)spk_data(product->out) + batch * x.m * x.n;
     if (x.n > 1 || x.a_step == 1 || x.bias) return x;
     // A column-major matrix times a vector runs along memory as the vector times the transpose.
@@ -57,13 +57,16 @@ static matrices matrices_of(const spk_product *product, int64_t batch) {
                       .b_column = 1,
                       .c = x.c,
                       .c_row = x.m,
-                      .accumulate = x.accumulate};
+                      .addend = x.addend};
 }
 
 // ---- On one thread ----
 
 // The block of c at (0, j) gets the products from step p on, with the operands where they lie.
 static tile tile_at(const matrices *x, int64_t j, int64_t columns, int64_t p, int64_t depth) {
+    const bool accumulate = p > 0 || x->addend == x->c;
+    // Stores alone wait in a queue, and gain from a prefetch only if they go far.
+    const bool distant = accumulate ? x->m * x->n > NEAR_ELEMENTS : x->m * x->c_row > SECOND_CACHE;
     return (tile){x->m,
                   spi_min(columns, x->n - j),
                   spi_min(depth, x->k - p),
@@ -74,32 +77,41 @@ static tile tile_at(const matrices *x, int64_t j, int64_t columns, int64_t p, in
                   .b_row = x->b_row,
                   .c = x->c + j,
                   .c_row = x->c_row,
-                  .accumulate = x->accumulate || p > 0,
-                  .distant = x->m * x->c_row > SECOND_CACHE,
-                  .bias = x->bias && p == 0 ? x->bias + j : NULL};
+                  .accumulate = accumulate,
+                  .distant = distant,
+                  .bias = x->bias && p == 0 ? x->bias + j : NULL,
+                  .addend = x->addend && !accumulate ? x->addend + j : NULL,
+                  .distant_a = x->a_step == 1 && x->m * x->k > NEAR_ELEMENTS};
 }
 
 // Six elements of each column make a poor use of the cache, so a column-major a is copied to panels [k, TILE_ROWS].
+// Eight are quicker to copy, and the two spare ones land where the next column's go.
 static void multiply_packing_a(const tile *whole, real *panels) {
-    const int64_t k = whole->k, packed = whole->m / TILE_ROWS * TILE_ROWS;
+    enum { PIECE = 8 };
+    const int64_t k = whole->k, packed = spi_max(whole->m - (PIECE - TILE_ROWS), 0) / TILE_ROWS * TILE_ROWS;
     tile t = *whole;
     t.m = TILE_ROWS, t.a_row = 1, t.a_step = TILE_ROWS;
     for (int64_t first = 0; first < packed; first += HEIGHT) {
         const int64_t rows = spi_min(HEIGHT, packed - first);
         for (int64_t p = 0; p < k; p++) {
             const real *column = whole->a + p * whole->a_step + first;
-            for (int64_t i = 0; i < rows; i += LINE_REALS) __builtin_prefetch(column + 8 * whole->a_step + i);
-            for (int64_t i = 0; i < rows; i += TILE_ROWS) {
-                memcpy(panels + i * (k + 2) + p * TILE_ROWS, column + i, TILE_ROWS * sizeof(real));
-            }
+            for (int64_t i = 0; i < rows; i += TILE_ROWS)
+                memcpy(panels + i * (k + 2) + p * TILE_ROWS, column + i, PIECE * sizeof(real));
         }
+        tile_stream next = {0};
+        const int64_t next_rows = spi_min(HEIGHT, whole->m - first - rows);
+        tile_stream_add_rows(&next, whole->a + first + rows, k, next_rows, whole->a_step);
+        tile_stream_spread(&next, rows, t.n, k);
+        t.ahead = next.count ? &next : whole->ahead;
         for (int64_t i = 0; i < rows; i += TILE_ROWS) {
             t.a = panels + i * (k + 2), t.c = whole->c + (first + i) * t.c_row;
+            if (t.addend) t.addend = whole->addend + (first + i) * t.c_row;
             tile_product(&t);
         }
     }
     t = *whole;
     t.m -= packed, t.a += packed, t.c += packed * t.c_row;
+    if (t.addend) t.addend += packed * t.c_row;
     tile_product(&t);
 }
 
@@ -114,6 +126,15 @@ static int64_t b_panels_size(const matrices *x) {
 
 static int64_t a_panels_size(const matrices *x) { return x->a_step == 1 ? 0 : HEIGHT * (DEPTH + 2); }
 
+// Weights come from main memory, so each block of b is fetched behind the arithmetic of the one before.
+static void fetch_block(tile_stream *stream, const matrices *x, tile next) {
+    if (x->b_column == 1) {
+        tile_stream_add_rows(stream, next.b, next.k, next.n, x->b_row);
+    } else {
+        tile_stream_add_rows(stream, next.b, next.n, next.k, x->b_column);
+    }
+}
+
 static void multiply_blocked(const matrices *x, real *panels) {
     const int64_t depth = even_block(x->k, DEPTH, LINE_REALS), breadth = even_block(x->n, BREADTH, TILE_COLUMNS);
     const bool small_b = spi_min(depth, x->k) * x->b_row * (int64_t)sizeof(real) <= FIRST_CACHE;
@@ -121,6 +142,14 @@ static void multiply_blocked(const matrices *x, real *panels) {
     for (int64_t j = 0; j < x->n; j += breadth) {
         for (int64_t p = 0; p < x->k; p += depth) {
             tile t = tile_at(x, j, breadth, p, depth);
+            tile_stream stream = {0};
+            if (p + depth < x->k) {
+                fetch_block(&stream, x, tile_at(x, j, breadth, p + depth, depth));
+            } else if (j + breadth < x->n) {
+                fetch_block(&stream, x, tile_at(x, j + breadth, breadth, 0, depth));
+            }
+            tile_stream_spread(&stream, packs_a ? spi_min(t.m, HEIGHT) : t.m, t.n, t.k);
+            if (stream.count) t.ahead = &stream;
             if (packs_b) {
                 tile_pack(panels, t.b, x->b_row, x->b_column, t.k, t.n);
                 t.b = panels, t.b_row = TILE_COLUMNS, t.b_panel = t.k * TILE_COLUMNS;
@@ -137,7 +166,7 @@ static void multiply_blocked(const matrices *x, real *panels) {
 // As for the weight gradient of a narrow layer: a few steps of k are one short stretch of each operand, so nothing
 // needs packing, and the next stretches are fetched meanwhile.
 static void multiply_narrow(const matrices *x) {
-    const int64_t depth = DEPTH / 4;
+    const int64_t depth = 48;
     for (int64_t p = 0; p < x->k; p += depth) {
         tile t = tile_at(x, 0, x->n, p, depth);
         tile_stream stream = {0};
@@ -146,7 +175,8 @@ static void multiply_narrow(const matrices *x) {
             tile_stream_add(&stream, t.a + depth * t.a_step, (next - 1) * t.a_step + t.m);
             tile_stream_add(&stream, t.b + depth * t.b_row, (next - 1) * t.b_row + t.n);
         }
-        t.ahead = &stream;
+        tile_stream_spread(&stream, t.m, t.n, t.k);
+        t.ahead = &stream, t.distant = false;
         tile_product(&t);
     }
 }
@@ -164,7 +194,10 @@ static void multiply_part(const matrices *x, real *panels) {
         for (int64_t p = 0; p < x->k; p += depth) {
             tile t = tile_at(x, 0, x->n, p, depth);
             t.b_row = x->b_column;
-            t.distant |= t.b_row == t.k && x->n * x->k > SECOND_CACHE / 4;
+            t.distant = x->m * x->c_row > SECOND_CACHE || (t.b_row == t.k && x->n * x->k > SECOND_CACHE / 4);
+            for (int64_t i = 0; t.addend && i < t.m; i++)
+                memcpy(t.c + i * t.c_row, t.addend + i * t.c_row, (size_t)t.n * sizeof(real));
+            t.accumulate |= t.addend != NULL;
             tile_dots(&t);
         }
     } else if (x->b_column == 1 && few_rows && x->n > BREADTH) {
@@ -213,7 +246,7 @@ static matrices part_of(matrices x, cuts by, int64_t part, real *partials) {
     const int64_t along_n = part % by.n, along_m = part / by.n % by.m, along_k = part / by.n / by.m;
     const int64_t i = cut_at(x.m, along_m, by.m, TILE_ROWS), j = cut_at(x.n, along_n, by.n, LINE_REALS);
     const int64_t p = cut_at(x.k, along_k, by.k, LINE_REALS);
-    if (along_k > 0) x.c = partials + (along_k - 1) * x.m * x.n, x.bias = NULL, x.accumulate = false;
+    if (along_k > 0) x.c = partials + (along_k - 1) * x.m * x.n, x.bias = x.addend = NULL;
     x.m = cut_at(x.m, along_m + 1, by.m, TILE_ROWS) - i;
     x.n = cut_at(x.n, along_n + 1, by.n, LINE_REALS) - j;
     x.k = cut_at(x.k, along_k + 1, by.k, LINE_REALS) - p;
@@ -221,6 +254,7 @@ static matrices part_of(matrices x, cuts by, int64_t part, real *partials) {
     x.b += p * x.b_row + j * x.b_column;
     x.c += i * x.c_row + j;
     if (x.bias) x.bias += j;
+    if (x.addend) x.addend += i * x.c_row + j;
     return x;
 }
 
@@ -318,16 +352,16 @@ static bool multiply_by_blas(const spk_product *product) {
     const real *bias = spi_address(product->bias);
     for (int64_t at = 0; at < batch; at++) {
         real *c = (real *)spk_data(product->out) + at * m * n;
-        if (bias) {
+        const real *addend = product->addend.buffer ? (const real *)spi_address(product->addend) + at * m * n : NULL;
+        if (bias || (addend && addend != c)) {
 #pragma omp parallel for if (m * n >= PARALLEL_ELEMENTS)
             for (int64_t i = 0; i < m; i++) {
-                for (int64_t j = 0; j < n; j++)
-                    c[i * n + j] = bias[j] + (spi_address(product->addend) ? c[i * n + j] : 0);
+                for (int64_t j = 0; j < n; j++) c[i * n + j] = (bias ? bias[j] : 0) + (addend ? addend[i * n + j] : 0);
             }
         }
         GEMM(CblasRowMajor, a_transposed ? CblasTrans : CblasNoTrans, b_transposed ? CblasTrans : CblasNoTrans, (int)m,
              (int)n, (int)k, 1, (const real *)spk_data(a) + at * a->stride[0], lda,
-             (const real *)spk_data(b) + at * b->stride[0], ldb, bias || spi_address(product->addend) ? 1 : 0, c,
+             (const real *)spk_data(b) + at * b->stride[0], ldb, bias || addend ? 1 : 0, c,
              (int)n);
     }
     return true;
@@ -344,12 +378,6 @@ static void multiply(const spk_product *product) {
         return;
     }
 #endif
-    real *out = spk_data(product->out);
-    const real *addend = spi_address(product->addend);
-    if (addend && addend != out) {
-#pragma omp parallel for simd if (parallel : count >= PARALLEL_ELEMENTS)
-        for (int64_t i = 0; i < count; i++) out[i] = addend[i];
-    }
 #ifdef SPOOL_CBLAS
     if (multiply_by_blas(product)) return;
 #endif

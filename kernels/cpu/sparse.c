@@ -117,7 +117,7 @@ static real *saved_weights(const job *j, const query *at) {
 static void look_ahead(const job *j, query *at, const spi_view *const *views, tile_stream *stream) {
     if (!stream || !j->distant || at->run > 1 || at->number + 1 == j->queries) return;
     at->ahead = stream;
-    stream->count = 0;
+    stream->count = 0, stream->pace = 0;
     if (j->saved) tile_stream_add(stream, saved_weights(j, at) + j->area, j->area);
     for (const spi_view *x = *views; x; x = *++views) {
         if (row_stride(j, x) != x->size[3]) continue;

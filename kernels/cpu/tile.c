@@ -4,13 +4,19 @@
 
 enum { MOST_VECTORS = 4 };
 
-// One line for every few steps of a block is about what main memory delivers.
+// A block's share of the stream goes to the second cache.
 ALWAYS_INLINE void fetch_ahead(tile_stream *stream, int64_t steps) {
-    if (!stream || stream->count == 0) return;
-    const real *next = stream->ranges[stream->count - 1].next, *end = stream->ranges[stream->count - 1].end;
-    for (; steps > 0 && next < end; steps -= 8, next += LINE_REALS) __builtin_prefetch(next);
-    stream->ranges[stream->count - 1].next = next;
-    stream->count -= next >= end;
+    if (!stream) return;
+    for (int64_t left = (stream->pace ? stream->pace : (steps + 7) / 8) * LINE_REALS; left > 0 && stream->count > 0;) {
+        struct tile_range *range = &stream->ranges[stream->count - 1];
+        const int64_t end = spi_min(range->width, range->fetched + left);
+        for (int64_t at = range->fetched; at < end; at += LINE_REALS) __builtin_prefetch(range->row + at, 0, 2);
+        left -= end - range->fetched;
+        range->fetched = end;
+        if (end < range->width) return;
+        range->row += range->stride, range->fetched = 0;
+        stream->count -= --range->rows == 0;
+    }
 }
 
 ALWAYS_INLINE void fetch_vectors(const real *from, int vectors) {
@@ -78,16 +84,28 @@ ALWAYS_INLINE void product_blocks(const tile *t, int64_t i, int64_t j, int64_t w
     real *c[TILE_ROWS];
     UNROLLED for (int r = 0; r < rows; r++) c[r] = t->c + (t->c_index ? t->c_index[i + r] : i + r) * t->c_row;
 
-    for (; count > 0; count--, j += width, b += t->b_panel ? t->b_panel : width) {
+    // Each block fetches a stretch of the next rows of a.
+    const int64_t stretch = t->distant_a && j == 0 ? (uint32_t)t->k / (uint32_t)count + 1 : 0;
+
+    for (int64_t fetched = 0, due = stretch; count > 0;
+         count--, j += width, b += t->b_panel ? t->b_panel : width, due = spi_min(due + stretch, t->k)) {
         fetch_ahead(t->ahead, t->k);
+        for (; fetched < due; fetched += LINE_REALS) {
+            UNROLLED for (int r = 0; r < rows; r++) __builtin_prefetch(a + (rows + r) * t->a_row + fetched);
+        }
         if (t->distant) {
             // The rows of c for the next block, which may be the first of the next rows.
-            if (count > 1 || !t->c_index || i + 2 * (int64_t)rows > t->m) {
+            if (j + width < t->n) {
                 UNROLLED for (int r = 0; r < rows; r++) fetch_vectors(c[r] + j + width, parts);
-            } else {
+            } else if (!t->c_index) {
+                UNROLLED for (int r = 0; r < rows; r++) fetch_vectors(c[r] + rows * t->c_row, parts);
+            } else if (i + 2 * (int64_t)rows <= t->m) {
                 UNROLLED for (int r = 0; r < rows; r++)
                     fetch_vectors(t->c + t->c_index[i + rows + r] * t->c_row, parts);
             }
+        }
+        if (t->addend) {
+            UNROLLED for (int r = 0; r < rows; r++) fetch_vectors(t->addend + (c[r] - t->c) + j, parts);
         }
         vector sums[TILE_ROWS][MOST_VECTORS];
         sum_block(sums, t, a, b, width, rows, vectors, gathers);
@@ -97,10 +115,11 @@ ALWAYS_INLINE void product_blocks(const tile *t, int64_t i, int64_t j, int64_t w
                 UNROLLED for (int r = 0; r < rows; r++) sums[r][v] += bias;
             }
         }
-        const bool accumulate = t->accumulate;
+        const real *const addend = t->addend ? t->addend : t->accumulate ? t->c : NULL, *const first = t->c;
         UNROLLED for (int r = 0; r < rows; r++) {
-            if (accumulate) {
-                UNROLLED for (int v = 0; v < parts; v++) sums[r][v] += load_part(c[r] + j, v, vectors, width);
+            if (addend) {
+                UNROLLED for (int v = 0; v < parts; v++) sums[r][v] +=
+                    load_part(addend + (c[r] - first) + j, v, vectors, width);
             }
             UNROLLED for (int v = 0; v < parts; v++) store_part(c[r] + j, sums[r][v], v, vectors, width);
         }

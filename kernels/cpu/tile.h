@@ -11,14 +11,30 @@ enum { TILE_ROWS = 6, TILE_VECTORS = VECTOR_REGISTERS / 8, TILE_COLUMNS = TILE_V
 // Memory that the caller will want next. Products fetch it a few lines a block, behind their arithmetic.
 typedef struct {
     int count;
-    struct {
-        const real *next, *end;
-    } ranges[4];  // taken from the last to the first
+    int64_t pace;  // the lines a block; if 0, one for every few steps of k
+    struct tile_range {
+        const real *row;
+        int64_t rows, width, stride, fetched;  // `fetched` elements of the first row are done
+    } ranges[4];                               // taken from the last to the first
 } tile_stream;
 
+static inline void tile_stream_add_rows(tile_stream *stream, const real *start, int64_t rows, int64_t width,
+                                        int64_t stride) {
+    if (rows <= 0 || width <= 0) return;
+    stream->ranges[stream->count++] = width == stride ? (struct tile_range){start, 1, rows * width, 0, 0}
+                                                      : (struct tile_range){start, rows, width, stride, 0};
+}
+
 static inline void tile_stream_add(tile_stream *stream, const real *start, int64_t size) {
-    stream->ranges[stream->count].next = start;
-    stream->ranges[stream->count++].end = start + size;
+    tile_stream_add_rows(stream, start, 1, size, size);
+}
+
+// Sets the pace at which a product with a result [m, n] fetches all of the stream, as far as memory can follow.
+static inline void tile_stream_spread(tile_stream *stream, int64_t m, int64_t n, int64_t k) {
+    int64_t lines = 0;
+    for (int i = 0; i < stream->count; i++)
+        lines += stream->ranges[i].rows * spi_ceil_div(stream->ranges[i].width, LINE_REALS);
+    stream->pace = spi_min(k, spi_ceil_div(lines, spi_ceil_div(m, TILE_ROWS) * spi_ceil_div(n, TILE_COLUMNS)));
 }
 
 // Strides are in elements, and any size may be zero. Leave out what is not wanted:
@@ -32,13 +48,15 @@ typedef struct {
     real *c;  // [m, n], with contiguous rows
     int64_t c_row;
     bool accumulate;         // whether to add to c
-    bool distant;            // whether the indexed rows may be far down the caches, and worth prefetching
+    bool distant;            // whether c and the indexed rows may be far down the caches, and worth prefetching
     const real *bias;        // [n], added to each row
     const int32_t *b_index;  // row p of b is at b + b_index[p] * b_row
     tile_stream *ahead;
 
     // For tile_product only.
     const int32_t *c_index;  // row i of c is at c + c_index[i] * c_row; when accumulating, a row may be listed twice
+    const real *addend;      // laid out as c, and added to it in place of what it holds
+    bool distant_a;          // as `distant`, for an a with contiguous rows
     int64_t b_panel;         // for b from tile_pack: the distance between its panels
 } tile;
 

@@ -305,11 +305,16 @@ static inline void transpose(real *to, int64_t to_row, const real *from, int64_t
         }
         return;
     }
-    // The last squares overlap those before them.
-    for (int64_t next_i = 0; next_i < rows; next_i += SQUARE) {
-        for (int64_t next_j = 0; next_j < columns; next_j += SQUARE) {
-            int64_t i = spi_min(next_i, rows - SQUARE), j = spi_min(next_j, columns - SQUARE);
-            transpose_square(to + j * to_row + i, to_row, from + i * from_row + j, from_row);
+    // Whole cache lines are read and written together. The last squares overlap those before them.
+    enum { SIDE = 2 * SQUARE };
+    for (int64_t first_i = 0; first_i < rows; first_i += SIDE) {
+        for (int64_t first_j = 0; first_j < columns; first_j += SIDE) {
+            for (int64_t next_i = first_i; next_i < spi_min(first_i + SIDE, rows); next_i += SQUARE) {
+                for (int64_t next_j = first_j; next_j < spi_min(first_j + SIDE, columns); next_j += SQUARE) {
+                    int64_t i = spi_min(next_i, rows - SQUARE), j = spi_min(next_j, columns - SQUARE);
+                    transpose_square(to + j * to_row + i, to_row, from + i * from_row + j, from_row);
+                }
+            }
         }
     }
 }
