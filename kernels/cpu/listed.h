@@ -80,6 +80,16 @@ ALWAYS_INLINE void add_heads(real *scores, int64_t count, const real *dots, int6
     }
 }
 
+// Calls piece(..., first feature, vectors) over a row of whole vectors, with a constant count of at most TILE_VECTORS.
+#define IN_PIECES(width, piece, ...)                                                   \
+    for (int64_t f = 0; f < (width); f += TILE_COLUMNS) {                              \
+        const int64_t vectors = spi_min(((width)-f) / LANES, TILE_VECTORS);            \
+        if (vectors == 1) piece(__VA_ARGS__, f, 1);                                    \
+        if (vectors == 2) piece(__VA_ARGS__, f, 2);                                    \
+        if (TILE_VECTORS > 2 && vectors == 3) piece(__VA_ARGS__, f, TILE_VECTORS - 1); \
+        if (TILE_VECTORS > 2 && vectors == 4) piece(__VA_ARGS__, f, TILE_VECTORS);     \
+    }
+
 // ---- Sums over queries ----
 // Queries come in groups, each with keys of its own: a batch entry, or one key/value head of it. The queries of all
 // groups, end to end, are cut into equal parts. A part that begins inside a group adds what it has for that group to a
@@ -117,6 +127,22 @@ static inline void add_copies(partition p, int64_t group, real *to, const real *
     const int64_t end = first_part_after(p, (group + 1) * p.queries - 1);
     for (int64_t part = first_part_after(p, group * p.queries); part < end; part++) {
         for (int64_t i = 0; i < width; i++) to[i] += rows[(part - 1) * copy_size + i];
+    }
+}
+
+// By all threads of a region: adds copies [parts - 1, Nk, Dk + Dv] to dk and dv, or [.., Dk] to dk if there is no dv.
+static inline void merge_copies(partition p, const spk_heads *gradients, const real *copies) {
+    const spi_view *dk = gradients->k, *dv = gradients->v;
+    const int64_t keys = dk->size[2], width = dk->size[3] + (dv ? dv->size[3] : 0);
+    for (int64_t group = 0; group < p.groups; group++) {
+        if (!group_has_copies(p, group)) continue;
+        const int64_t batch = group / dk->size[1], head = group % dk->size[1];
+#pragma omp for schedule(static) nowait
+        for (int64_t key = 0; key < keys; key++) {
+            const real *rows = copies + key * width;
+            add_copies(p, group, row_of(dk, batch, head, key), rows, keys * width, dk->size[3]);
+            if (dv) add_copies(p, group, row_of(dv, batch, head, key), rows + dk->size[3], keys * width, dv->size[3]);
+        }
     }
 }
 

@@ -45,6 +45,43 @@ static void head_gradients(const workspace *w, int64_t count, const real *sw, in
     }
 }
 
+// ---- One row of whole vectors, for which a tile would be mostly overhead ----
+
+typedef struct {
+    const real *sq, *sk;
+    int64_t sk_row, width;
+    key_list list;
+} lone_query;
+
+// Past the list's end its last key is read again.
+static void lone_scores(const lone_query *x, real *scores) {
+    for (int64_t i = 0; i < x->list.count; i += LANES) {
+        vector sums[LANES];
+        UNROLLED for (int64_t lane = 0; lane < LANES; lane++) {
+            const real *row = x->sk + x->list.keys[spi_min(i + lane, x->list.count - 1)] * x->sk_row;
+            sums[lane] = vector_load(x->sq) * vector_load(row);
+            for (int64_t f = LANES; f < x->width; f += LANES) sums[lane] += vector_load(x->sq + f) * vector_load(row + f);
+        }
+        vector_store(scores + i, vector_sum_each(sums));
+    }
+}
+
+ALWAYS_INLINE void lone_gradients(lone_query x, const real *slopes, real *dsq, real *dsk, int64_t f, int vectors) {
+    vector own[TILE_VECTORS], sums[TILE_VECTORS] = {0};
+    UNROLLED for (int64_t v = 0; v < vectors; v++) own[v] = vector_load(x.sq + f + v * LANES);
+    for (int64_t i = 0; i < x.list.count; i++) {
+        const real *row = x.sk + x.list.keys[i] * x.sk_row + f, slope = slopes[i];
+        real *to = dsk + x.list.keys[i] * x.width + f;
+        UNROLLED for (int64_t v = 0; v < vectors; v++) {
+            sums[v] += slope * vector_load(row + v * LANES);
+            vector_store(to + v * LANES, vector_load(to + v * LANES) + slope * own[v]);
+        }
+    }
+    UNROLLED for (int64_t v = 0; v < vectors; v++) vector_store(dsq + f + v * LANES, sums[v]);
+}
+
+// ---- All queries ----
+
 // Takes up to `most` queries from `at`, which counts over the batch, and returns how many. `dsk` [Nk, S] is added to.
 // The rows of the products are the queries, or the heads of just one.
 static int64_t run_queries(const spk_selector_problem *p, const workspace *w, int64_t at, int64_t most, real *dsk) {
@@ -59,8 +96,14 @@ static int64_t run_queries(const spk_selector_problem *p, const workspace *w, in
     const real *sw = p->sw ? row_of(p->sw, batch, number, 0) : NULL;
     real *dots = sw ? w->dots : w->scores;
 
-    tile_dots(&(tile){run * heads, list.count, width, .a = sq, .a_row = sq_row, .b = sk, .b_row = sk_row,
-                      .b_index = list.keys, .c = dots, .c_row = w->row});
+    const lone_query lone = {sq, sk, sk_row, width, list};
+    const bool is_lone = run * heads == 1 && width % LANES == 0;
+    if (is_lone) {
+        lone_scores(&lone, dots);
+    } else {
+        tile_dots(&(tile){run * heads, list.count, width, .a = sq, .a_row = sq_row, .b = sk, .b_row = sk_row,
+                          .b_index = list.keys, .c = dots, .c_row = w->row});
+    }
     if (sw) add_heads(w->scores, list.count, dots, w->row, sw, heads, false);
     for (int64_t r = 0; r < run; r++) {
         const real *target = (const real *)spi_address(p->target) + (at + r) * listed;
@@ -73,8 +116,13 @@ static int64_t run_queries(const spk_selector_problem *p, const workspace *w, in
     }
     if (!dsk) return run;
     if (sw) head_gradients(w, list.count, sw, heads, (real *)spi_address(p->dsw) + at * heads);
+    real *dsq = (real *)spi_address(p->dsq) + at * heads * width;
+    if (is_lone) {
+        IN_PIECES(width, lone_gradients, lone, dots, dsq, dsk)
+        return run;
+    }
     tile_product(&(tile){run * heads, width, list.count, .a = dots, .a_row = w->row, .a_step = 1, .b = sk,
-                         .b_row = sk_row, .b_index = list.keys, .c = (real *)spi_address(p->dsq) + at * heads * width,
+                         .b_row = sk_row, .b_index = list.keys, .c = dsq,
                          .c_row = width});
     tile_product(&(tile){list.count, width, run * heads, .a = dots, .a_row = 1, .a_step = w->row, .b = sq,
                          .b_row = sq_row, .c = dsk, .c_row = width, .c_index = list.keys, .accumulate = true});

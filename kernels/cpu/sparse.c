@@ -1,8 +1,10 @@
 // Attention over listed keys, a query at a time. The heads that share a key/value head are the rows of each tile, and
-// the rows of k and v are read where they lie. Blocks that many queries list go to blocks.c instead.
+// the rows of k and v are read where they lie. Blocks that many queries list go to blocks.c instead, and a few
+// narrow heads to bundles.c.
 #include "kernels/sparse.h"
 
 #include "kernels/cpu/blocks.h"
+#include "kernels/cpu/bundles.h"
 #include "kernels/cpu/listed.h"
 
 enum {
@@ -67,6 +69,7 @@ static job job_of(const spk_sparse_problem *problem, int64_t cuts) {
 // Keeping the weights spares one product of seven, and is worth about as much memory as q and the output take.
 static size_t saved_bytes(const spk_sparse_problem *problem) {
     if (suits_blocks(problem)) return blocks_saved_bytes(problem);
+    if (suits_bundles(problem)) return bundles_saved_bytes(problem);
     const job j = job_of(problem, 1);
     if (j.listed > 2 * (j.key_width + j.value_width)) return 0;
     return (size_t)(j.batches * j.kv_heads * j.queries * j.area) * sizeof(real);
@@ -249,6 +252,10 @@ static void forward(const spk_sparse_problem *problem, spi_memory mean_weights_m
         blocks_forward(problem, mean_weights);
         return;
     }
+    if (suits_bundles(problem)) {
+        bundles_forward(problem, mean_weights);
+        return;
+    }
     job j = job_of(problem, 1);
     if (saved_bytes(problem) > 0) j.saved = spi_address(problem->saved);
     if (!j.saved && !mean_weights) j = job_of(problem, count_cuts(&j));
@@ -386,28 +393,13 @@ static void backward_together(const backward_job *b, int64_t slices, real *memor
     }
 }
 
-static void merge_copies(const backward_job *b) {
-    const job *j = &b->job;
-    const int64_t width = b->width;
-    for (int64_t group = 0; group < b->partition.groups; group++) {
-        if (!group_has_copies(b->partition, group)) continue;
-        const query at = {.batch = group / j->kv_heads, .stored_head = group % j->kv_heads};
-        const spi_view *dk = b->gradients->k, *dv = b->gradients->v;
-#pragma omp for schedule(static) nowait
-        for (int64_t key = 0; key < j->keys; key++) {
-            const real *rows = b->copies + key * width;
-            add_copies(b->partition, group, key_rows(dk, &at) + key * dk->stride[2], rows, j->keys * width,
-                       j->key_width);
-            if (!dv) continue;
-            add_copies(b->partition, group, key_rows(dv, &at) + key * dv->stride[2], rows + j->key_width,
-                       j->keys * width, j->value_width);
-        }
-    }
-}
-
 static void backward(const spk_sparse_problem *problem, const spk_heads *gradients) {
     if (suits_blocks(problem)) {
         blocks_backward(problem, gradients);
+        return;
+    }
+    if (suits_bundles(problem)) {
+        bundles_backward(problem, gradients);
         return;
     }
     backward_job b = {job_of(problem, 1), .gradients = gradients};
@@ -436,14 +428,15 @@ static void backward(const spk_sparse_problem *problem, const spk_heads *gradien
         } else {
             backward_apart(&b, memory);
         }
-        merge_copies(&b);
+        merge_copies(b.partition, gradients, b.copies);
     }
 }
 
-static bool joins_gradients(const spk_sparse_problem *problem) { return !suits_blocks(problem); }
+static bool joins_gradients(const spk_sparse_problem *problem) { return !suits_blocks(problem) && !suits_bundles(problem); }
 
 static spk_path path(const spk_sparse_problem *problem) {
     if (suits_blocks(problem)) return (spk_path){true, "register tiles over the queries that list each block"};
+    if (suits_bundles(problem)) return (spk_path){true, "four heads a vector, over the listed keys"};
     return (spk_path){true, "register tiles over the listed keys"};
 }
 

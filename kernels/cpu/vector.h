@@ -242,6 +242,37 @@ ALWAYS_INLINE void vector_sum_four(const vector x[4], quad *sums) {
     *sums = _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1);
 }
 
+// These take a vector as several quads of lanes.
+#define VECTOR_HAS_QUADS
+#ifdef VECTOR_AVX512
+#define WIDE(name) _mm512_##name##_ps
+#else
+#define WIDE(name) _mm256_##name##_ps
+#endif
+
+ALWAYS_INLINE vector vector_swap_lanes(vector x) { return WIDE(permute)(x, 0xB1); }
+ALWAYS_INLINE vector vector_swap_pairs(vector x) { return WIDE(permute)(x, 0x4E); }
+
+// Lane i of each quad is the sum of that quad of x[i].
+ALWAYS_INLINE vector vector_sum_quads(const vector x[4]) {
+    const vector ab = WIDE(unpacklo)(x[0], x[1]) + WIDE(unpackhi)(x[0], x[1]);
+    const vector cd = WIDE(unpacklo)(x[2], x[3]) + WIDE(unpackhi)(x[2], x[3]);
+    return WIDE(shuffle)(ab, cd, 0x44) + WIDE(shuffle)(ab, cd, 0xEE);
+}
+
+// Lane i is the sum of x[i].
+ALWAYS_INLINE vector vector_sum_each(const vector x[LANES]) {
+    const vector a = vector_sum_quads(x), b = vector_sum_quads(x + 4);
+#ifdef VECTOR_AVX512
+    const vector c = vector_sum_quads(x + 8), d = vector_sum_quads(x + 12);
+    const vector ab = _mm512_shuffle_f32x4(a, b, 0x44) + _mm512_shuffle_f32x4(a, b, 0xEE);
+    const vector cd = _mm512_shuffle_f32x4(c, d, 0x44) + _mm512_shuffle_f32x4(c, d, 0xEE);
+    return _mm512_shuffle_f32x4(ab, cd, 0x88) + _mm512_shuffle_f32x4(ab, cd, 0xDD);
+#else
+    return _mm256_permute2f128_ps(a, b, 0x20) + _mm256_permute2f128_ps(a, b, 0x31);
+#endif
+}
+
 enum { SQUARE = 8 };
 
 // to[j][i] = from[i][j], for SQUARE rows and columns.
@@ -284,6 +315,12 @@ ALWAYS_INLINE real vector_largest(vector x) {
 ALWAYS_INLINE void vector_sum_four(const vector x[4], quad *sums) {
     *sums = (quad){x[0][0], x[1][0], x[2][0], x[3][0]};
     UNROLLED for (int lane = 1; lane < LANES; lane++) *sums += (quad){x[0][lane], x[1][lane], x[2][lane], x[3][lane]};
+}
+
+ALWAYS_INLINE vector vector_sum_each(const vector x[LANES]) {
+    vector sums = {0};
+    UNROLLED for (int lane = 0; lane < LANES; lane++) sums[lane] = vector_sum(x[lane]);
+    return sums;
 }
 
 enum { SQUARE = 4 };
