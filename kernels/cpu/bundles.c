@@ -83,7 +83,8 @@ ALWAYS_INLINE void dot_rows(real *dots, head_rows x, real *const *rows, int64_t 
 }
 
 // `vectors` of each head's row, from feature f: x = weights times rows.
-ALWAYS_INLINE void mix_piece(head_rows x, const real *weights, real *const *rows, int64_t count, int64_t f, int vectors) {
+ALWAYS_INLINE void mix_piece(head_rows x, const real *weights, real *const *rows, int64_t count, int64_t f,
+                             int vectors) {
     vector sums[BUNDLE][TILE_VECTORS] = {0};
     for (int64_t i = 0; i < count; i += 4, weights += SQUAD) {
         UNROLLED for (int key = 0; key < 4; key++) {
@@ -123,12 +124,13 @@ static void mix_rows(const head_rows *x, const real *weights, real *const *rows,
     IN_PIECES(x->width, mix_piece, *x, weights, rows, count)
 }
 
-static void spread_rows(const head_rows *x, const real *weights, real *const *rows, int64_t count) {
-    IN_PIECES(x->width, spread_piece, *x, weights, rows, count)
-}
+static void spread_rows(const head_rows *x, const real *weights, real *const *rows,
+                        int64_t count){IN_PIECES(x->width, spread_piece, *x, weights, rows, count)}
 
 // Each lane gets the sum, or the largest, of its quad.
-ALWAYS_INLINE vector sum_of_quad(vector x) { return vector_sum_quads((vector[]){x, x, x, x}); }
+ALWAYS_INLINE vector sum_of_quad(vector x) {
+    return vector_sum_quads((vector[]){x, x, x, x});
+}
 
 ALWAYS_INLINE vector largest_of_quad(vector x) {
     x = vector_max(x, vector_swap_lanes(x));
@@ -143,7 +145,8 @@ static void softmax(real *weights, int64_t count, real scale, real *lse, int64_t
         vector largest = vector_of(-REAL_MAX), sum = {0};
         for (int64_t i = 0; i < end; i += SQUAD) {
             vector x = vector_load(weights + i) * scale;
-            if (i + SQUAD > count * BUNDLE) x = vector_where(vector_load(keys) < (real)(count % 4), x, vector_of(-INFINITY));
+            if (i + SQUAD > count * BUNDLE)
+                x = vector_where(vector_load(keys) < (real)(count % 4), x, vector_of(-INFINITY));
             vector_store(weights + i, x);
             largest = vector_max(x, largest);
         }
@@ -202,7 +205,8 @@ static void clear_padding(workspace *w) {
     memset(w->unused, 0, sizeof w->unused);
 }
 
-ALWAYS_INLINE key_list find_keys(const spk_sparse_problem *p, workspace *w, int64_t batch, int64_t kv_head, int64_t query) {
+ALWAYS_INLINE key_list find_keys(const spk_sparse_problem *p, workspace *w, int64_t batch, int64_t kv_head,
+                                 int64_t query) {
     const int64_t slots = p->index->size[2];
     const int32_t *row = (const int32_t *)spk_data(p->index) + (batch * p->index->size[1] + query) * slots;
     const key_list list = list_keys(row, slots, p->ordered, w->spare);
@@ -294,13 +298,15 @@ void bundles_forward(const spk_sparse_problem *p, real *mean_weights) {
 #pragma omp for schedule(static) collapse(2) nowait
         for (int64_t batch = 0; batch < batches; batch++) {
             for (int64_t query = 0; query < queries; query++)
-                forward_query(p, &w, batch, query, mean_weights ? mean_weights + (batch * queries + query) * slots : NULL);
+                forward_query(p, &w, batch, query,
+                              mean_weights ? mean_weights + (batch * queries + query) * slots : NULL);
         }
     }
 }
 
 // `copy` [Nk, Dk + Dv] takes what the part has for a key/value head that an earlier one began.
-static void backward_part(const spk_sparse_problem *p, const spk_heads *gradients, int64_t first, int64_t end, real *copy) {
+static void backward_part(const spk_sparse_problem *p, const spk_heads *gradients, int64_t first, int64_t end,
+                          real *copy) {
     const spi_view *dk = gradients->k, *dv = gradients->v;
     const int64_t queries = p->heads.q->size[2], width = dk->size[3] + dv->size[3];
     workspace w;

@@ -361,8 +361,7 @@ static bool multiply_by_blas(const spk_product *product) {
         }
         GEMM(CblasRowMajor, a_transposed ? CblasTrans : CblasNoTrans, b_transposed ? CblasTrans : CblasNoTrans, (int)m,
              (int)n, (int)k, 1, (const real *)spk_data(a) + at * a->stride[0], lda,
-             (const real *)spk_data(b) + at * b->stride[0], ldb, bias || addend ? 1 : 0, c,
-             (int)n);
+             (const real *)spk_data(b) + at * b->stride[0], ldb, bias || addend ? 1 : 0, c, (int)n);
     }
     return true;
 }

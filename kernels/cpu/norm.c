@@ -1,32 +1,58 @@
 #include "kernels/norm.h"
 
-#include "kernels/cpu/maths.h"
+#include "kernels/cpu/vector.h"
+
+// Each step is taken for a few rows in turn, so that one's chain of sums and divisions runs beside the others'.
+enum { ROWS = 4, AHEAD = 512 };
+
+// Calls step(..., i, count) for each vector of a row. The count of lanes is a constant for all but the last.
+#define ALONG_ROW(first, end, step, ...)                                    \
+    do {                                                                    \
+        int64_t i = (first);                                                \
+        for (; i + LANES <= (end); i += LANES) step(__VA_ARGS__, i, LANES); \
+        if (i < (end)) step(__VA_ARGS__, i, (end)-i);                       \
+    } while (0)
+
+ALWAYS_INLINE vector load(const real *from, int64_t count) {
+    return count == LANES ? vector_load(from) : vector_load_first(from, count);
+}
+
+ALWAYS_INLINE void store(real *to, vector x, int64_t count) {
+    count == LANES ? vector_store(to, x) : vector_store_first(to, x, count);
+}
+
+// With zeros past the first lanes.
+ALWAYS_INLINE vector trimmed(vector x, int64_t count) {
+    return count == LANES ? x : vector_load_first((real *)&x, count);
+}
 
 // The given [width] vector, or one of `value` in its place, which spares the loops a case.
 static const real *or_constant(spi_memory given, int64_t width, real value) {
     if (given.buffer) return spi_address(given);
-    real *vector = spk_scratch(SP_CPU, (size_t)width * sizeof *vector);
-    for (int64_t i = 0; vector && i < width; i++) vector[i] = value;
-    return vector;
+    real *row = spk_scratch(SP_CPU, (size_t)width * sizeof *row);
+    for (int64_t i = 0; row && i < width; i++) row[i] = value;
+    return row;
 }
 
 typedef struct {
     real unit, centre, scale, offset;
 } row_statistics;
 
+ALWAYS_INLINE void add_deviations(vector *sum, const real *x, real unit, real centre, real rest, bool squared,
+                                  int64_t i, int64_t count) {
+    const vector deviation = trimmed(load(x + i, count) * unit - centre - rest, count);
+    *sum += squared ? deviation * deviation : deviation;
+}
+
 // The mean of x unit - centre - rest, or of its square. Summing in stretches keeps a wide row from drifting.
 ALWAYS_INLINE real moment(const real *x, int64_t width, real unit, real centre, real rest, bool squared) {
     enum { STRETCH = 1024 };
     real total = 0;
     for (int64_t first = 0; first < width; first += STRETCH) {
-        int64_t end = spi_min(first + STRETCH, width);
-        real sum = 0;
-#pragma omp simd reduction(+ : sum)
-        for (int64_t i = first; i < end; i++) {
-            real deviation = x[i] * unit - centre - rest;
-            sum += squared ? deviation * deviation : deviation;
-        }
-        total += sum;
+        const int64_t end = spi_min(first + STRETCH, width);
+        vector sum = {0};
+        ALONG_ROW(first, end, add_deviations, &sum, x, unit, centre, rest, squared);
+        total += vector_sum(sum);
     }
     return total / (real)width;
 }
@@ -49,12 +75,29 @@ static __attribute__((noinline)) row_statistics measure_far_row(const spk_normal
     return (row_statistics){unit, centre, scale, -rest * scale};
 }
 
-ALWAYS_INLINE row_statistics measure_row(const spk_normalisation *norm, const real *x) {
-    int64_t width = norm->x->size[1];
-    real mean = norm->centred ? moment(x, width, 1, 0, 0, false) : 0;
-    real spread = moment(x, width, 1, mean, 0, true) + (real)norm->eps;
-    if (!SPK_IS_ORDINARY_ROW(mean, spread)) return measure_far_row(norm, x);
-    return (row_statistics){1, mean, 1 / spk_sqrt(spread), 0};
+ALWAYS_INLINE vector normalised(vector x, row_statistics s) { return (x * s.unit - s.centre) * s.scale + s.offset; }
+
+ALWAYS_INLINE void write_output(real *y, const real *x, row_statistics s, const real *weight, const real *bias,
+                                int64_t i, int64_t count) {
+    store(y + i, normalised(load(x + i, count), s) * load(weight + i, count) + load(bias + i, count), count);
+}
+
+static void forward_rows(const spk_normalisation *norm, int64_t first, int64_t rows, const real *weight,
+                         const real *bias, real *y) {
+    const int64_t width = norm->x->size[1];
+    const real *x = (const real *)spk_data(norm->x) + first * width, eps = (real)norm->eps;
+    row_statistics *statistics = (row_statistics *)spi_address(norm->statistics) + first;
+    real means[ROWS], spreads[ROWS];
+    for (int64_t r = 0; r < rows; r++) means[r] = norm->centred ? moment(x + r * width, width, 1, 0, 0, false) : 0;
+    for (int64_t r = 0; r < rows; r++) spreads[r] = moment(x + r * width, width, 1, means[r], 0, true) + eps;
+    for (int64_t r = 0; r < rows; r++) {
+        statistics[r] = (row_statistics){1, means[r], 1 / spk_sqrt(spreads[r]), 0};
+        if (!SPK_IS_ORDINARY_ROW(means[r], spreads[r])) statistics[r] = measure_far_row(norm, x + r * width);
+    }
+    for (int64_t r = 0; r < rows; r++) {
+        const row_statistics s = statistics[r];
+        ALONG_ROW(0, width, write_output, y + (first + r) * width, x + r * width, s, weight, bias);
+    }
 }
 
 static void forward(const spk_normalisation *norm, const spi_view *output) {
@@ -62,40 +105,50 @@ static void forward(const spk_normalisation *norm, const spi_view *output) {
     const real *weight = or_constant(norm->weight, width, 1), *bias = or_constant(norm->bias, width, 0);
     if (!weight || !bias) return;
 #pragma omp parallel for if (rows * width >= PARALLEL_ELEMENTS)
-    for (int64_t row = 0; row < rows; row++) {
-        const real *x = (const real *)spk_data(norm->x) + row * width;
-        real *y = (real *)spk_data(output) + row * width;
-        const row_statistics s = measure_row(norm, x);
-#pragma omp simd
-        for (int64_t i = 0; i < width; i++)
-            y[i] = ((x[i] * s.unit - s.centre) * s.scale + s.offset) * weight[i] + bias[i];
-        ((row_statistics *)spi_address(norm->statistics))[row] = s;
-    }
+    for (int64_t row = 0; row < rows; row += ROWS)
+        forward_rows(norm, row, spi_min(ROWS, rows - row), weight, bias, spk_data(output));
 }
 
 // With n the normalised row and g = dy weight: dx = unit scale (g - mean(g) - n mean(g n)). RMSNorm has no mean(g).
-static void backward_row(const spk_normalisation *norm, int64_t row, const real *weight, const real *dy,
-                         spk_gradient dx, real *dweight, real *dbias) {
-    int64_t width = norm->x->size[1];
-    const real *x = (const real *)spk_data(norm->x) + row * width;
-    const row_statistics s = ((const row_statistics *)spi_address(norm->statistics))[row];
-    real sum_g = 0, sum_gn = 0;
-#pragma omp simd reduction(+ : sum_g, sum_gn)
-    for (int64_t i = 0; i < width; i++) {
-        real n = (x[i] * s.unit - s.centre) * s.scale + s.offset;
-        sum_g += dy[i] * weight[i];
-        sum_gn += dy[i] * weight[i] * n;
-        dweight[i] += dy[i] * n;
-        dbias[i] += dy[i];
+typedef struct {
+    const real *x, *dy, *weight;
+    real *dx, *dweight, *dbias;  // the last two have room for whole vectors
+    row_statistics s;
+} gradient_row;
+
+ALWAYS_INLINE void add_terms(vector *sum_g, vector *sum_gn, gradient_row row, int64_t i, int64_t count) {
+    __builtin_prefetch(row.x + i + AHEAD);  // it was saved long ago
+    const vector n = trimmed(normalised(load(row.x + i, count), row.s), count);
+    const vector dy = load(row.dy + i, count), g = dy * load(row.weight + i, count);
+    *sum_g += g, *sum_gn += g * n;
+    vector_store(row.dweight + i, vector_load(row.dweight + i) + dy * n);
+    vector_store(row.dbias + i, vector_load(row.dbias + i) + dy);
+}
+
+ALWAYS_INLINE void write_gradient(gradient_row row, real level, real slope, bool accumulate, int64_t i, int64_t count) {
+    const vector g = load(row.dy + i, count) * load(row.weight + i, count);
+    const vector term =
+        row.s.unit * row.s.scale * (g - level - (load(row.x + i, count) * row.s.unit - row.s.centre) * slope);
+    store(row.dx + i, accumulate ? load(row.dx + i, count) + term : term, count);
+}
+
+// `first` has the pointers of the first row.
+ALWAYS_INLINE void backward_rows(const spk_normalisation *norm, gradient_row first, const row_statistics *statistics,
+                                 int64_t rows, bool accumulate) {
+    const int64_t width = norm->x->size[1];
+    real mean_g[ROWS], mean_gn[ROWS];
+    gradient_row row = first;
+    for (int64_t r = 0; r < rows; r++, row.x += width, row.dy += width) {
+        vector sum_g = {0}, sum_gn = {0};
+        row.s = statistics[r];
+        ALONG_ROW(0, width, add_terms, &sum_g, &sum_gn, row);
+        mean_g[r] = norm->centred ? vector_sum(sum_g) / (real)width : 0, mean_gn[r] = vector_sum(sum_gn) / (real)width;
     }
-    if (!dx.memory.buffer) return;
-    real *out = (real *)spi_address(dx.memory) + row * width;
-    real mean_g = norm->centred ? sum_g / (real)width : 0, mean_gn = sum_gn / (real)width;
-    real level = mean_g + s.offset * mean_gn, slope = s.scale * mean_gn, factor = s.unit * s.scale;
-#pragma omp simd
-    for (int64_t i = 0; i < width; i++) {
-        real term = factor * (dy[i] * weight[i] - level - (x[i] * s.unit - s.centre) * slope);
-        out[i] = dx.accumulate ? out[i] + term : term;
+    row = first;
+    for (int64_t r = 0; first.dx && r < rows; r++, row.x += width, row.dy += width, row.dx += width) {
+        row.s = statistics[r];
+        const real level = mean_g[r] + row.s.offset * mean_gn[r], slope = row.s.scale * mean_gn[r];
+        ALONG_ROW(0, width, write_gradient, row, level, slope, accumulate);
     }
 }
 
@@ -112,14 +165,22 @@ static void backward(const spk_normalisation *norm, const spi_view *dy, spk_grad
     enum { ROWS_IN_PART = 128 };  // each part of the rows has its own dweight and dbias, on cache lines of their own
     int64_t rows = norm->x->size[0], width = norm->x->size[1], padded = spi_round_up(width, 16);
     int64_t parts = spi_ceil_div(rows, ROWS_IN_PART);
+    if (rows * width >= PARALLEL_ELEMENTS) parts = spi_min(rows, spi_round_up(parts, omp_get_max_threads()));
     const real *weight = or_constant(norm->weight, width, 1);
     real *partials = spk_scratch(SP_CPU, (size_t)(parts * 2 * padded) * sizeof *partials);
     if (!weight || !partials) return;
 #pragma omp parallel for if (rows * width >= PARALLEL_ELEMENTS)
     for (int64_t part = 0; part < parts; part++) {
         real *own = memset(partials + part * 2 * padded, 0, (size_t)(2 * padded) * sizeof *own);
-        for (int64_t row = part * rows / parts; row < (part + 1) * rows / parts; row++) {
-            backward_row(norm, row, weight, (const real *)spk_data(dy) + row * width, dx, own, own + padded);
+        for (int64_t row = part * rows / parts, end = (part + 1) * rows / parts; row < end; row += ROWS) {
+            const gradient_row first = {(const real *)spk_data(norm->x) + row * width,
+                                        (const real *)spk_data(dy) + row * width,
+                                        weight,
+                                        dx.memory.buffer ? (real *)spi_address(dx.memory) + row * width : NULL,
+                                        .dweight = own,
+                                        .dbias = own + padded};
+            backward_rows(norm, first, (const row_statistics *)spi_address(norm->statistics) + row,
+                          spi_min(ROWS, end - row), dx.accumulate);
         }
     }
     add_partials(partials, parts, 2 * padded, width, dweight);

@@ -15,10 +15,12 @@ static void adamw(const spk_parameter *parameter, const spk_update_rule *rule, d
     real first_share = (real)(1 - rule->beta1), second_share = (real)(1 - rule->beta2);
 #pragma omp parallel for simd if (parallel : parameter->count >= PARALLEL_ELEMENTS)
     for (int64_t i = 0; i < parameter->count; i++) {
-        first[i] = beta1 * first[i] + first_share * grad[i];
-        second[i] = beta2 * second[i] + second_share * grad[i] * grad[i];  // the square alone might overflow
-        value[i] = value[i] * shrink - (direction ? step_size * direction[i]
-                                                  : step_size * first[i] / (spk_sqrt(second[i]) * correction + eps));
+        // All loads come first: the arrays are aligned alike, and a load after a store would wait for a false match.
+        const real g = grad[i], shrunk = value[i] * shrink, mean = beta1 * first[i] + first_share * g;
+        const real square = beta2 * second[i] + second_share * g * g;  // g * g alone might overflow
+        value[i] =
+            shrunk - (direction ? step_size * direction[i] : step_size * mean / (spk_sqrt(square) * correction + eps));
+        first[i] = mean, second[i] = square;
     }
 }
 

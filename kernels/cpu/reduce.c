@@ -10,7 +10,7 @@ typedef double total;
 typedef real total;
 #endif
 
-enum { LINES = 1024, SHORT_LINE = 16, NARROW = 16, ROWS_IN_RUN = 32, ELEMENTS_IN_RUN = 1024 };
+enum { LINES = 1024, SHORT_LINE = 16, NARROW = 16, ROWS_IN_RUN = 33, ELEMENTS_IN_RUN = 1024 };
 
 // ---- Sheets ----
 
@@ -65,7 +65,14 @@ ALWAYS_INLINE void add_lines(sheet s, total *totals) {
     for (int64_t first = 0; first < s.length; first += ROWS_IN_RUN) {
         real run[LINES];
         for (int64_t c = 0; c < s.lines; c++) run[c] = s.x[first * s.step + c * s.spacing];
-        for (int64_t r = first + 1; r < spi_min(first + ROWS_IN_RUN, s.length); r++) {
+        const int64_t end = spi_min(first + ROWS_IN_RUN, s.length);
+        int64_t r = first + 1;
+        for (; s.spacing == 1 && r + 4 <= end; r += 4) {
+            const real *x = s.x + r * s.step;
+            for (int64_t c = 0; c < s.lines; c++)
+                run[c] += (x[c] + x[s.step + c]) + (x[2 * s.step + c] + x[3 * s.step + c]);
+        }
+        for (; r < end; r++) {
             for (int64_t c = 0; c < s.lines; c++) run[c] += s.x[r * s.step + c * s.spacing];
         }
         for (int64_t c = 0; c < s.lines; c++) totals[c] += run[c];

@@ -9,6 +9,7 @@ enum {
     WORD = 64,           // scores are tested this many at a time, so arrays of them are padded with -inf
     CHUNK = 2048,        // keys whose factors stay in the second cache ...
     MOST_QUERIES = 384,  // ... while this many queries pass
+    SHORT_ROW = 256,     // the most keys for which a few queries are searched together
     PART = 512,          // keys that a thread takes at a time, where threads share a query
 };
 
@@ -18,13 +19,17 @@ static void pad(real *scores, int64_t count) {
     for (int64_t i = count; i < spi_round_up(count, WORD); i += LANES) vector_store(scores + i, vector_of(-INFINITY));
 }
 
-ALWAYS_INLINE int64_t count_from(const real *scores, int64_t count, real bound) {
+ALWAYS_INLINE vector_mask count_by_lane(const real *scores, int64_t count, real bound) {
     vector_mask even = {0}, odd = {0};
     for (int64_t i = 0; i < count; i += 2 * (int64_t)LANES) {
         even -= vector_load(scores + i) >= bound;
         odd -= vector_load(scores + i + LANES) >= bound;
     }
-    return vector_sum_integers(even + odd);
+    return even + odd;
+}
+
+ALWAYS_INLINE int64_t count_from(const real *scores, int64_t count, real bound) {
+    return vector_sum_integers(count_by_lane(scores, count, bound));
 }
 
 // The highest bound, from `low` up, that k scores reach; or any bound that between k and k + slack of them reach. It is
@@ -108,6 +113,46 @@ typedef struct {
     int32_t *forced;         // [queries, sinks + recent]
 } workspace;
 
+// The scores of one query that take part in a chunk's ranking, padded.
+typedef struct {
+    real *scores;
+    int64_t count, first_key;
+    real floor;  // what the best k reach
+} candidates;
+
+// Raises the floors of short rows, mostly to where just k scores reach them. A bisection is one long chain of
+// latencies, so those of a few rows take turns, without branches.
+static void raise_floors(candidates *rows, int64_t count, int64_t k) {
+    enum { ROOM = (TILE_ROWS + 3) / 4 * 4 };
+    real lows[ROOM] = {0}, highs[ROOM] = {0}, middles[ROOM], reached[ROOM];
+    vector counts[ROOM] = {0};
+    for (int64_t r = 0; r < count; r++) {
+        vector least = vector_of(REAL_MAX), most = vector_of(-REAL_MAX);
+        for (int64_t i = 0; i < rows[r].count; i += LANES) {
+            const vector x = vector_load(rows[r].scores + i);
+            least = vector_min(vector_where(x >= rows[r].floor, x, least), least), most = vector_max(x, most);
+        }
+        lows[r] = -vector_largest(-least), highs[r] = vector_largest(most);
+    }
+    for (int halving = 0; halving < 9; halving++) {
+#pragma omp simd
+        for (int r = 0; r < ROOM; r++) middles[r] = lows[r] / 2 + highs[r] / 2;
+        for (int64_t r = 0; r < count; r++)
+            counts[r] = __builtin_convertvector(count_by_lane(rows[r].scores, rows[r].count, middles[r]), vector);
+        UNROLLED for (int r = 0; r < ROOM; r += 4) {
+            quad sums;
+            vector_sum_four(counts + r, &sums);
+            memcpy(reached + r, &sums, sizeof sums);
+        }
+#pragma omp simd
+        for (int r = 0; r < ROOM; r++) {
+            lows[r] = reached[r] >= (real)k ? middles[r] : lows[r];
+            highs[r] = reached[r] >= (real)k ? highs[r] : middles[r];
+        }
+    }
+    for (int64_t r = 0; r < count; r++) rows[r].floor = lows[r] > rows[r].floor ? lows[r] : rows[r].floor;
+}
+
 // A bound that the best k of a chunk reach, and not many more.
 static real chunk_bound(const workspace *w, const real *scores, int64_t count, real floor) {
     const int64_t groups = spi_round_up(2 * w->topk, WORD), padded = spi_round_up(count, WORD);
@@ -149,11 +194,10 @@ static void recall_ranking(const workspace *w, const ranking *best) {
     memcpy(w->scores, best->scores, (size_t)best->count * sizeof(real));
 }
 
-// Takes in the scores of `count` keys, from `first_key` on.
-static void rank_chunk(const workspace *w, real *scores, int64_t count, int64_t first_key, ranking *best) {
-    pad(scores, count);
-    const real floor = best->count == w->topk ? just_above(best->floor) : best->floor;
-    const int64_t listed = list_from(scores, count, chunk_bound(w, scores, count, floor), w->topk, w->places);
+static void rank_chunk(const workspace *w, const candidates *row, ranking *best) {
+    const real *scores = row->scores;
+    const int64_t count = row->count, first_key = row->first_key;
+    const int64_t listed = list_from(scores, count, chunk_bound(w, scores, count, row->floor), w->topk, w->places);
     const bool fits = best->count + listed <= w->topk;
     int32_t *keys = (fits ? best->keys : w->keys) + best->count;
     real *values = (fits ? best->scores : w->scores) + best->count;
@@ -278,15 +322,26 @@ static void score_chunk(const spk_selection *s, const workspace *w, key_chunk ch
     }
 }
 
-static void rank_range(const spk_selection *s, const workspace *w, key_chunk chunk, spk_range range, real *scores,
-                       ranking *best) {
-    const int64_t start = place_in(chunk, range.start), end = place_in(chunk, range.end);
-    if (start == end) return;
-    if (s->sinks || s->recent) {
-        force_keys(scores, start, spi_min(place_in(chunk, range.start + s->sinks), end), chunk.first, best);
-        force_keys(scores, spi_max(place_in(chunk, range.end - s->recent), start), end, chunk.first, best);
+// Ranks the chunk's scores for the queries from `query` on.
+static void rank_rows(const spk_selection *s, const workspace *w, key_chunk chunk, int64_t query, int64_t count,
+                      ranking *best) {
+    candidates rows[TILE_ROWS];
+    for (int64_t r = 0; r < count; r++) {
+        const spk_range range = range_of(s, chunk.batch, query + r);
+        const int64_t start = place_in(chunk, range.start), end = place_in(chunk, range.end);
+        real *scores = w->chunk_scores + r * w->row;
+        if (start < end && (s->sinks || s->recent)) {
+            force_keys(scores, start, spi_min(place_in(chunk, range.start + s->sinks), end), chunk.first, &best[r]);
+            force_keys(scores, spi_max(place_in(chunk, range.end - s->recent), start), end, chunk.first, &best[r]);
+        }
+        rows[r] = (candidates){scores + start, end - start, chunk.first + start,
+                               best[r].count == w->topk ? just_above(best[r].floor) : best[r].floor};
+        pad(rows[r].scores, rows[r].count);
     }
-    rank_chunk(w, scores + start, end - start, chunk.first + start, best);
+    if (chunk.count > w->topk && chunk.count <= SHORT_ROW) raise_floors(rows, count, w->topk);
+    for (int64_t r = 0; r < count; r++) {
+        if (rows[r].count > 0) rank_chunk(w, &rows[r], &best[r]);
+    }
 }
 
 static void select_block(const spk_selection *s, const workspace *w, int64_t batch, int64_t first, int64_t queries) {
@@ -304,8 +359,7 @@ static void select_block(const spk_selection *s, const workspace *w, int64_t bat
         for (int64_t i = 0; i < queries; i += TILE_ROWS) {
             const int64_t rows = spi_min(TILE_ROWS, queries - i);
             score_chunk(s, w, chunk, first + i, rows);
-            for (int64_t r = 0; r < rows; r++)
-                rank_range(s, w, chunk, range_of(s, batch, first + i + r), w->chunk_scores + r * w->row, &best[i + r]);
+            rank_rows(s, w, chunk, first + i, rows, best + i);
         }
     }
     for (int64_t i = 0; i < queries; i++) {

@@ -60,7 +60,8 @@ static void lone_scores(const lone_query *x, real *scores) {
         UNROLLED for (int64_t lane = 0; lane < LANES; lane++) {
             const real *row = x->sk + x->list.keys[spi_min(i + lane, x->list.count - 1)] * x->sk_row;
             sums[lane] = vector_load(x->sq) * vector_load(row);
-            for (int64_t f = LANES; f < x->width; f += LANES) sums[lane] += vector_load(x->sq + f) * vector_load(row + f);
+            for (int64_t f = LANES; f < x->width; f += LANES)
+                sums[lane] += vector_load(x->sq + f) * vector_load(row + f);
         }
         vector_store(scores + i, vector_sum_each(sums));
     }
@@ -122,8 +123,7 @@ static int64_t run_queries(const spk_selector_problem *p, const workspace *w, in
         return run;
     }
     tile_product(&(tile){run * heads, width, list.count, .a = dots, .a_row = w->row, .a_step = 1, .b = sk,
-                         .b_row = sk_row, .b_index = list.keys, .c = dsq,
-                         .c_row = width});
+                         .b_row = sk_row, .b_index = list.keys, .c = dsq, .c_row = width});
     tile_product(&(tile){list.count, width, run * heads, .a = dots, .a_row = 1, .a_step = w->row, .b = sq,
                          .b_row = sq_row, .c = dsk, .c_row = width, .c_index = list.keys, .accumulate = true});
     return run;

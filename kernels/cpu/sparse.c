@@ -432,7 +432,9 @@ static void backward(const spk_sparse_problem *problem, const spk_heads *gradien
     }
 }
 
-static bool joins_gradients(const spk_sparse_problem *problem) { return !suits_blocks(problem) && !suits_bundles(problem); }
+static bool joins_gradients(const spk_sparse_problem *problem) {
+    return !suits_blocks(problem) && !suits_bundles(problem);
+}
 
 static spk_path path(const spk_sparse_problem *problem) {
     if (suits_blocks(problem)) return (spk_path){true, "register tiles over the queries that list each block"};
