@@ -12,6 +12,7 @@ static const spk_table table = {
     .optimizer = &spk_optimizer_cuda,
     .conv = &spk_conv_cuda,
     .pool = &spk_pool_cuda,
+    .linear = &spk_linear_cuda,
     .norm = &spk_norm_cuda,
     .batch_norm = &spk_batch_norm_cuda,
     .softmax = &spk_softmax_cuda,
