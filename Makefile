@@ -257,7 +257,7 @@ endif
 all: $(BUILD)/libspool.a $(BUILD)/libspool.so $(addprefix $(BUILD)/,$(PROGRAMS))
 
 run: $(BUILD)/sudoku
-	$(BUILD)/sudoku train --preset small --seconds 180 --out $(BUILD)/sudoku.safetensors
+	$(BUILD)/sudoku train --preset quick --seconds 180 --out $(BUILD)/sudoku.safetensors
 	$(BUILD)/sudoku solve --weights $(BUILD)/sudoku.safetensors --show examples/sudoku/famous.txt
 
 clean:

@@ -93,7 +93,9 @@ bool explain(const model *m, const puzzle *p, const answer *a, solver_options op
     snprintf(s.panels[0].title, sizeof s.panels[0].title, "puzzle");
     for (int64_t loop = 1; loop <= a->loops && !sp_error(); loop++) {
         sp_scope loop_scope = sp_scope_open();
-        const loop_result result = model_loop(m, x, &state, (loop_extras){.selected = true});
+        loop_extras extras = extras_of_loop(m, options, a->tries, loop);
+        extras.selected = true;
+        const loop_result result = model_loop(m, x, &state, extras);
         model_hold_state(&held, &state);
         state = held;
         board guess = {0};

@@ -1,12 +1,9 @@
 #include "model.h"
 
-#include <math.h>
 #include <stdio.h>
 
-enum { HEADS = 4, HEAD_WIDTH = 32 };
+enum { HEAD_WIDTH = 32 };
 #define NORM_EPS 1e-5
-#define PLACE_SCALE 0.6  // of the places' vectors at the start, where the digits' have 1
-#define PEER_BIAS 42     // raises the logit of a peer (a cell of the same row, column or box) by about 2.5
 
 static const char *const unit_names[UNITS] = {"row", "column", "box"};
 
@@ -41,8 +38,9 @@ static mixer mixer_new(sp_module *parent, const char *name, model_config config)
     if (config.mixer == MIX_DSA) {
         sp_dsa_config dsa = sp_dsa_defaults(hidden);
         dsa.n_heads = HEADS;
-        dsa.dsa_dim = HEAD_WIDTH;
-        dsa.dsa_tail_dim = HEAD_WIDTH / 2;
+        dsa.n_kv_heads = config.key_heads;
+        dsa.dsa_dim = dsa.score_dim = HEAD_WIDTH;
+        dsa.dsa_tail_dim = config.key_heads == 1 ? HEAD_WIDTH / 2 : 0;  // a key that serves all heads is wider
         dsa.topk = config.topk;
         dsa.mlp_ratio = (double)mlp_ratio;
         return (mixer){.dsa = sp_dsa_block_new(parent, name, dsa)};
@@ -64,35 +62,13 @@ static mixer mixer_new(sp_module *parent, const char *name, model_config config)
     return x;
 }
 
-// Attention starts on a plateau: looking at the right cells pays only once their digits are used, and the reverse. From
-// random weights it can stay there for thousands of steps. So three heads start out biased towards a cell's peers:
-// the query of the first gets a multiple of the key of the cell's own row vector, and likewise for column and box.
-static void bias_towards_peers(const model *m, const mixer *x) {
-    sp_scope scope = sp_scope_open();
-    sp_use_grad(false);
-    sp_use_mixed_precision(false);
-    const sp_module *attention = x->dsa ? sp_module_of(x->dsa) : sp_module_of(x->attention);
-    sp_tensor *queries = sp_module_get(attention, "q_proj.weight"), *keys = sp_module_get(attention, "k_proj.weight");
-    const int64_t width = sp_size(queries, 0) / HEADS, hidden = m->config.hidden;
-    const double scale = PEER_BIAS / (sqrt((double)width) * PLACE_SCALE * PLACE_SCALE * (double)hidden);
-    for (int unit = 0; unit < UNITS; unit++) {
-        sp_tensor *query = sp_slice(queries, 0, unit * width, (unit + 1) * width);
-        sp_tensor *key = x->dsa ? keys : sp_slice(keys, 0, unit * width, (unit + 1) * width);  // DSA's heads share one
-        sp_tensor *places = sp_select(m->place, 0, unit);                                      // [9, hidden]
-        sp_tensor *bias = sp_matmul(sp_matmul(key, sp_transpose(places, 0, 1)), places);
-        sp_copy_into(query, sp_add(query, sp_mul_scalar(bias, scale)));
-    }
-    sp_scope_close(scope);
-}
-
 model model_new(model_config config) {
     model m = {.config = config, .root = sp_module_new(NULL, "sudoku")};
     m.digit = sp_embedding_new(m.root, "digit", 10, config.hidden);
     if (config.mixer == MIX_RHO) {  // its plans hold the board's geometry, so it needs no vectors for places
         for (int unit = 0; unit < UNITS; unit++) m.plans[unit] = plan_new(unit);
     } else {
-        sp_tensor *places = sp_mul_scalar(sp_randn(SP_SHAPE(UNITS, 9, config.hidden)), PLACE_SCALE);
-        m.place = sp_module_add_parameter(m.root, "place", places);
+        m.place = sp_module_add_parameter(m.root, "place", sp_zeros(SP_SHAPE(UNITS, 9, config.hidden)));
         m.cell_places = cell_places_new();
     }
     sp_module *mixers = sp_module_new(m.root, "mixers");
@@ -100,10 +76,11 @@ model model_new(model_config config) {
         char name[16];
         snprintf(name, sizeof name, "%d", block);
         m.mixers[block] = mixer_new(mixers, name, config);
-        if (m.place) bias_towards_peers(&m, &m.mixers[block]);
     }
     m.norm = sp_layer_norm_new(m.root, "norm", config.hidden, NORM_EPS);
     m.head = sp_linear_new(m.root, "head", config.hidden, 9);
+    if (config.takes_hints) m.hint_proj = sp_linear_new_without_bias(m.root, "hint_proj", 9, config.hidden);
+    if (!sp_error()) model_set_initial_values(&m);
     return m;
 }
 
@@ -129,7 +106,7 @@ void model_release_state(model_state *held) {
 sp_tensor *model_embed(const model *m, sp_tensor *puzzles) {
     sp_tensor *digits = sp_embedding_forward(m->digit, puzzles);
     if (!m->place) return digits;
-    sp_tensor *places = sp_apply_embedding(sp_reshape(m->place, SP_SHAPE(UNITS * 9, -1)), m->cell_places);
+    sp_tensor *places = sp_apply_embedding(sp_reshape(m->place, SP_SHAPE(PLACES, -1)), m->cell_places);
     return sp_add(digits, sp_sum(places, 1));
 }
 
@@ -165,6 +142,7 @@ static sp_tensor *mix_dsa(const model *m, int64_t block, sp_tensor *h, loop_extr
 loop_result model_loop(const model *m, sp_tensor *x, model_state *state, loop_extras extras) {
     loop_result result = {0};
     sp_tensor *h = sp_add(state->parts[0], x);
+    if (m->hint_proj) h = sp_linear_forward_onto(m->hint_proj, extras.hint, h);
     for (int64_t block = 0; block < m->config.blocks; block++) {
         switch (m->config.mixer) {
             case MIX_DSA: h = mix_dsa(m, block, h, extras, &result); break;
@@ -173,8 +151,12 @@ loop_result model_loop(const model *m, sp_tensor *x, model_state *state, loop_ex
         }
     }
     state->parts[0] = sp_layer_norm_forward(m->norm, h);
-    result.logits = sp_linear_forward(m->head, state->parts[0]);
+    result.logits = model_logits(m, state);
     return result;
+}
+
+sp_tensor *model_logits(const model *m, const model_state *state) {
+    return sp_linear_forward(m->head, state->parts[0]);
 }
 
 void model_attend_densely(const model *m, bool dense) {

@@ -1,6 +1,6 @@
 // The network: one cell of weights that runs again and again on a board's state, and guesses every digit each time.
 //
-//     h = norm(mixers(h + embed(puzzle)));  logits = head(h)
+//     h = norm(mixers(h + embed(puzzle) + hint_proj(hint)));  logits = head(h)
 #ifndef SUDOKU_MODEL_H
 #define SUDOKU_MODEL_H
 
@@ -12,13 +12,15 @@
 enum { MIX_DSA, MIX_DENSE, MIX_RHO };
 #define MIXER_NAMES "dsa|dense|rho"
 
-enum { UNITS = 3 };  // a cell's row, column and box
-enum { MAX_HIDDEN = 4096, MAX_BLOCKS = 16 };
+enum { UNITS = 3, PLACES = UNITS * 9 };  // a cell's row, column and box; all the rows, columns and boxes
+enum { HEADS = 4, MAX_HIDDEN = 4096, MAX_BLOCKS = 16 };
 
 typedef struct {
     int mixer;
     int64_t hidden, blocks;
-    int64_t topk;  // the cells that each cell attends to, for MIX_DSA
+    int64_t topk;       // the cells that each cell attends to, for MIX_DSA
+    int64_t key_heads;  // of keys and values, for MIX_DSA; they divide HEADS
+    bool takes_hints;   // see trainer.h
 } model_config;
 
 // A DSA block is whole. The other two mixers are put together here, with a norm before them and an MLP after.
@@ -41,6 +43,7 @@ typedef struct {
     mixer mixers[MAX_BLOCKS];
     sp_layer_norm *norm;
     sp_linear *head;
+    sp_linear *hint_proj;  // NULL unless it takes hints
 } model;
 
 // What one loop hands to the next: h [boards, 81, hidden], then any grid memories. Axis 0 of each is the board.
@@ -50,6 +53,7 @@ typedef struct {
 } model_state;
 
 typedef struct {
+    sp_tensor *hint;  // [boards or 1, 81, 9], for a model that takes hints
     bool selector_loss, selected;
 } loop_extras;
 
@@ -74,8 +78,14 @@ sp_tensor *model_embed(const model *m, sp_tensor *puzzles);
 // Runs one loop on embedded puzzles, and replaces *state.
 loop_result model_loop(const model *m, sp_tensor *x, model_state *state, loop_extras extras);
 
+// The network's guess in this state: [boards, 81, 9].
+sp_tensor *model_logits(const model *m, const model_state *state);
+
 // Lets DSA blocks attend to all cells, or to their top k again.
 void model_attend_densely(const model *m, bool dense);
+
+// initial_values.c: what model_new starts from, in place of the layers' random values.
+void model_set_initial_values(const model *m);
 
 // weights.c: a safetensors file whose metadata holds the model_config, which the first of these adds.
 void model_describe(const void *config, sp_archive *archive);

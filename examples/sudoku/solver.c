@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#define HINT_NOISE 0.7  // less than in training: rash guesses cost more loops than slow ones
+
 // The boards that the network is working on. Row i of each tensor is the puzzle of slots[i].
 typedef struct {
     int64_t count;
@@ -15,6 +17,13 @@ typedef struct {
 symmetry symmetry_of_try(solver_options options, int64_t try_number) {
     rng generator = rng_new((uint64_t)options.seed, (uint64_t)try_number);
     return try_number == 1 ? symmetry_identity() : symmetry_random(&generator);
+}
+
+loop_extras extras_of_loop(const model *m, solver_options options, int64_t try_number, int64_t loop) {
+    if (!m->config.takes_hints) return (loop_extras){0};
+    const uint64_t seed = rng_new((uint64_t)options.seed, (uint64_t)try_number).state;
+    sp_set_random_state((sp_random_state){.seed = seed, .draws = (uint64_t)loop});
+    return (loop_extras){.hint = sp_mul_scalar(sp_randn(SP_SHAPE(1, CELLS, 9)), HINT_NOISE)};
 }
 
 sp_tensor *boards_to_tensor(const board *boards, int64_t count) {
@@ -68,7 +77,8 @@ static void try_batch(const model *m, batch *b, const puzzle *puzzles, solver_op
     for (int64_t loop = 1; loop <= options.loops && b->count && !sp_error(); loop++) {
         sp_scope scope = sp_scope_open();
         model_state next = b->state;
-        const bool guessed = guess_boards(model_loop(m, b->x, &next, (loop_extras){0}).logits, b->boards, b->count);
+        const loop_result result = model_loop(m, b->x, &next, extras_of_loop(m, options, try_number, loop));
+        const bool guessed = guess_boards(result.logits, b->boards, b->count);
         for (int64_t row = 0; guessed && row < b->count; row++) {
             const board guess = symmetry_apply(&inverse, &b->boards[row]);
             const int64_t i = b->slots[row];

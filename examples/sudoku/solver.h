@@ -27,6 +27,9 @@ bool solve_puzzles(const model *m, const puzzle *puzzles, int64_t count, solver_
 // puzzle's place in its file.
 symmetry symmetry_of_try(solver_options options, int64_t try_number);
 
+// What a model that takes hints gets in a loop of a try: noise [1, 81, 9], again the same for every puzzle.
+loop_extras extras_of_loop(const model *m, solver_options options, int64_t try_number, int64_t loop);
+
 // Boards as the model takes them: i32 [count, 81], on the current device.
 sp_tensor *boards_to_tensor(const board *boards, int64_t count);
 

@@ -12,10 +12,41 @@ static const struct {
     model_config model;
     recipe recipe;
 } presets[] = {
-    {{.hidden = 64, .blocks = 1, .topk = 32},
-     {.batch = 16, .loops = 8, .carries = 1, .rate = 8e-3, .dense_share = 0.3, .optimizer = OPTIMIZER_MUON}},
-    {{.hidden = 128, .blocks = 2, .topk = 32},
-     {.batch = 256, .loops = 8, .carries = 4, .rate = 2e-3, .dense_share = 0.1, .optimizer = OPTIMIZER_ADAMW}},
+    // small and large
+    {{.hidden = 64, .blocks = 1, .topk = 32, .key_heads = 1},
+     {.batch = 16,
+      .loops = 8,
+      .carries = 1,
+      .revealed = 0.5,
+      .rate = 8e-3,
+      .dense_share = 0.3,
+      .optimizer = OPTIMIZER_MUON}},
+    {{.hidden = 128, .blocks = 2, .topk = 32, .key_heads = 1},
+     {.batch = 256,
+      .loops = 8,
+      .carries = 4,
+      .revealed = 0.5,
+      .rate = 2e-3,
+      .dense_share = 0.1,
+      .optimizer = OPTIMIZER_ADAMW}},
+    // quick and best
+    {{.hidden = 64, .blocks = 2, .topk = 32, .key_heads = 4},
+     {.batch = 16,
+      .loops = 4,
+      .carries = 2,
+      .selector_loops = 1,
+      .revealed = 0.25,
+      .rate = 5e-3,
+      .optimizer = OPTIMIZER_MUON}},
+    {{.hidden = 128, .blocks = 4, .topk = 32, .key_heads = 4},
+     {.batch = 256,
+      .loops = 4,
+      .carries = 8,
+      .selector_loops = 1,
+      .hint = 0.5,
+      .revealed = 0.25,
+      .rate = 3e-3,
+      .optimizer = OPTIMIZER_MUON}},
 };
 
 typedef struct {
@@ -36,7 +67,8 @@ static bool read_options(options *o, int argc, char **argv, int *status) {
                    .generate = -1,
                    .out = "sudoku.safetensors"};
     const flag flags[] = {
-        {"--preset", "small|large", "sets the flags from --hidden on; large is for a GPU", .choice = &o->preset},
+        {"--preset", "small|large|quick|best", "sets the flags from --hidden on; large and best are for a GPU",
+         .choice = &o->preset},
         {"--model", MIXER_NAMES, "sparse attention, dense attention or grid memory", .choice = &o->model.mixer},
         {"--seconds", "S", "how long to train (default 180)", .real = &o->training.seconds, .min = 0.001, .max = 1e9},
         {"--steps", "N", "or how many steps", .integer = &o->training.steps, .min = 1, .max = 1e12},
@@ -51,9 +83,17 @@ static bool read_options(options *o, int argc, char **argv, int *status) {
         {"--hidden", "N", "the width of a cell's state", .integer = &o->model.hidden, .min = 1, .max = MAX_HIDDEN},
         {"--blocks", "N", "blocks in a loop", .integer = &o->model.blocks, .min = 1, .max = MAX_BLOCKS},
         {"--topk", "N", "cells that each cell attends to, for dsa", .integer = &o->model.topk, .min = 1, .max = CELLS},
+        {"--key-heads", "N", "1, 2 or 4 heads of keys and values, for dsa", .integer = &o->model.key_heads, .min = 1,
+         .max = HEADS},
         {"--batch", "N", "boards in a step, on each rank", .integer = &o->recipe.batch, .min = 1, .max = 1e6},
         {"--loops", "N", "loops in a step", .integer = &o->recipe.loops, .min = 1, .max = 1e4},
         {"--carries", "N", "about how many steps a board gets", .integer = &o->recipe.carries, .min = 1, .max = 1e6},
+        {"--selector-loops", "N", "the last loops of a step, in which selectors learn; 0 for all",
+         .integer = &o->recipe.selector_loops, .max = 1e4},
+        {"--hint", "X", "how far the noise between loops leans to the solution; 0 for no noise",
+         .real = &o->recipe.hint, .max = 10},
+        {"--revealed", "X", "the largest share of a board's blanks that is given away", .real = &o->recipe.revealed,
+         .max = 1},
         {"--optimizer", OPTIMIZER_NAMES, "of the blocks' matrices", .choice = &o->recipe.optimizer},
         {"--lr", "RATE", "the peak learning rate", .real = &o->recipe.rate, .min = 1e-9, .max = 10},
         {"--dense-share", "X", "the first share of training, where dsa is dense", .real = &o->recipe.dense_share,
@@ -68,6 +108,8 @@ static bool read_options(options *o, int argc, char **argv, int *status) {
     if (!training_read_flags(&o->training, &command, argc, argv, status)) return false;
 
     if (!o->generate && !o->data.count) *status = flags_refuse(&command, "--generate 0 needs --data");
+    if (HEADS % o->model.key_heads) *status = flags_refuse(&command, "--key-heads: wanted 1, 2 or 4");
+    o->model.takes_hints = o->recipe.hint > 0;
     if (o->training.seconds == 0) o->training.seconds = DEFAULT_SECONDS;
     if (o->generate < 0) o->generate = o->data.count ? 0 : DEFAULT_PUZZLES;
     return *status == 0;

@@ -8,7 +8,7 @@
 #include "puzzles/rng.h"
 #include "puzzles/symmetry.h"
 
-#define MOST_REVEALED 0.5    // the largest share of a board's blanks that may be given away
+#define LEANING_SHARE 0.5    // of the boards in a step, whose hints are more than noise
 #define SELECTOR_WEIGHT 0.1  // of the selector loss, beside the cross-entropy
 #define REPLACE_SOLVED 0.7   // the chance that a solved board is replaced; the rest teach the network to stay put
 #define WARMUP_STEPS 100
@@ -19,7 +19,7 @@ static void sample_board(const trainer *t, rng *generator, int32_t clues[CELLS],
     const puzzle *p = &t->puzzles->items[rng_below(generator, t->puzzles->count)];
     const symmetry transform = symmetry_random(generator);
     const board given = symmetry_apply(&transform, &p->clues), solved = symmetry_apply(&transform, &p->solution);
-    const double revealed = MOST_REVEALED * pow(rng_uniform(generator), 3);
+    const double revealed = t->recipe.revealed * pow(rng_uniform(generator), 3);
     for (int cell = 0; cell < CELLS; cell++) {
         clues[cell] = rng_uniform(generator) < revealed ? solved.cell[cell] : given.cell[cell];
         solution[cell] = solved.cell[cell] - 1;
@@ -58,22 +58,43 @@ static void carry_over(trainer *t, const model_state *state, sp_tensor *solved) 
     for (int i = 0; i < state->count; i++) refill(t->state.parts[i], done, sp_number(0), state->parts[i]);
 }
 
+// Noise + lean * (truth - belief), or NULL for a model that takes no hints. If the belief were exact, this would be
+// distributed as the noise alone is, to first order.
+static sp_tensor *hint_for(const model *m, const model_state *state, sp_tensor *solution, sp_tensor *lean) {
+    if (!m->config.takes_hints) return NULL;
+    sp_scope scope = sp_scope_open();
+    sp_use_grad(false);
+    sp_tensor *belief = sp_softmax(sp_cast(model_logits(m, state), SP_F32), -1);
+    sp_tensor *surprise = sp_sub(sp_one_hot(solution, 9), belief);
+    return sp_scope_return(scope, sp_add(sp_randn(sp_shape_of(belief)), sp_mul(lean, surprise)));
+}
+
+// [batch, 1, 1]: how far each board's hints lean in this step.
+static sp_tensor *draw_leans(const recipe *r) {
+    return sp_mul_scalar(sp_lt(sp_rand(SP_SHAPE(r->batch, 1, 1)), sp_number(LEANING_SHARE)), r->hint);
+}
+
 // All of a step that runs on the device. A GPU replays it as a graph. Its gradients are dropped when it returns.
 static void captured_step(void *context) {
     trainer *t = context;
     sp_tensor *x = model_embed(t->model, sp_select(t->boards, 1, 0));
     sp_tensor *solution = sp_contiguous(sp_select(t->boards, 1, 1));
+    const recipe *r = &t->recipe;
+    sp_tensor *lean = t->model->config.takes_hints ? draw_leans(r) : NULL;
+    const int64_t selector_loops = r->selector_loops && r->selector_loops < r->loops ? r->selector_loops : r->loops;
     model_state state = t->state;
     loop_result last = {0};
     sp_tensor *losses = sp_number(0), *selector_losses = sp_number(0);
-    for (int64_t loop = 0; loop < t->recipe.loops; loop++) {
-        last = model_loop(t->model, x, &state, (loop_extras){.selector_loss = true});
+    for (int64_t left = r->loops; left > 0; left--) {
+        const loop_extras extras = {.hint = hint_for(t->model, &state, solution, lean),
+                                    .selector_loss = left <= selector_loops};
+        last = model_loop(t->model, x, &state, extras);
         losses = sp_add(losses, sp_cross_entropy(last.logits, solution));
         if (last.selector_loss) selector_losses = sp_add(selector_losses, last.selector_loss);
     }
-    if (last.selector_loss) selector_losses = sp_mul_scalar(selector_losses, SELECTOR_WEIGHT);
-
-    sp_tensor *loss = sp_mul_scalar(sp_add(losses, selector_losses), 1 / (double)t->recipe.loops);
+    sp_tensor *loss = sp_mul_scalar(losses, 1 / (double)r->loops);
+    if (last.selector_loss)
+        loss = sp_add(loss, sp_mul_scalar(selector_losses, SELECTOR_WEIGHT / (double)selector_loops));
     sp_check_finite(loss, "the loss");
     sp_ranks_backward(t->model->root, loss);
     sp_check_finite(sp_clip_grad_norm(t->model->root, 1.0), "the gradient");
@@ -96,6 +117,8 @@ void trainer_init(trainer *t, const model *m, recipe r, const puzzle_set *puzzle
         const sp_tensor *parameter = sp_module_parameter(m->root, i);
         if (sp_ndim(parameter) == 2 && strstr(sp_module_parameter_key(m->root, i), "mixers."))
             sp_optimizer_use_muon(t->optimizer, parameter);
+        else
+            sp_optimizer_tune(t->optimizer, parameter, 1, 0);  // decay would shrink the state
     }
     t->captured_step = sp_step_new(captured_step, t);
     t->boards = sp_empty(SP_SHAPE(r.batch, 2, CELLS), SP_I32);

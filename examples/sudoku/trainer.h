@@ -1,5 +1,9 @@
 // The training step. It trains a few loops on a batch of boards, then carries each unsolved board's state, detached,
 // into the next step. So the network learns to go on improving for many more loops than a gradient ever spans.
+//
+// Hard puzzles need guesses, and hints teach the network to make them. A hint is unit noise for each digit of each
+// cell, which on some steps leans from the network's belief towards the solution. So the network learns to follow the
+// noise where it is unsure, and to back out when that leads to a clash. In solving there is only the noise.
 #ifndef SUDOKU_TRAINER_H
 #define SUDOKU_TRAINER_H
 
@@ -11,11 +15,14 @@ enum { OPTIMIZER_ADAMW, OPTIMIZER_MUON };
 
 typedef struct {
     int64_t batch;
-    int64_t loops;       // in a step
-    int64_t carries;     // about how many steps an unsolved board stays in the batch
-    double rate;         // at its peak
-    double dense_share;  // of the training, at its start, in which DSA attends to all cells
-    int optimizer;       // of the blocks' matrices; the other parameters are always AdamW's
+    int64_t loops;           // in a step
+    int64_t carries;         // about how many steps an unsolved board stays in the batch
+    int64_t selector_loops;  // the last ones of a step, in which the selectors learn; 0 for all
+    double hint;             // how far a hint leans, for a model that takes them
+    double revealed;         // the largest share of a board's blanks that may be given away
+    double rate;             // at its peak
+    double dense_share;      // of the training, at its start, in which DSA attends to all cells
+    int optimizer;           // of the blocks' matrices; the other parameters are always AdamW's
 } recipe;
 
 // The tensors are made once and then only copied into: each step runs the same ops on the same memory, and never

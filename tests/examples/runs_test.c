@@ -12,6 +12,7 @@
 
 static const shell_case resumed[] = {
     {WHOLE_AND_IN_PARTS(SUDOKU_TRAIN, "sudoku train --device $DEVICE "), 0, "resuming parts after step 7\n"},
+    {WHOLE_AND_IN_PARTS(SUDOKU_TRAIN "--preset best ", "sudoku train --device $DEVICE "), 0, "parts after 12 steps"},
     {WHOLE_AND_IN_PARTS(SUDOKU_TRAIN "--model rho ", "sudoku train --device $DEVICE "), 0, "parts after 12 steps"},
     {WHOLE_AND_IN_PARTS(TEXT_TRAIN, "text train --device $DEVICE t "), 0, "stopped: --resume parts goes on from here"},
     {IF_GPT2 WHOLE_AND_IN_PARTS(GPT2_TRAIN, "gpt2 train --device $DEVICE --text t "), 0, ""},

@@ -8,14 +8,16 @@
 #include "tests/examples/sudoku/samples.h"
 #include "tests/support/support.h"
 
-static model_config tiny(int mixer) { return (model_config){.mixer = mixer, .hidden = 16, .blocks = 2, .topk = 24}; }
+static model_config tiny(int mixer) {
+    return (model_config){.mixer = mixer, .hidden = 16, .blocks = 2, .topk = 24, .key_heads = 1};
+}
 
 static sp_tensor *logits_after_two_loops(const model *m) {
     const board clues = board_of(EASY);
     sp_tensor *x = model_embed(m, boards_to_tensor(&clues, 1));
     model_state state = model_blank_state(m, 1);
-    model_loop(m, x, &state, (loop_extras){0});
-    return model_loop(m, x, &state, (loop_extras){0}).logits;
+    model_loop(m, x, &state, extras_of_loop(m, (solver_options){0}, 1, 1));
+    return model_loop(m, x, &state, extras_of_loop(m, (solver_options){0}, 1, 2)).logits;
 }
 
 static bool model_save(const model *m, const char *path) {
@@ -27,12 +29,14 @@ static bool model_save(const model *m, const char *path) {
 START_TEST(the_weights_file_rebuilds_the_model) {
     char path[] = "/tmp/sudoku-weights-XXXXXX";
     close(mkstemp(path));
-    const model saved = model_new(tiny(_i));
+    model_config config = tiny(_i % 3);
+    if (_i >= 3) config.takes_hints = true, config.key_heads = HEADS;
+    const model saved = model_new(config);
     model loaded;
     const bool ok = model_save(&saved, path) && model_load(&loaded, path);
     remove(path);
     ck_assert_msg(ok, "%s", sp_error());
-    ck_assert(loaded.config.mixer == _i && loaded.config.topk == 24);
+    ck_assert(loaded.config.mixer == _i % 3 && loaded.config.topk == 24);
     assert_close(logits_after_two_loops(&loaded), logits_after_two_loops(&saved), 0);
 }
 END_TEST
@@ -55,9 +59,11 @@ START_TEST(training_lowers_the_loss_in_flat_memory) {
     puzzle_set set = {0};
     ck_assert(puzzles_generate(&set, 8, 1));
     sp_use_mixed_precision(sp_current_device() == SP_CUDA);
-    const model m = model_new((model_config){.mixer = _i, .hidden = 16, .blocks = 1, .topk = 24});
+    const model m = model_new((model_config){.mixer = _i, .hidden = 16, .blocks = 1, .topk = 24, .key_heads = 1});
     trainer t;
-    trainer_init(&t, &m, (recipe){.batch = 2, .loops = 2, .carries = 2, .rate = 0.05, .dense_share = 0.5}, &set, 1);
+    trainer_init(&t, &m,
+                 (recipe){.batch = 2, .loops = 2, .carries = 2, .revealed = 0.5, .rate = 0.05, .dense_share = 0.5},
+                 &set, 1);
     trainer_step(&t, 0);
     const double first = trainer_read(&t).loss;
     size_t bytes = 0;
@@ -96,6 +102,58 @@ START_TEST(boards_keep_their_state_until_they_are_replaced) {
     }
     ck_assert(replaced > 0 && replaced < 3 * BATCH);
     puzzles_free(&set);
+}
+END_TEST
+
+START_TEST(selectors_start_with_the_peers) {
+    const model m = model_new((model_config){.hidden = 128, .blocks = 1, .topk = 32, .key_heads = HEADS});
+    const board clues = board_of(EASY);
+    model_state state = model_blank_state(&m, 1);
+    sp_tensor *x = model_embed(&m, boards_to_tensor(&clues, 1));
+    const double *keys = values_of(model_loop(&m, x, &state, (loop_extras){.selected = true}).selected[0]);
+    for (int cell = 0; cell < CELLS; cell++) {
+        int peers = 0;
+        for (int i = 0; i < 32; i++) peers += shared_unit(cell, (int)keys[32 * cell + i]) != NULL;
+        ck_assert_int_eq(peers, 21);  // with the cell itself
+    }
+}
+END_TEST
+
+// An untrained network that is told the solution loudly enough learns to repeat it, on the half of the boards that are.
+START_TEST(hints_lean_to_the_solution) {
+    puzzle_set set = {0};
+    ck_assert(puzzles_generate(&set, 8, 1));
+    double losses[2];
+    for (int leans = 0; leans < 2; leans++) {
+        const model m =
+            model_new((model_config){.hidden = 32, .blocks = 1, .topk = 24, .key_heads = 2, .takes_hints = true});
+        trainer t;
+        trainer_init(&t, &m, (recipe){.batch = 8, .loops = 1, .carries = 1, .hint = 10 * leans, .rate = 0.05}, &set, 1);
+        for (int step = 0; step < 60; step++) {
+            if (step == 40) trainer_read(&t);
+            trainer_step(&t, 0);
+        }
+        losses[leans] = trainer_read(&t).loss;
+    }
+    ck_assert_double_gt(losses[0], 1.3);  // 56 blind guesses of 81 cost 1.5
+    ck_assert_double_lt(losses[1], 1.1);
+    puzzles_free(&set);
+}
+END_TEST
+
+START_TEST(noise_depends_on_the_seed_and_not_on_the_place_in_the_batch) {
+    model_config config = tiny(MIX_DSA);
+    config.takes_hints = true;
+    const model m = model_new(config);
+    const puzzle puzzles[] = {{.clues = board_of(HARD)}, {.clues = board_of(EASY)}};
+    answer together[2] = {0}, alone = {0}, reseeded = {0};
+    solver_options options = {.tries = 1, .loops = 3, .batch = 2};
+    solve_puzzles(&m, puzzles, 2, options, together);
+    solve_puzzles(&m, puzzles + 1, 1, options, &alone);
+    options.seed = 1;
+    ck_assert_msg(solve_puzzles(&m, puzzles + 1, 1, options, &reseeded), "%s", sp_error());
+    ck_assert_mem_eq(&together[1].guess, &alone.guess, sizeof(board));
+    ck_assert_mem_ne(&reseeded.guess, &alone.guess, sizeof(board));
 }
 END_TEST
 
@@ -142,9 +200,12 @@ START_TEST(only_the_network_fills_cells) {
 END_TEST
 
 void add_tests(void) {
-    add_device_test(the_weights_file_rebuilds_the_model, 3);
+    add_device_test(the_weights_file_rebuilds_the_model, 6);
     add_cpu_test(a_file_without_a_config_is_refused, 1);
     add_device_test(training_lowers_the_loss_in_flat_memory, 3);
     add_device_test(boards_keep_their_state_until_they_are_replaced, 1);
+    add_device_test(selectors_start_with_the_peers, 1);
+    add_cpu_test(hints_lean_to_the_solution, 1);
+    add_cpu_test(noise_depends_on_the_seed_and_not_on_the_place_in_the_batch, 1);
     add_device_test(only_the_network_fills_cells, 3);
 }
