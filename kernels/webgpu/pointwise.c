@@ -1,6 +1,7 @@
 // The formulas of pointwise_ops.h become WGSL as the preprocessor leaves them.
 #include "kernels/pointwise.h"
 
+#include <stdio.h>
 #include <string.h>
 
 #include "kernels/webgpu/launch.h"
@@ -26,26 +27,24 @@ enum { VIEWS = 1 + SPK_OPERANDS, THREADS = 256 };
 // How a view is read or written: by its dtype, or one of these.
 enum { AS_VECTORS = SPI_DTYPES, REAL_CONSTANT, INTEGER_CONSTANT, FORMS };
 
-#define LOADS(x, part, slot)                                                                                 \
-    {                                                                                                        \
-        [SP_F32] = "from_f32(" x "[at." part "])", [SP_I32] = "from_i32(" x "[at." part "])",                \
-        [SP_I64] = "from_i64(" x "[at." part "])", [SP_BOOL] = "from_i32(i32(" x "[at." part "] != 0))",     \
-        [SP_U8] = "from_i32(i32(" x "[at." part "]))", [AS_VECTORS] = "vec4f(" x "[first." part " / 4])[j]", \
-        [REAL_CONSTANT] = "from_bits(p.constants[" slot "].z)",                                              \
-        [INTEGER_CONSTANT] = "from_i64(p.constants[" slot "].xy)",                                           \
-    }
-static const char *const accesses[VIEWS][FORMS] = {
-    {
-        [SP_F32] = "out[first.x] = to_f32(results[0])",
-        [SP_I32] = "out[first.x] = i32(to_i64(results[0]).x)",
-        [SP_I64] = "out[first.x] = to_i64(results[0])",
-        [SP_BOOL] = "out_set(first.x, u32(to_bool(results[0])))",
-        [SP_U8] = "out_set(first.x, to_i64(results[0]).x)",
-        [AS_VECTORS] = "out[first.x / 4] = vec4f(results[0], results[1], results[2], results[3])",
-    },
-    LOADS("in_a", "y", "0"),
-    LOADS("in_b", "z", "1"),
-    LOADS("in_g", "w", "2"),
+// Of the operand with this number.
+static const char *const loads[FORMS] = {
+    [SP_F32] = "from_f32(in%1$d[at[%1$d]])",
+    [SP_I32] = "from_i32(in%1$d[at[%1$d]])",
+    [SP_I64] = "from_i64(in%1$d[at[%1$d]])",
+    [SP_BOOL] = "from_i32(i32(in%1$d[at[%1$d]] != 0))",
+    [SP_U8] = "from_i32(i32(in%1$d[at[%1$d]]))",
+    [AS_VECTORS] = "vec4f(in%1$d[first[%1$d] / 4])[j]",
+    [REAL_CONSTANT] = "from_bits(p.constants[%d - 1].z)",
+    [INTEGER_CONSTANT] = "from_i64(p.constants[%d - 1].xy)",
+};
+static const char *const stores[FORMS] = {
+    [SP_F32] = "out[first.x] = to_f32(results[0])",
+    [SP_I32] = "out[first.x] = i32(to_i64(results[0]).x)",
+    [SP_I64] = "out[first.x] = to_i64(results[0])",
+    [SP_BOOL] = "out_set(first.x, u32(to_bool(results[0])))",
+    [SP_U8] = "out_set(first.x, to_i64(results[0]).x)",
+    [AS_VECTORS] = "out[first.x / 4] = vec4f(results[0], results[1], results[2], results[3])",
 };
 
 static bool is_made_of_vectors(const spi_view *view) {
@@ -74,13 +73,14 @@ static void map(const spk_map *map) {
 
     const bool in_vectors = is_real && is_made_of_vectors(&views[0]);
     uint32_t sizes[SP_MAX_AXES] = {0}, strides[SP_MAX_AXES][VIEWS] = {{0}};
-    const char *types[VIEWS], *access[VIEWS];
+    const char *types[VIEWS];
+    char access[VIEWS][80];
     for (int i = 0; i < VIEWS; i++) {
         const int form = !views[i].memory.buffer                       ? (is_real ? REAL_CONSTANT : INTEGER_CONSTANT)
                          : in_vectors && is_made_of_vectors(&views[i]) ? AS_VECTORS
                                                                        : (int)views[i].dtype;
         types[i] = form == AS_VECTORS ? "vec4f" : form > AS_VECTORS ? "f32" : spk_webgpu_type(views[i].dtype);
-        access[i] = accesses[i][form];
+        (void)snprintf(access[i], sizeof access[i], i ? loads[form] : stores[form], i);
         for (int axis = 0; axis < views[i].ndim; axis++)
             sizes[axis] = (uint32_t)views[i].size[axis], strides[axis][i] = (uint32_t)views[i].stride[axis];
     }
@@ -90,8 +90,8 @@ static void map(const spk_map *map) {
     const int64_t run = in_vectors ? 4 : 1;
     LAUNCH(
         "pointwise.map", spi_ceil_div(count, THREADS * run), THREADS, OUT_TYPED(types[0], out, views[0].memory),
-        IN_TYPED(types[1], in_a, views[1].memory), IN_TYPED(types[2], in_b, views[2].memory),
-        IN_TYPED(types[3], in_g, views[3].memory), U32(count, count), U32(last, views[0].ndim - 1),
+        IN_TYPED(types[1], in1, views[1].memory), IN_TYPED(types[2], in2, views[2].memory),
+        IN_TYPED(types[3], in3, views[3].memory), U32(count, count), U32(last, views[0].ndim - 1),
         VEC4S(sizes, sizes, SP_MAX_AXES / 4), VEC4S(strides, strides[0], SP_MAX_AXES),
         VEC4S(constants, constants[0], SPK_OPERANDS), CONST(RUN, run), FLAG(REAL, is_real), FLAG(MOVES, only_moves),
         TEXT(FORMULA, only_moves ? moves[map->op] : formulas[map->op][map->part]), TEXT(STORE, access[0]),

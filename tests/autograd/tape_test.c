@@ -254,7 +254,7 @@ START_TEST(the_tape_is_drawn_with_names_as_text) {
 END_TEST
 
 START_TEST(the_profiler_counts_calls_while_it_runs) {
-    sp_tensor *x = one_two_three();
+    sp_tensor *x = leaf_copy(sp_ones(SP_SHAPE(3)));
     sp_exp(x);
     sp_profile_start();
     sp_backward(total(sp_exp(sp_exp(x))));
