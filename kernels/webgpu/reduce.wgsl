@@ -38,9 +38,14 @@ fn reduce(group: u32, thread: u32) {
     let start = item / p.inner % p.parts * p.span;
     let end = select(0, min(start + p.span, p.length), item < p.items);
     var total = S();
-    for (var position = start + lane; position < end; position += p.team) {
+    for (var base = start + lane; base < end; base += 4 * p.team) {
+        var terms = array<S, 4>();
+#unroll j 4
+        let position = base + j * p.team;
         let i = first + position * p.inner;
-        total = join(total, TERM);
+        if (position < end) { terms[j] = TERM; }
+#end
+        total = join(total, join(join(terms[0], terms[1]), join(terms[2], terms[3])));
     }
     for (var reach = p.team / 2; reach > 0; reach /= 2) {
         if (lane / reach == 1) { totals[thread] = total; }

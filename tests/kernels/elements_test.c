@@ -117,8 +117,9 @@ END_TEST
 // In units of the last place of the result's dtype, which is f32 or f64.
 static void assert_ulps(const char *what, sp_tensor *result, const double *want, double ulps) {
     const double *got = values_of(result);
-    const bool wide = sp_dtype_of(result) == SP_F64;
+    const bool wide = sp_dtype_of(result) == SP_F64, flushes = !wide && flushes_denormals();
     for (int64_t i = 0; i < sp_numel(result); i++) {
+        if (flushes && got[i] == 0 && fabs(want[i]) < FLT_MIN) continue;
         double rounded = wide ? want[i] : (float)want[i];
         double unit = ldexp(wide ? DBL_EPSILON : FLT_EPSILON, ilogb(fmax(fabs(want[i]), wide ? DBL_MIN : FLT_MIN)));
         bool is_exact = isnan(rounded) ? isnan(got[i]) : got[i] == rounded && !signbit(got[i]) == !signbit(rounded);
@@ -139,7 +140,8 @@ static sp_tensor *arguments(sp_dtype dtype) {
         x[2 * PART + i] = 0.001 * i;
         x[3 * PART + i] = exp2(lowest + (highest - lowest) * i / PART);
     }
-    for (int i = 0; i < ALL; i++) x[ALL + i] = -x[i];
+    const double least = flushes_denormals() ? FLT_MIN : 0;
+    for (int i = 0; i < ALL; i++) x[i] = x[i] < least ? 0 : x[i], x[ALL + i] = -x[i];
     return tensor_of(x, SP_SHAPE(2L * ALL), dtype);
 }
 

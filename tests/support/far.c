@@ -1,5 +1,6 @@
 #include "tests/support/far.h"
 
+#include <float.h>
 #include <math.h>
 
 static const double LARGEST = 3.38e38;  // of bf16, nearly
@@ -12,6 +13,11 @@ double *doubles(int64_t count) {
     return sp_mutable_data(sp_scope_return(scope, sp_full(SP_SHAPE(count), 0, SP_F64)));
 }
 
+bool flushes_denormals(void) {
+    return sp_current_device() == SP_WEBGPU &&
+           sp_item(sp_mul_scalar(sp_from_array(&(float){0x1p-140F}, SP_NO_AXES, SP_F32), 0x1p40)) == 0;
+}
+
 double draw_power_of_ten(double low, double high) {
     return pow(10, low + (high - low) * (double)draw_below(1 << 20) / (1 << 20));
 }
@@ -19,6 +25,7 @@ double draw_power_of_ten(double low, double high) {
 sp_tensor *draw_far_rows(int64_t rows, int64_t width, sp_dtype dtype) {
     const double *noise = values_of(sp_randn(SP_SHAPE(rows, width)));
     double *x = doubles(rows * width);
+    const double least = flushes_denormals() ? FLT_MIN : 0;
     for (int64_t row = 0; row < rows; row++) {
         double far = draw_power_of_ten(-38, 38.5), shift = 0, scale = 1;
         switch (draw_below(8)) {
@@ -34,6 +41,7 @@ sp_tensor *draw_far_rows(int64_t rows, int64_t width, sp_dtype dtype) {
         if (draw_below(2)) shift = -shift;
         for (int64_t i = row * width; i < (row + 1) * width; i++) {
             x[i] = fmax(fmin(x[i] + shift + scale * noise[i], LARGEST), -LARGEST);
+            if (fabs(x[i]) < least) x[i] = 0;
         }
     }
     return sp_cast(sp_from_array(x, SP_SHAPE(rows, width), SP_F64), dtype);

@@ -10,6 +10,9 @@ sp_dtype float_dtype(int turn);
 // Zeros, which belong to the current scope.
 double *doubles(int64_t count);
 
+// Whether the current device takes f32 denormals for zero, as a WebGPU adapter may. The draws below then have none.
+bool flushes_denormals(void);
+
 // 10^u, for u uniform between the two.
 double draw_power_of_ten(double low, double high);
 // [rows, width] on the current device. Each row has a shift and a scale of its own, and may be ordinary, constant, a

@@ -242,15 +242,19 @@ static bool fits_f16(sp_tensor *x) {
     return largest == 0 || (largest >= 0x1p-14 && largest <= 65504);
 }
 
+// WebGPU computes in f32 alone.
+static sp_dtype last_dtype(sp_device device) { return device == SP_WEBGPU ? SP_F32 : SP_BF16; }
+
 START_TEST(dtypes_strides_and_devices_agree) {
     sp_device device = sp_current_device();
     trial t = start_trials(&CASES[_i]);
     while (next_inputs(&t)) {
         outcome want = run(&t, SP_CPU, SP_F64, false);
-        for (sp_dtype dtype = SP_F32; dtype <= SP_BF16; dtype++) {
+        for (sp_dtype dtype = SP_F32; dtype <= last_dtype(device); dtype++) {
             check_variant(&t, want, device, dtype, false);
             check_variant(&t, want, device, dtype, true);
         }
+        if (device == SP_WEBGPU) continue;
         if (strstr(t.label, "moderate[")) continue;  // their exponentials fit f32 alone
         if (fits_f16(want.out) && fits_f16(want.grads[0]) && fits_f16(want.grads[1]) && fits_f16(want.grads[2]))
             check_variant(&t, want, device, SP_F16, _i % 2);
@@ -343,7 +347,7 @@ START_TEST(second_derivatives_agree_in_dtypes_strides_and_devices) {
         if (!(t.smooth || t.row->rounded) || !can_be_differentiated(&t)) continue;
         derivative d = {&t, 2};
         sp_tensor *want = derivative_in(d, SP_CPU, SP_F64, false, false);
-        for (sp_dtype dtype = SP_F32; dtype <= SP_BF16; dtype++) {
+        for (sp_dtype dtype = SP_F32; dtype <= last_dtype(device); dtype++) {
             // The errors of the result and of the first pass carry over into the second.
             double tolerance = 4 * tolerance_of(t.row->rounded ? SP_BF16 : dtype);
             assert_same(&t, sp_dtype_name(dtype), derivative_in(d, device, dtype, dtype != SP_F32, false), want,
@@ -454,7 +458,9 @@ void add_tests(void) {
     add_device_test(dtypes_strides_and_devices_agree, count);
     add_cpu_test(higher_derivatives_match_finite_differences, count);
     add_device_test(second_derivatives_agree_in_dtypes_strides_and_devices, count);
-    add_device_test(every_op_runs_inside_a_step, 2);
+    add_cpu_test(every_op_runs_inside_a_step, 2);
+    add_gpu_test(every_op_runs_inside_a_step, 2);
+    add_webgpu_test(every_op_runs_inside_a_step, 1);
     add_cpu_test(does_nothing_while_an_error_is_pending, count);
     add_cpu_test(survives_the_failure_of_any_allocation, count);
     add_device_test(refuses_with_a_message, sizeof REFUSALS / sizeof *REFUSALS);

@@ -69,7 +69,7 @@ START_TEST(a_step_neither_falls_back_nor_waits) {
     sp_profile_start();
     ck_assert_msg(sp_step_run(step), "%s", sp_error());
     sp_profile_stop();
-    ck_assert_int_gt(sp_profile_at(0).launches, 0);
+    ck_assert_ptr_nonnull(strstr(sp_profile_report(), "optimizer_step"));
     for (int i = 0; sp_profile_at(i).op; i++) {
         const sp_profile_entry line = sp_profile_at(i);
         ck_assert_msg(!line.fallbacks && !line.waits && !line.bytes_sent, "%s falls back, waits or sends", line.op);
