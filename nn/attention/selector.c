@@ -126,6 +126,7 @@ static sp_tensor *checked_keys(sp_tensor *indices, int64_t keys) {
 
 static sp_tensor *given_keys(sp_tensor *indices, const spi_visibility *seen) {
     sp_tensor *index = checked_keys(indices, spi_max(seen->keys, 1));
+    if (spi_external && spi_external->waits) spi_download(sp_current_device(), NULL, spi_memory_of(index), 0);
     if (seen->causal || seen->ranges) index = sp_where(spi_sees(seen, index), index, sp_integer(-1));
     return sp_contiguous(sp_cast(index, SP_I32));
 }

@@ -170,9 +170,9 @@ static PyObject *forward(PyObject *module, PyObject *tuple) {
     const int64_t total = bytes[0] + bytes[1] + bytes[2];
     sp_tensor *saved = total ? sp_full(SP_SHAPE(total), 0, SP_U8) : NULL;
     lend_rooms(&p, saved, bytes);
+    p.external.waits = waits;
     p.wanted = (bytes[SPI_FOR_KERNEL] ? 1 << Q : 0) | (bytes[SPI_FOR_SELECTOR_LOSS] ? 1 << SQ : 0);
     const int count = run_op(&p, name, arguments);
-    if (waits) sp_synchronize();
     p.results[count] = saved;
     return call_end(&p.call, count + 1, p.results, p.like);
 }

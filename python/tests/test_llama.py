@@ -36,9 +36,11 @@ def test_training_and_generating_match(device: str, topk: int | None, padding: i
     assert_close(*found, 1e-4)
 
 
-def test_sparse_decoding_equals_the_whole_sequence(device: str) -> None:
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_sparse_decoding_equals_the_whole_sequence(device: str, cache: str) -> None:
     (sparse, dense), ids = models(device, 16), torch.randint(3, 99, (2, 40), device=device)
-    whole = sparse(ids).logits
-    last = sparse(ids[:, -1:], past_key_values=sparse(ids[:, :-1]).past_key_values).logits
-    assert_close([last, whole[:, :16]], [whole[:, -1:], dense(ids).logits[:, :16]], 1e-4)
-    assert not torch.allclose(whole, dense(ids).logits, atol=0.01)
+    options = {"output_logits": True, "return_dict_in_generate": True, "disable_compile": True}
+    decoded = sparse.generate(ids, max_new_tokens=3, cache_implementation=cache, **options)
+    whole, unselected = (model(decoded.sequences[:, :-1]).logits for model in (sparse, dense))
+    assert_close([torch.stack(decoded.logits, 1), whole[:, :16]], [whole[:, 39:], unselected[:, :16]], 1e-4)
+    assert not torch.allclose(whole, unselected, atol=0.01)

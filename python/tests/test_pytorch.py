@@ -171,7 +171,7 @@ def test_ten_thousand_calls_leave_memory_flat(device: str) -> None:
                 (result.out.sum() + result.selector_loss).backward()
             if i % 4 == 1:
                 with pytest.raises(RuntimeError):
-                    spool_torch.attention(q.clone(), k, k)
+                    spool_torch.attention(q.clone(), k[..., 1:], k)
         resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
         return resident, torch.cuda.memory_allocated() if device == "cuda" else 0
 
@@ -182,12 +182,16 @@ def test_ten_thousand_calls_leave_memory_flat(device: str) -> None:
 @NEEDS_GPU
 def test_cuda_memory_is_pytorchs() -> None:
     q, k, sq, sk = inputs_on("cuda", torch.bfloat16, 4096)
-    before = torch.cuda.memory_allocated()
+
+    def requested() -> int:
+        return torch.cuda.memory_stats()["requested_bytes.all.current"]
+
+    before = requested()
     out = spool_torch.sparse_attention(q.transpose(1, 2), k, k, sq=sq, sk=sk, topk=64)
     saved = 2 * 4096 * (64 + 2 * 4) * 4  # the indices, and two sums a row
-    assert torch.cuda.memory_allocated() - before == out.nbytes + saved
+    assert requested() - before == out.nbytes + saved
     del out
-    assert torch.cuda.memory_allocated() == before
+    assert requested() == before
 
 
 @NEEDS_GPU
