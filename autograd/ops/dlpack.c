@@ -163,11 +163,7 @@ static void *refuse(const void *argument) {
 
 sp_tensor *sp_from_dlpack(DLManagedTensor *managed) { return refuse(managed); }
 sp_tensor *sp_from_dlpack_versioned(DLManagedTensorVersioned *managed) { return refuse(managed); }
-DLManagedTensor *sp_to_dlpack(sp_tensor *x) {
-    return refuse(x);
-}
-DLManagedTensorVersioned *sp_to_dlpack_versioned(sp_tensor *x) {
-    return refuse(x);
-}
+DLManagedTensor *sp_to_dlpack(sp_tensor *x) { return refuse(x); }
+DLManagedTensorVersioned *sp_to_dlpack_versioned(sp_tensor *x) { return refuse(x); }
 
 #endif

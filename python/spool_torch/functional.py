@@ -3,14 +3,14 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from . import native, ops, shapes
 
-Bound = Tensor | int | None  # of the keys that a query sees; a tensor broadcasts to [B, Nq]
+Bound: TypeAlias = Tensor | int | None  # of the keys that a query sees; a tensor broadcasts to [B, Nq]
 
 
 class DsaResult(NamedTuple):

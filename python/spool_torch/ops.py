@@ -27,7 +27,9 @@ def is_unwatched(tensors: tuple[Any, ...]) -> bool:
     for x in tensors:
         if x is not None and (type(x) not in PLAIN_TYPES or not (x.is_cuda or x.is_cpu) or x.is_neg()):
             return False
-    return not (torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state())
+    if torch._C._are_functorch_transforms_active():  # jvp would take the missing rule for a derivative of zero
+        raise RuntimeError("spool_torch does not work under the transforms of torch.func")
+    return not torch._C._get_tracing_state()
 
 
 def define(name: str, parameters: str, results: int, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:

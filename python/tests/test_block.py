@@ -17,8 +17,17 @@ import reference
 import spool_torch
 
 LIBRARY = Path(__file__).parents[2] / os.environ.get("SPOOL_BUILD", "build") / "libspool.so"
-POINTER, CAPSULE = ctypes.c_void_p, b"dltensor"
-SMALL = {"hidden": 24, "n_heads": 4, "dsa_dim": 8, "dsa_tail_dim": 4, "score_dim": 8, "topk": 5, "mlp_ratio": 1.5}
+POINTER = ctypes.c_void_p
+CAPSULE = b"dltensor"
+SMALL: dict[str, Any] = {
+    "hidden": 24,
+    "n_heads": 4,
+    "dsa_dim": 8,
+    "dsa_tail_dim": 4,
+    "score_dim": 8,
+    "topk": 5,
+    "mlp_ratio": 1.5,
+}
 CONFIGS: list[dict[str, Any]] = [
     SMALL,
     SMALL | {"n_kv_heads": 2, "causal": True, "rope_base": 100, "recent": 2, "sinks": 1},

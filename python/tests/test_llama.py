@@ -33,7 +33,7 @@ def test_training_and_generating_match(device: str, topk: int | None, padding: i
         logits.square().mean().backward()
         text = model.generate(ids, attention_mask=ids > 0, max_new_tokens=6, do_sample=False)
         found.append([logits, text, *(p.grad for p in model.parameters())])
-    assert_close(*found, 1e-4)
+    assert_close(found[0], found[1], 1e-4)
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])

@@ -1,5 +1,6 @@
 """The ops among PyTorch's own machinery."""
 
+import functools
 import os
 import threading
 from pathlib import Path
@@ -38,6 +39,13 @@ def every_op(q: Tensor, k: Tensor, sq: Tensor, sk: Tensor, dropout: float = 0) -
     return dense, lse[..., 1:], sparse.out, sparse.selector_loss, indices, listed, loss, context
 
 
+with_dropout = functools.partial(every_op, dropout=0.2)
+
+
+def total(results: tuple[Tensor, ...]) -> Tensor:
+    return torch.stack([x.float().square().sum() for x in results]).sum()
+
+
 class Calls(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
@@ -51,7 +59,7 @@ class Calls(TorchDispatchMode):
 
 def test_opcheck(device: str) -> None:
     with Calls() as calls:
-        results_and_gradients(lambda *x: every_op(*x, dropout=0.1), inputs_on(device))
+        results_and_gradients(with_dropout, inputs_on(device))
     assert len({op for op, _ in calls.seen}) == 7
     for op, arguments in calls.seen:
         is_forward = "backward" not in op.name()
@@ -82,9 +90,9 @@ def test_activation_checkpointing(device: str, reentrant: bool) -> None:
     for run in lambda f, *x: f(*x), lambda f, *x: checkpoint(f, *x, use_reentrant=reentrant):
         torch.manual_seed(2)
         inputs = inputs_on(device)
-        sum(x.square().sum() for x in run(lambda *x: every_op(*x, dropout=0.3), *inputs)).backward()
+        total(run(with_dropout, *inputs)).backward()
         found.append([x.grad for x in inputs])
-    assert_close(*found, 1e-5)
+    assert_close(found[0], found[1], 1e-5)
 
 
 @pytest.mark.parametrize("mixed", [False, True])
@@ -102,8 +110,8 @@ def test_compile_as_one_graph_for_any_length(device: str, mixed: bool) -> None:
 
 
 def test_backward_twice_and_on_another_thread(device: str) -> None:
-    q, k, sq, sk = inputs = inputs_on(device)
-    loss = sum(x.sum() for x in every_op(*inputs))
+    inputs = inputs_on(device)
+    loss = total(every_op(*inputs))
     want = torch.autograd.grad(loss, inputs, retain_graph=True)
     thread = threading.Thread(target=loss.backward)
     thread.start()
@@ -117,6 +125,22 @@ def test_without_gradients(device: str) -> None:
         with mode():
             got = every_op(*inputs)
         assert_close(got, every_op(*inputs), 1e-6)
+
+
+@pytest.mark.parametrize("heads, topk, key_block", [(4, 64, 1), (12, 24, 1), (4, 4, 64), (4, 1000, 1)])
+def test_backward_reads_what_was_saved_and_repeats_nothing(device: str, heads: int, topk: int, key_block: int) -> None:
+    inputs = leaves(device, torch.float32, (1, heads, 512, 32), (1, 1, 512, 32))
+    indices = spool_torch.select(
+        scores=torch.randn(1, 512, 512 // key_block, device=device), topk=topk, key_block=key_block, keys=512
+    )
+    options: Any = {"topk": topk} if topk > 512 else {"indices": indices, "key_block": key_block}
+
+    def attend(q: Tensor, k: Tensor) -> Tensor:
+        return spool_torch.sparse_attention(q, k, k * 2, **options)
+
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x * 0 if x.dtype == torch.uint8 else x, lambda x: x):
+        erased = results_and_gradients(attend, inputs)
+    assert not torch.allclose(erased[1], results_and_gradients(attend, inputs)[1], atol=0.01)
 
 
 def test_an_op_that_saved_nothing_still_has_its_gradients(device: str, monkeypatch: pytest.MonkeyPatch) -> None:
@@ -143,6 +167,7 @@ def test_an_error_is_an_exception_and_the_next_call_works(device: str) -> None:
         "cells of the plan": lambda: spool_torch.grid_memory(PLANS[device], q, q, None, 0.5),
         r"neighbours\[1\] is 2": lambda: spool_torch.GridPlan.from_lists([[0], [2]]),
         "no second derivative": lambda: torch.autograd.grad(spool_torch.attention(q, k, v).sum(), q, create_graph=True),
+        "torch.func": lambda: torch.func.jvp(lambda q: spool_torch.attention(q, k, v), (q,), (q,)),
         "(?i)memory": lambda: spool_torch.attention(q[:, :, :1].expand(1, 2, 2**42, 8), k, v),
     }
     if device == "cuda":
@@ -219,7 +244,7 @@ def test_cuda_graph(dtype: torch.dtype) -> None:
         inputs, graph = inputs_on("cuda", dtype, 256), torch.cuda.CUDAGraph()
 
         def step() -> list[Tensor]:
-            return results_and_gradients(lambda *x: every_op(*x, dropout=0.2), inputs)
+            return results_and_gradients(with_dropout, inputs)
 
         step()
         with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
