@@ -30,7 +30,7 @@ static const struct {
       .dense_share = 0.1,
       .optimizer = OPTIMIZER_ADAMW}},
     // quick and best
-    {{.hidden = 64, .blocks = 2, .topk = 32, .key_heads = 4},
+    {{.hidden = 64, .blocks = 2, .topk = 32, .key_heads = 1},
      {.batch = 16,
       .loops = 4,
       .carries = 2,
