@@ -4,38 +4,57 @@
 #include "patches.wgsl"
 #include "vectors.wgsl"
 
-// ---- The epilogue ----
+// ---- The epilogue. It reads in `finished` and writes in `store`, so that several reads can be in flight. ----
 
-fn normal_cdf(x: f32) -> f32 { return 0.5 + 0.5 * spk_erf(0.70710678 * x); }
+fn normal_cdf(y: Vector) -> Vector {
+    let x = 0.70710678 * vec4f(y);
+    return 0.5 + 0.5 * as_vector(vec4f(spk_erf(x.x), spk_erf(x.y), spk_erf(x.z), spk_erf(x.w)));
+}
 
-fn store_vector(at: u32, bias_at: u32, sum: Vector) {
+// The index of a Vector of the result. `at` is (matrix, row, column).
+fn place_of(at: vec3u) -> u32 { return (at.x * p.out_strides.x + at.y * p.out_strides.y + at.z) / VECTOR; }
+
+// Past the edges it reads what is on them, which spares a branch.
+fn finished_vector(given: vec3u, sum: Vector) -> Vector {
+    let at = vec3u(given.x, min(given.y, p.m - 1u), min(given.z, p.n - VECTOR));
     var y = sum;
-    if (has_bias) { y += bias[bias_at]; }
-    if (has_addend) { y += addend[at]; }
+    if (has_bias) { y += bias[(at.x * p.bias_stride + at.z) / VECTOR]; }
+    if (has_addend) { y += addend[place_of(at)]; }
 #if has_before_gelu
-    let x = vec4f(before_gelu[at]);
-    let cdf = vec4f(normal_cdf(x.x), normal_cdf(x.y), normal_cdf(x.z), normal_cdf(x.w));
-    y *= as_vector(cdf + 0.39894228 * exp(-0.5 * x * x) * x);
+    let x = before_gelu[place_of(at)];
+    y *= normal_cdf(x) + 0.39894228 * exp(-0.5 * x * x) * x;
 #endif
-    out[at] = y;
+    return y;
+}
+
+fn store_vector(at: vec3u, y: Vector) {
+    if (at.y >= p.m || at.z >= p.n) { return; }
+    out[place_of(at)] = y;
 #if has_gelu
-    let x = vec4f(y);
-    gelu[at] = y * as_vector(vec4f(normal_cdf(x.x), normal_cdf(x.y), normal_cdf(x.z), normal_cdf(x.w)));
+    gelu[place_of(at)] = y * normal_cdf(y);
 #endif
 }
 
-fn store(matrix: u32, row: u32, column: u32, sums: vec4f) {
-    if (row >= p.m) { return; }
-    let at = matrix * p.out_strides.x + row * p.out_strides.y + column;
-    let bias_at = matrix * p.bias_stride + column;
 #if VECTORS
-    if (column < p.n) { store_vector(at / 4u, bias_at / 4u, sums); }
+fn finished(at: vec3u, sums: vec4f) -> vec4f { return finished_vector(at, sums); }
+fn store(at: vec3u, y: vec4f) { store_vector(at, y); }
 #else
+fn finished(at: vec3u, sums: vec4f) -> vec4f {
+    var y: vec4f;
 #unroll i 4
-    if (column + i < p.n) { store_vector(at + i, bias_at + i, sums[i]); }
+    y[i] = finished_vector(at + vec3u(0u, 0u, i), sums[i]);
 #end
-#endif
+    return y;
 }
+
+fn store(at: vec3u, y: vec4f) {
+#unroll i 4
+    store_vector(at + vec3u(0u, 0u, i), y[i]);
+#end
+}
+#endif
+
+fn finish(at: vec3u, sums: vec4f) { store(at, finished(at, sums)); }
 
 fn store_row_sum(at: u32, sum: f32) {
     var total = sum;
@@ -152,10 +171,14 @@ fn tiled(group: u32, thread: u32) {
         if (STAGES == 1u) { workgroupBarrier(); } else { stage = STAGE - stage; }
     }
 #unroll r ROWS
-#unroll i 4
 #unroll c COLUMNS
-    store(s.matrix, s.row + 4u * (down + r * DOWN) + i, s.column + 4u * (across + c * ACROSS),
-          sums[(r * 4u + i) * COLUMNS + c]);
+    let corner = vec3u(s.matrix, s.row + 4u * (down + r * DOWN), s.column + 4u * (across + c * ACROSS));
+    var block: mat4x4f;
+#unroll i 4
+    block[i] = finished(corner + vec3u(0u, i, 0u), sums[(r * 4u + i) * COLUMNS + c]);
+#end
+#unroll i 4
+    store(corner + vec3u(0u, i, 0u), block[i]);
 #end
 #end
 #end
@@ -183,7 +206,7 @@ fn lone(group: u32, thread: u32) {
     if (s.first_k >= p.k) { return; }
     let sums = block_product(s, vec2u(s.row, s.column), 0u, 1u);
 #unroll i 4
-    store(s.matrix, s.row + i, s.column, sums[i]);
+    finish(vec3u(s.matrix, s.row + i, s.column), sums[i]);
 #end
 }
 
@@ -204,7 +227,7 @@ fn thin(group: u32, thread: u32) {
     var total = vec4f();
     for (var i = 0u; i < LANES; i++) { total += lane_sums[i * BLOCKS + thread / 4u][thread % 4u]; }
     let first = vec2u(s.row, s.column) + thread / 4u * TO_NEXT;
-    store(s.matrix, first.x + thread % 4u, first.y, total);
+    finish(vec3u(s.matrix, first.x + thread % 4u, first.y), total);
 }
 
 // Adds up the splits, a team to four columns. `parts` is [splits, batch, m, n rounded up], and `row_parts` [splits, m].
@@ -223,6 +246,6 @@ fn join(group: u32, thread: u32) {
     sums = vec4f(team_sum(sums.x, TEAM), team_sum(sums.y, TEAM), team_sum(sums.z, TEAM), team_sum(sums.w, TEAM));
     if (has_row_sums) { of_row = team_sum(of_row, TEAM); }
     if (item >= count || thread % TEAM != 0u) { return; }
-    store(row / p.m, row % p.m, item % across * 4u, sums);
+    finish(vec3u(row / p.m, row % p.m, item % across * 4u), sums);
     if (sums_row) { store_row_sum(row, of_row); }
 }

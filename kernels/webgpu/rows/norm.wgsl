@@ -41,6 +41,7 @@ fn forward(group: u32, thread: u32) {
     let spread = moment(row, 1.0, mean, 0.0, true) + p.root_eps * p.root_eps;
     var s = vec4f(1.0, mean, inverseSqrt(spread), 0.0);
     let is_ordinary = is_finite(spread) && spread > 0x1p-100f && spread < 0x1p100f && mean * mean <= 64.0 * spread;
+    // Sums may hold barriers, so the whole group goes along with a far row.
     if (team_max(f32(!is_ordinary), THREADS) > 0.0) { s = select(measure_far_row(row), s, is_ordinary); }
     if (row.leads) { statistics[row.index] = s; }
     for (var i = row.first; i < row.end; i += TEAM) {

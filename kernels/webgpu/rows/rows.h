@@ -27,7 +27,7 @@ static inline int64_t spk_team_of(spk_rows r) {
     enum { LONGEST_IN_SOFTWARE = 1 << 20 };  // lavapipe silently ends longer loops
     if (spi_webgpu.is_software && r.width > LONGEST_IN_SOFTWARE)
         sp_fail("rows of %" PRId64 " are too long for a software adapter", r.width * (r.has_vectors ? 4 : 1));
-    return r.width <= 16 ? 4 : r.width <= 256 ? 32 : ROW_THREADS;
+    return r.width <= 64 ? 8 : r.width <= 256 ? 32 : ROW_THREADS;
 }
 
 #define LAUNCH_ROWS(kernel, r, ...)                                                           \
