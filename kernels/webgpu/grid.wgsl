@@ -1,4 +1,4 @@
-// Grid memory. A thread owns one Element, a float or four, of each row of a cell's state, and takes four rows at a time.
+// Grid memory. A thread owns one Element, a float or four, of each row of a cell's state, four rows at a time.
 // Adjacent cells run together, so the cache serves most of their neighbours. Every sum is gathered, without atomics.
 
 struct Cell {
@@ -12,7 +12,8 @@ struct Cell {
 fn cell_at(number: u32) -> Cell {
     let grid = number / p.cells;
     let v_row = select(number, grid / p.heads * p.cells + number % p.cells, p.shared_v != 0u);
-    return Cell(number, grid * p.cells, grid % p.heads, v_row * p.width, decay[select(grid % p.heads, 0u, p.shared_decay != 0u)]);
+    return Cell(number, grid * p.cells, grid % p.heads, v_row * p.width,
+                decay[select(grid % p.heads, 0u, p.shared_decay != 0u)]);
 }
 
 // Rows past the last repeat it.
@@ -48,7 +49,9 @@ fn check_loops(edges: u32, passes: u32) {
 #endif
 }
 
-fn count_sources(cell: Cell) -> u32 { return source_starts[cell.number - cell.first + 1u] - source_starts[cell.number - cell.first]; }
+fn count_sources(cell: Cell) -> u32 {
+    return source_starts[cell.number - cell.first + 1u] - source_starts[cell.number - cell.first];
+}
 
 fn forward(group: u32, thread: u32) {
     let at = group * THREADS + thread;
@@ -134,5 +137,7 @@ fn backward(group: u32, thread: u32) {
         if (has_dv && is_real) { dv[cell.number * p.width + column] = own_dv; }
     }
     own_ddecay = team_sum(own_ddecay, TEAM);
-    if (has_ddecay && leads) { ddecay[(cell.first / p.heads / p.cells * p.cells + t) * p.heads + cell.head] = own_ddecay; }
+    if (has_ddecay && leads) {
+        ddecay[(cell.first / p.heads / p.cells * p.cells + t) * p.heads + cell.head] = own_ddecay;
+    }
 }

@@ -1,5 +1,7 @@
 #include "kernels/webgpu/table.h"
 
+#include "tensor/drivers/webgpu.h"
+
 static const spk_table table = {
     .pointwise = &spk_pointwise_webgpu,
     .reduce = &spk_reduce_webgpu,
@@ -23,9 +25,16 @@ static const spk_table table = {
     .grid = &spk_grid_webgpu,
 };
 
+// The most that attention and grid memory bind. On an adapter with fewer they run as plain ops.
+enum { ATTENTION_ARRAYS = 15 };
+
 static const spk_table *table_for(sp_dtype dtype) {
     (void)dtype;
-    return &table;
+    if (spi_webgpu.most_arrays >= ATTENTION_ARRAYS) return &table;
+    static _Thread_local spk_table plain;
+    plain = table;
+    plain.dense = NULL, plain.select = NULL, plain.sparse = NULL, plain.selector_loss = NULL, plain.grid = NULL;
+    return &plain;
 }
 
 const spk_backend spk_webgpu_backend = {.table_for = table_for};

@@ -43,6 +43,7 @@ void use_wide_webgpu(bool on) {
     static const spk_pointwise_kernels pointwise = {map};
     static const spk_backend backend = {.table_for = table_for};
     if (!own_driver) {
+        sp_has_device(SP_WEBGPU);  // the table depends on the adapter
         driver = *(own_driver = spi_drivers[SP_WEBGPU]);
         driver.lacks_dtype[SP_F64] = driver.lacks_dtype[SP_BF16] = driver.lacks_dtype[SP_F16] = false;
         table = *(own_backend = spk_backends[SP_WEBGPU])->table_for(SP_F32);

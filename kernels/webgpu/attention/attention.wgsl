@@ -77,7 +77,9 @@ fn forward(group: u32, thread: u32) {
     }
     let sum = across_slots(own_sums, false);
 #unroll i OWN
-    if (first_feature == 0u && lane == 0u && owns_row(i)) { save_row(part * p.rows + number_of(own_row(i)), highest[i], sum[i]); }
+    if (first_feature == 0u && lane == 0u && owns_row(i)) {
+        save_row(part * p.rows + number_of(own_row(i)), highest[i], sum[i]);
+    }
 #unroll c CHUNKS
     out[c][i] *= share_of(sum[i]);
 #end
@@ -100,7 +102,9 @@ fn merge(group: u32, thread: u32) {
     let row = group % p.rows;
     let feature = group / p.rows * 16u + thread / SHARING;
     var highest = -inf();
-    for (var part = thread % SHARING; part < p.parts; part += SHARING) { highest = max(highest, part_stats[part * p.rows + row].x); }
+    for (var part = thread % SHARING; part < p.parts; part += SHARING) {
+        highest = max(highest, part_stats[part * p.rows + row].x);
+    }
     highest = team_max(highest, SHARING);
     var sum = 0.0;
     var total = 0.0;
@@ -137,12 +141,14 @@ fn mean_weights(group: u32, thread: u32) {
 
 // ---- Backward ----
 
-// Gives each row its shift, its share, and delta in dS = P (dP - delta): sum(dO O), less the gradient of the log-sum-exp.
+// A row's shift, its share, and delta in dS = P (dP - delta): sum(dO O), less the gradient of the log-sum-exp.
 fn prepare_rows(group: u32, thread: u32) {
     let row = min((group * THREADS + thread) / 8u, p.rows - 1u);
     let at = vec2u(start_in(row, p.output_stride), start_in(row, p.upstream_stride));
     var delta = 0.0;
-    for (var feature = thread % 8u; feature < p.value_width; feature += 8u) { delta += output[at.x + feature] * upstream[at.y + feature]; }
+    for (var feature = thread % 8u; feature < p.value_width; feature += 8u) {
+        delta += output[at.x + feature] * upstream[at.y + feature];
+    }
     delta = team_sum(delta, 8u);
     if (has_dlse) { delta -= dlse[row]; }
     if (thread % 8u == 0u) { prepared[row] = vec4f(shift_of(stats[row].x), share_of(stats[row].y), delta, 0.0); }

@@ -1,5 +1,7 @@
 // See spk_key_bounds. A bound is one word or two.
 
+fn bound(words: vec2u, is_i64: u32) -> i32 { return select(bitcast<i32>(words.x), narrow(words), is_i64 != 0u); }
+
 fn make(group: u32, thread: u32) {
     let row = group * THREADS + thread;
     if (row >= p.rows) { return; }
@@ -8,11 +10,11 @@ fn make(group: u32, thread: u32) {
     var end = min(p.reach, p.end - 1 - i32(place.y)) + i32(place.y) + 1;
     if (has_starts) {
         let at = dot(place, p.starts_stride.xy) << p.is_i64.x;
-        start = max(start, select(bitcast<i32>(starts[at]), narrow(vec2u(starts[at], starts[at + p.is_i64.x])), p.is_i64.x != 0u));
+        start = max(start, bound(vec2u(starts[at], starts[at + p.is_i64.x]), p.is_i64.x));
     }
     if (has_ends) {
         let at = dot(place, p.ends_stride.xy) << p.is_i64.y;
-        end = min(end, select(bitcast<i32>(ends[at]), narrow(vec2u(ends[at], ends[at + p.is_i64.y])), p.is_i64.y != 0u));
+        end = min(end, bound(vec2u(ends[at], ends[at + p.is_i64.y]), p.is_i64.y));
     }
     end = max(end, 0);
     start = min(start, end);

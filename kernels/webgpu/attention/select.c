@@ -26,12 +26,12 @@ static void select_keys(const spk_selection *s) {
         cut(s, x->size[2], (score_rows){x->memory, 0, batch * queries, queries, x->stride[0], x->stride[1], 0});
         return;
     }
-    enum { SLAB_SCORES = 8 << 20 };
+    const int64_t slab_scores = spi_min(32 << 20, spi_webgpu.binding_bytes / 16);
     const spi_view sq = spk_as_heads(s->sq), sk = spk_as_heads(s->sk);
     const int64_t keys = sk.size[2], heads = sq.size[1];
     spk_tiling t = {&sq, &sk, .ranges = s->ranges, .causal = s->causal, .heads_in_turn = true};
-    spk_plan_tiles(&t, SLAB_SCORES / keys);
-    const int64_t rows = spk_tile_rows(&t), at_once = spi_min(spi_max(SLAB_SCORES / (rows * keys), 1), t.tiles);
+    spk_plan_tiles(&t, slab_scores / keys);
+    const int64_t rows = spk_tile_rows(&t), at_once = spi_min(spi_max(slab_scores / (rows * keys), 1), t.tiles);
     const spi_memory slab = spk_webgpu_scratch(at_once * rows * keys * 4);
     for (int64_t first = 0; first < t.tiles; first += at_once) {
         // Parts cost nothing here, as they need no merge.

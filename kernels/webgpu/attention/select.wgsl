@@ -1,4 +1,4 @@
-// Exact top-k selection: factors are multiplied into a slab of scores, and each row of scores is cut by radix selection.
+// Exact top-k selection: factors are multiplied into a slab of scores, whose rows are cut by radix selection.
 #include "tiles.wgsl"
 
 // The rows of a tile are queries here. The slab has ROWS rows of p.keys scores for each tile from p.first_tile on.
@@ -11,13 +11,19 @@ fn score_slab(group: u32, thread: u32) {
         for (first_head = 0u; first_head < p.selector_heads; first_head++) {
             let dots = dot_rows(Q, K);
 #unroll i OWN
-            if (has_sw) { total[i] += sw[place_of(own_row(i), p.sw_stride)] * rectified(dots[i]); } else { total[i] = dots[i]; }
+            if (has_sw) {
+                total[i] += sw[place_of(own_row(i), p.sw_stride)] * rectified(dots[i]);
+            } else {
+                total[i] = dots[i];
+            }
 #end
         }
         let keys = first + own_slots();
 #unroll i OWN
 #unroll n 4
-        if (keys[n] < span.y && owns_row(i)) { slab[(tile * ROWS + team + TEAMS * i) * p.keys + keys[n]] = total[i][n]; }
+        if (keys[n] < span.y && owns_row(i)) {
+            slab[(tile * ROWS + team + TEAMS * i) * p.keys + keys[n]] = total[i][n];
+        }
 #end
 #end
     }
@@ -30,7 +36,7 @@ const OWN_BINS = BINS / THREADS;
 
 var<workgroup> histogram: array<atomic<u32>, BINS>;
 var<workgroup> partial_sums: array<u32, THREADS>;
-var<workgroup> chosen: vec3u;                                   // a digit, the keys wanted of its bin, and the keys in it
+var<workgroup> chosen: vec3u;  // a digit, the keys wanted of its bin, and the keys in it
 var<workgroup> marks: array<array<atomic<u32>, THREADS>, 2>;  // bits of the keys that are above the cut, and at it
 
 var<private> row_start: u32;
@@ -43,6 +49,10 @@ fn rank_of(key: u32) -> u32 {
     let rank = select(bits | 0x80000000u, ~bits, bits > 0x80000000u);
     let is_hidden = key >= in_sight.y || bits == 0xff800000u || (bits & 0x7fffffffu) > 0x7f800000u;
     return select(select(rank, 0xffffffffu, is_forced), 0u, is_hidden);
+}
+
+fn ranks_from(key: u32) -> vec4u {
+    return vec4u(rank_of(key), rank_of(key + THREADS), rank_of(key + 2u * THREADS), rank_of(key + 3u * THREADS));
 }
 
 // The sum of x over the threads before this one, and over all.
@@ -73,7 +83,7 @@ fn cut(group: u32, thread: u32) {
     in_sight = vec2u(0u, u32(clamp(i32(query) + p.reach, -1, i32(p.keys) - 1) + 1));
     if (has_ranges) { in_sight = vec2u(ranges[entry * p.queries + query]); }
 
-    // Digit by digit, finds the `prefix` of the cut: all keys above it are taken, and the first `wanted` of those at it.
+    // Finds the cut's `prefix` digit by digit: all keys above it are taken, and the first `wanted` of those at it.
     var prefix = 0u;
     var known = 0u;
     var wanted = p.topk;
@@ -82,9 +92,11 @@ fn cut(group: u32, thread: u32) {
         for (var bin = thread; bin < BINS; bin += THREADS) { atomicStore(&histogram[bin], 0u); }
         workgroupBarrier();
         for (var key = in_sight.x + thread; key < in_sight.y; key += 4u * THREADS) {
-            let ranks = vec4u(rank_of(key), rank_of(key + THREADS), rank_of(key + 2u * THREADS), rank_of(key + 3u * THREADS));
+            let ranks = ranks_from(key);
 #unroll n 4
-            if (ranks[n] != 0u && (ranks[n] & known) == prefix) { atomicAdd(&histogram[(~ranks[n] >> shift) % BINS], 1u); }
+            if (ranks[n] != 0u && (ranks[n] & known) == prefix) {
+                atomicAdd(&histogram[(~ranks[n] >> shift) % BINS], 1u);
+            }
 #end
         }
         workgroupBarrier();
@@ -113,8 +125,7 @@ fn cut(group: u32, thread: u32) {
         atomicStore(&marks[1][thread], 0u);
         workgroupBarrier();
         for (var at = thread; at < min(32u * THREADS, in_sight.y - first); at += 4u * THREADS) {
-            let key = first + at;
-            let ranks = vec4u(rank_of(key), rank_of(key + THREADS), rank_of(key + 2u * THREADS), rank_of(key + 3u * THREADS));
+            let ranks = ranks_from(first + at);
 #unroll n 4
             if (ranks[n] != 0u && (ranks[n] & known) >= prefix) {
                 atomicOr(&marks[u32((ranks[n] & known) == prefix)][(at + n * THREADS) / 32u], 1u << (at % 32u));
@@ -129,7 +140,9 @@ fn cut(group: u32, thread: u32) {
         for (var rest = above | select(0u, tied, before.y < wanted); rest != 0u; rest &= rest - 1u) {
             let bit = firstTrailingBit(rest);
             let is_above = (above >> bit) & 1u;
-            if (is_above != 0u || before.y < wanted) { selected[list + before.x + min(before.y, wanted)] = i32(first + 32u * thread + bit); }
+            if (is_above != 0u || before.y < wanted) {
+                selected[list + before.x + min(before.y, wanted)] = i32(first + 32u * thread + bit);
+            }
             before += vec2u(is_above, 1u - is_above);
         }
         taken += vec2u(counts.y & 0xffffu, counts.y >> 16u);

@@ -1,5 +1,5 @@
-// The selector loss over listed keys. sq and sk stand for q and k of tiles.wgsl, so a tile's rows are a query's selector
-// heads. `totals` [B, Nq, K] takes the scores, and then their gradients.
+// The selector loss over listed keys. sq and sk stand for q and k of tiles.wgsl, so a tile's rows are a query's
+// selector heads. `totals` [B, Nq, K] takes the scores, and then their gradients.
 #include "tiles.wgsl"
 #include "sums.wgsl"
 
@@ -55,7 +55,8 @@ fn gradients(group: u32, thread: u32) {
     for (var first = span.x; list_keys(first, span.y); first += SIDE) {
         let slots = first + own_slots();
         let at = list_start() + min(slots, vec4u(span.y - 1u));
-        let dscores = select(vec4f(), vec4f(totals[at.x], totals[at.y], totals[at.z], totals[at.w]), slots < vec4u(span.y));
+        let dscores =
+            select(vec4f(), vec4f(totals[at.x], totals[at.y], totals[at.z], totals[at.w]), slots < vec4u(span.y));
         var dots = mat4x4f();
         if (has_sw) { dots = dot_rows(Q, K); }
 #unroll i OWN

@@ -34,7 +34,8 @@ fn store(group: u32, thread: u32) {
     let at = (4u * group + n) * THREADS + thread;
     if (at < p.count) {
         let row = at / p.size.w;
-        let place = dot(vec4u(row / p.size.z / p.size.y, row / p.size.z % p.size.y, row % p.size.z, at % p.size.w), p.stored_stride);
+        let place = dot(vec4u(row / p.size.z / p.size.y, row / p.size.z % p.size.y, row % p.size.z, at % p.size.w),
+                        p.stored_stride);
         var total = sum_at(p.first + at);
         if (p.accumulate != 0u) { total += stored[place]; }
         stored[place] = total;

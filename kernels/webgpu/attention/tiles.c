@@ -20,9 +20,10 @@ void spk_plan_tiles(spk_tiling *t, int64_t most_rows) {
     t->vectors = has_vector_rows(t->q) && has_vector_rows(t->k) && has_vector_rows(t->v) && has_vector_rows(t->dout) &&
                  has_vector_rows(t->result);
 
-    // Sides of 64 do more for each byte that they stage, unless a fifth more of them is padding than of 32.
-    const bool wide = 4 * spi_round_up(t->slots, 64) < 5 * spi_round_up(t->slots, 32);
+    // Sides of 64 do more for each byte that they stage. Those of 32 pad less, and let more workgroups of few rows wait
+    // for their keys at once.
     const int64_t rows = spi_max(spi_min(t->run, most_rows), 1);
+    const bool wide = rows > 16 && 4 * spi_round_up(t->slots, 64) < 5 * spi_round_up(t->slots, 32);
     t->lanes = wide && spi_webgpu.shared_bytes >= 32 << 10 ? 16 : 8;
     t->own = (int)spi_min(spi_ceil_div(rows, 4), 4);
     for (t->teams = t->lanes; t->teams > 4; t->teams /= 2) {
@@ -66,7 +67,6 @@ void spk_launch_tiles(const char *kernel, const spk_tiling *t, int64_t groups, i
         CONST(LANES, t->lanes),
         CONST(OWN, t->own),
         CONST(UNROLL, spi_webgpu.is_software ? 1 : 4),
-        CONST(PAIR, 2),
         FLAG(VECTORS, t->vectors),
         TEXT(Element, element),
         IN_TYPED(element, q, t->q->memory),

@@ -24,7 +24,7 @@ typedef struct {
     int64_t group, run, tiles, slots;
 } spk_tiling;
 
-// A tile has at most `most_rows`, or four.
+// A tile has fewer than twice `most_rows`, or eight at most.
 void spk_plan_tiles(spk_tiling *t, int64_t most_rows);
 
 static inline int spk_tile_side(const spk_tiling *t) { return 4 * t->lanes; }

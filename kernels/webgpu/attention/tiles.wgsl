@@ -42,8 +42,8 @@ fn tiles_of_a_run() -> u32 { return ceil_div(p.run, ROWS); }
 fn begin_tile(tile: u32, thread: u32) {
     // Two teams alternate, since neighbouring threads that read one address of workgroup memory share the transfer.
     me = thread;
-    team = thread / (PAIR * LANES) * PAIR + thread % PAIR;
-    lane = thread / PAIR % LANES;
+    team = thread / (2u * LANES) * 2u + thread % 2u;
+    lane = thread / 2u % LANES;
     let in_run = tile % tiles_of_a_run() * ROWS;
     let first = tile / tiles_of_a_run() * p.run + in_run;
     row_count = min(p.run - in_run, ROWS);
@@ -66,7 +66,9 @@ fn owns_row(i: u32) -> bool { return team + TEAMS * i < row_count; }
 fn own_slots() -> vec4u { return lane + LANES * vec4u(0u, 1u, 2u, 3u); }
 
 // A row's place in a contiguous [B, H, Nq], and in a view.
-fn number_of(row: Row) -> u32 { return (batch * p.kv_heads * p.group_heads + first_head + row.head) * p.queries + row.query; }
+fn number_of(row: Row) -> u32 {
+    return (batch * p.kv_heads * p.group_heads + first_head + row.head) * p.queries + row.query;
+}
 fn place_of(row: Row, stride: vec4u) -> u32 { return dot(vec3u(batch, first_head + row.head, row.query), stride.xyz); }
 
 // Where the query's list starts in [B, Nq, K].
@@ -115,7 +117,8 @@ fn own_keys() -> vec4i {
 // ---- Memory ----
 
 fn stride_of(source: u32) -> vec4u {
-    return select(select(p.q_stride, p.k_stride, source == K), select(p.v_stride, p.dout_stride, source == DOUT), source >= V);
+    return select(select(p.q_stride, p.k_stride, source == K), select(p.v_stride, p.dout_stride, source == DOUT),
+                  source >= V);
 }
 
 fn width_of(source: u32) -> u32 { return select(p.key_width, p.value_width, source >= V); }
@@ -139,13 +142,15 @@ fn read_float(source: u32, at: u32) -> f32 {
 // Features of the row that starts `at`, and zeros past its end. No load depends on a branch, so all start at once.
 fn read_features(source: u32, at: u32, features: vec4u) -> vec4f {
     let places = at + min(features, vec4u(width_of(source) - 1u));
-    let x = vec4f(read_float(source, places.x), read_float(source, places.y), read_float(source, places.z), read_float(source, places.w));
+    let x = vec4f(read_float(source, places.x), read_float(source, places.y), read_float(source, places.z),
+                  read_float(source, places.w));
     return select(vec4f(), x, features < vec4u(width_of(source)));
 }
 
 fn read_quad(source: u32, at: u32, feature: u32) -> vec4f {
 #if VECTORS
-    return select(vec4f(), read_element(source, (at + min(feature, width_of(source) - 4u)) / 4u), feature < width_of(source));
+    return select(vec4f(), read_element(source, (at + min(feature, width_of(source) - 4u)) / 4u),
+                  feature < width_of(source));
 #else
     return read_features(source, at, feature + vec4u(0u, 1u, 2u, 3u));
 #endif
@@ -206,7 +211,7 @@ fn from_thread(x: vec4f, distance: u32) -> vec4f {
 fn across_slots(x: mat4x4f, is_max: bool) -> vec4f {
     let c = transpose(x);
     var total = select((c[0] + c[1]) + (c[2] + c[3]), max(max(c[0], c[1]), max(c[2], c[3])), is_max);
-    for (var distance = PAIR; distance < PAIR * LANES; distance *= 2u) {
+    for (var distance = 2u; distance < 2u * LANES; distance *= 2u) {
         let other = from_thread(total, distance);
         total = select(total + other, max(total, other), is_max);
     }
@@ -221,7 +226,8 @@ fn add_product(sum: vec4f, a: vec4f, b: mat4x4f) -> vec4f {
 }
 
 fn right_rows(first: u32, quad: u32) -> mat4x4f {
-    return mat4x4f(right[first][quad], right[first + LANES][quad], right[first + 2u * LANES][quad], right[first + 3u * LANES][quad]);
+    return mat4x4f(right[first][quad], right[first + LANES][quad], right[first + 2u * LANES][quad],
+                   right[first + 3u * LANES][quad]);
 }
 
 // The dot products of the rows of one array with the keys' of another.
@@ -230,7 +236,8 @@ fn dot_rows(of_rows: u32, of_keys: u32) -> mat4x4f {
     for (var first = 0u; first < width_of(of_rows); first += SIDE) {
         var quads: mat4x4f;
 #unroll i OWN
-        quads[i] = read_quad(of_rows, place_of(tile_rows[TEAMS * i + me / LANES], stride_of(of_rows)), first + me % LANES * 4u);
+        quads[i] = read_quad(of_rows, place_of(tile_rows[TEAMS * i + me / LANES], stride_of(of_rows)),
+                             first + me % LANES * 4u);
 #end
         workgroupBarrier();
         stage_keys(of_keys, first);
@@ -288,7 +295,8 @@ fn add_to_keys(source: u32, features: vec2u, at: u32, pitch: u32) {
 #unroll m UNROLL
                 let w = left[r + m][quad];
                 let x = right[r + m][lane];
-                total = mat4x4f(fma(w.xxxx, x, total[0]), fma(w.yyyy, x, total[1]), fma(w.zzzz, x, total[2]), fma(w.wwww, x, total[3]));
+                total = mat4x4f(fma(w.xxxx, x, total[0]), fma(w.yyyy, x, total[1]), fma(w.zzzz, x, total[2]),
+                                fma(w.wwww, x, total[3]));
 #end
             }
 #unroll n 4
@@ -315,7 +323,9 @@ fn add_to_totals(x: mat4x4f, first: u32, end: u32) {
     let slot = first + me;
     if (me < SIDE && slot < end && (me == 0u || slot % p.key_block == 0u)) {
         var total = 0.0;
-        for (var s = me; s < min(me + p.key_block - slot % p.key_block, SIDE); s++) { total += right[0][s % LANES][s / LANES]; }
+        for (var s = me; s < min(me + p.key_block - slot % p.key_block, SIDE); s++) {
+            total += right[0][s % LANES][s / LANES];
+        }
         totals[list_start() + slot / p.key_block] += total;
     }
     storageBarrier();
@@ -327,12 +337,13 @@ fn put_row_gradients(x: mat4x4f, first_feature: u32) {
     write_chunk(x, 0u, first_feature, p.key_width);
 #else
 #unroll i OWN
-    for (var feature = first_feature + 4u * lane; owns_row(i) && feature < min(first_feature + 4u * lane + 4u, p.key_width); feature++) {
+    for (var feature = first_feature + 4u * lane;
+         owns_row(i) && feature < min(first_feature + 4u * lane + 4u, p.key_width); feature++) {
         add_term(p.dq_start + number_of(own_row(i)) * p.key_width + feature, x[i][feature % 4u]);
     }
 #end
 #endif
 }
 
-// The ReLU of selector heads, which keeps NaN.
-fn rectified(x: vec4f) -> vec4f { return select(x, vec4f(), x < vec4f()); }
+// The ReLU of selector heads, by bits, since a compiler's max would lose NaN.
+fn rectified(x: vec4f) -> vec4f { return select(x, vec4f(), bitcast<vec4i>(x) <= vec4i(-0x800000)); }

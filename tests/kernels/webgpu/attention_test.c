@@ -31,7 +31,7 @@ START_TEST(long_contexts_are_cut_into_parts) {
 END_TEST
 
 START_TEST(selection_takes_a_slab_at_a_time) {
-    enum { BATCH = 3, QUERIES = 141, KEYS = 30000 };  // a slab ends inside the second entry
+    enum { BATCH = 3, QUERIES = 141, KEYS = 130000 };  // slabs end inside batch entries
     sp_dsa_options options = sp_dsa_options_defaults(5);
     options.sq = sp_cast(draw_coarse(SP_SHAPE(BATCH, QUERIES, 4)), SP_F32);
     options.sk = sp_cast(draw_coarse(SP_SHAPE(BATCH, KEYS, 4)), SP_F32);
@@ -83,6 +83,19 @@ START_TEST(layers_neither_fall_back_nor_wait) {
 }
 END_TEST
 
+START_TEST(an_adapter_with_few_buffers_runs_plain_ops) {
+    use_wide_webgpu(false);
+    sp_tensor *x = sp_randn(SP_SHAPE(1, 9, 4)), *fused = sp_dsa_attention(x, x, x, x, x, 3);
+    const int64_t most = spi_webgpu.most_arrays;
+    spi_webgpu.most_arrays = 8;
+    const sp_executor executor = sp_attention_executor(x, x, x, sp_attention_options_defaults()).executor;
+    sp_tensor *plain = sp_dsa_attention(x, x, x, x, x, 3);
+    spi_webgpu.most_arrays = most;
+    ck_assert_int_eq(executor, SP_REFERENCE);
+    assert_close(plain, fused, tolerance_of(SP_F32));
+}
+END_TEST
+
 START_TEST(a_hub_is_summed_or_refused) {
     enum { EDGES = 70000 };
     static const int64_t neighbours[EDGES], starts[] = {0, EDGES};
@@ -101,5 +114,6 @@ void add_tests(void) {
     add_webgpu_test(selection_takes_a_slab_at_a_time, 1);
     add_webgpu_test(deterministic_sums_keep_each_features_own_scale, 1);
     add_webgpu_test(layers_neither_fall_back_nor_wait, 3);
+    add_webgpu_test(an_adapter_with_few_buffers_runs_plain_ops, 1);
     add_webgpu_test(a_hub_is_summed_or_refused, 1);
 }

@@ -148,6 +148,15 @@ START_TEST(selection_follows_its_rules) {
 }
 END_TEST
 
+START_TEST(selector_heads_keep_nan) {
+    sp_use_executor(_i ? SP_FUSED : SP_REFERENCE);
+    sp_dsa_options options = sp_dsa_options_defaults(3);
+    options.sq = sp_ones(SP_SHAPE(1, 1, 2, 1)), options.sw = sp_ones(SP_SHAPE(1, 1, 2));
+    options.sk = sp_cast(VALUES(SP_SHAPE(1, 6, 1), NAN, -NAN, -INFINITY, -1, -2, 3), SP_F32);
+    assert_close(sp_dsa_select(options), VALUES(SP_SHAPE(1, 1, 3), 2, 3, 5), 0);
+}
+END_TEST
+
 START_TEST(scores_are_not_rounded_to_bf16) {
     sp_use_executor(_i ? SP_FUSED : SP_REFERENCE);
     sp_use_mixed_precision(true);
@@ -319,6 +328,7 @@ void add_tests(void) {
     add_f64_test(gradients_match_finite_differences, 2);
     add_device_test(each_loss_trains_only_its_own_inputs, 2);
     add_device_test(selection_follows_its_rules, 2);
+    add_device_test(selector_heads_keep_nan, 2);
     add_device_test(scores_are_not_rounded_to_bf16, 2);
     add_device_test(sizes_of_zero_are_ordinary, 2);
     add_device_test(three_axes_are_one_head, 1);
