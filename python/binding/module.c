@@ -67,8 +67,8 @@ static int sparse_attention(pass *p, PyObject *arguments) {
     o.sq = x[SQ], o.sk = x[SK], o.sw = x[SW];
     o.causal = causal, o.return_lse = lse, o.return_loss = loss, o.return_indices = indices, o.return_weights = weights;
     if (*out && sp_numel(*out)) *out = sp_split_heads(*out, sp_ndim(x[Q]) == 4 ? sp_size(x[Q], 1) : 1);
-    const sp_dsa_result r = x[V] ? sp_dsa_attention_with(x[Q], x[K], x[V], o)
-                                 : (sp_dsa_result){.selector_loss = sp_dsa_selector_loss(x[Q], x[K], o)};
+    const sp_dsa_result r = x[V] || !loss ? sp_dsa_attention_with(x[Q], x[K], x[V], o)
+                                          : (sp_dsa_result){.selector_loss = sp_dsa_selector_loss(x[Q], x[K], o)};
     memcpy(p->results, (sp_tensor *[]){r.out, r.lse, r.selector_loss, r.indices, r.weights}, 5 * sizeof(sp_tensor *));
     return 5;
 }

@@ -27,8 +27,9 @@ def is_unwatched(tensors: tuple[Any, ...]) -> bool:
     for x in tensors:
         if x is not None and (type(x) not in PLAIN_TYPES or not (x.is_cuda or x.is_cpu) or x.is_neg()):
             return False
-    if torch._C._are_functorch_transforms_active():  # jvp would take the missing rule for a derivative of zero
-        raise RuntimeError("spool_torch does not work under the transforms of torch.func")
+    # PyTorch would take the missing forward rule for a derivative of zero.
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        raise RuntimeError("spool_torch works neither under the transforms of torch.func nor in forward mode")
     return not torch._C._get_tracing_state()
 
 

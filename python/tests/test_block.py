@@ -88,7 +88,7 @@ def test_a_checkpoint_crosses(c: Any, device: str, config: dict[str, Any], write
 
 @pytest.mark.parametrize("context", [0, 30])
 def test_gradients_match_the_maths(device: str, context: int) -> None:
-    config = SMALL | {"causal": True, "rope_base": 100}
+    config: dict[str, Any] = SMALL | {"causal": True, "rope_base": 100}
     ours, maths = (kind(**config).to(device, torch.float64) for kind in (spool_torch.DsaBlock, reference.DsaBlock))
     maths.load_state_dict(ours.state_dict())
     given = [torch.randn(2, n, 24, dtype=torch.float64).to(device) for n in (17, context) if n]

@@ -160,6 +160,7 @@ def test_an_error_is_an_exception_and_the_next_call_works(device: str) -> None:
         "dropout is 2": lambda: spool_torch.attention(q, k, v, dropout=2),
         "k is i64": lambda: spool_torch.attention(q, k.long(), v),
         "no dtype": lambda: spool_torch.attention(q, k.to(torch.int16), v),
+        "v is NULL": lambda: spool_torch.sparse_attention(q, k, None, scores=scores, topk=2),
         "topk is 0": lambda: spool_torch.sparse_attention(q, k, v, scores=scores),
         "key_block is 0": lambda: spool_torch.sparse_attention(q, k, v, scores=scores, topk=2, key_block=0),
         "more than topk": lambda: spool_torch.select(scores=scores, topk=2, sinks=3),
