@@ -13,7 +13,7 @@ fn adamw(i: u32, rate: f32, corrections: vec2f) {
     let g = grad[i];
     let value = values[i];
     let mean = p.beta1 * first[i] + p.rest1 * g;
-    let square = p.beta2 * second[i] + (p.rest2 * g) * g;  // the square alone might overflow
+    let square = p.beta2 * second[i] + rounded_here(p.rest2 * g) * g;  // the square alone might overflow
     var direction = corrections.x * (mean / (sqrt(square) * corrections.y + p.eps));
 #if has_directions
     direction = directions[i];
@@ -61,7 +61,7 @@ fn sum_squares(group: u32, thread: u32) {
     largest = team_max(largest, THREADS);
     var sum = 0.0;
 #unroll j EACH
-    let scaled = held[j] * unit_for(largest);
+    let scaled = rounded_here(held[j] * unit_for(largest));
     sum += scaled * scaled;
 #end
     sum = team_sum(sum, THREADS);
@@ -89,6 +89,6 @@ fn scale_down(group: u32, thread: u32) {
     let f = factors[0];
 #unroll j EACH
     let i = element(group, thread, j);
-    if (f.x != 0.0 && i < p.count) { grad[i] = (grad[i] * f.x) * f.y; }
+    if (f.x != 0.0 && i < p.count) { grad[i] = rounded_here(grad[i] * f.x) * f.y; }
 #end
 }

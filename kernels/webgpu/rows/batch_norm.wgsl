@@ -1,7 +1,7 @@
 // Batch norm. The statistics are [4, width]: unit, centre, scale and offset, as for a row in kernels/norm.h.
 #include "rows.wgsl"
 
-fn deviation(i: u32, c: u32) -> Vector { return x[i] * statistics[c] - statistics[p.width + c]; }
+fn deviation(i: u32, c: u32) -> Vector { return rounded(x[i] * statistics[c] - statistics[p.width + c]); }
 fn normalised(i: u32, c: u32) -> Vector {
     return deviation(i, c) * statistics[2u * p.width + c] + statistics[3u * p.width + c];
 }
@@ -35,7 +35,7 @@ fn column_terms(row: u32, c: u32) -> Pair {
 #else
 #if COARSE
     // Half the mean distance from the first row, and half that of its magnitude. Neither can overflow.
-    let gap = (0.5 * x[i] - 0.5 * x[c]) / f32(p.rows);
+    let gap = (rounded(0.5 * x[i]) - 0.5 * x[c]) / f32(p.rows);
     return Pair(gap, abs(gap));
 #else
     let gap = deviation(i, c);
@@ -106,5 +106,5 @@ fn backward(group: u32, thread: u32) {
     var g = gated(i, c);
     if (TRAINING) { g -= means[c] + normalised(i, c) * means[p.width + c]; }
     if (has_weight) { g *= weight[c]; }
-    dx[i] = g * statistics[2u * p.width + c] * statistics[c];
+    dx[i] = rounded(g * statistics[2u * p.width + c]) * statistics[c];
 }

@@ -7,7 +7,7 @@ fn team_mean(sum: Vector) -> f32 { return team_sum(sum_of(sum), TEAM) / f32(p.wi
 fn moment(row: Row, unit: f32, centre: f32, rest: f32, squared: bool) -> f32 {
     var sum = Vector();
     for (var i = row.first; i < row.end; i += TEAM) {
-        let deviation = (x[i] * unit - centre) - rest;
+        let deviation = rounded(x[i] * unit - centre) - rest;
         sum += select(deviation, deviation * deviation, squared);
     }
     return team_mean(sum);
@@ -27,7 +27,7 @@ fn measure_far_row(row: Row) -> vec4f {
     return statistics_of(unit, centre, rest, moment(row, unit, centre, rest, true));
 }
 
-fn normalised(value: Vector, s: vec4f) -> Vector { return (value * s.x - s.y) * s.z + s.w; }
+fn normalised(value: Vector, s: vec4f) -> Vector { return rounded(value * s.x - s.y) * s.z + s.w; }
 
 fn weighted(value: Vector, column: u32) -> Vector {
     if (has_weight) { return value * weight[column]; }
@@ -64,7 +64,7 @@ fn backward(group: u32, thread: u32) {
     if (CENTRED) { mean_g = team_mean(sums.one); }
     let mean_gz = team_mean(sums.two);
     for (var i = row.first; i < row.end; i += TEAM) {
-        var value = (weighted(dy[i], i - row.start) - mean_g - normalised(x[i], s) * mean_gz) * s.z * s.x;
+        var value = rounded((weighted(dy[i], i - row.start) - mean_g - normalised(x[i], s) * mean_gz) * s.z) * s.x;
         if (p.accumulate != 0u) { value += dx[i]; }
         dx[i] = value;
     }

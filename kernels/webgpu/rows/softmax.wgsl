@@ -11,7 +11,7 @@ fn sum_exponentials(row: Row) -> vec2f {
     for (var i = row.first; i < row.end; i += TEAM) {
         let before = top;
         top = max(top, max_of(x[i]));
-        sum = sum * exp(before - top) + sum_of(exp(x[i] - top));
+        sum = sum * exp(before - top) + sum_of(exp(rounded(x[i] - top)));
     }
     let shift = team_max(top, TEAM);
     return vec2f(shift, team_sum(sum * exp(top - shift), TEAM));
@@ -25,7 +25,7 @@ fn forward(group: u32, thread: u32) {
     let total = sum_exponentials(row);
     let factor = select(select(1.0 / total.y, 0.0, is_empty(total.y)), log_of(total.y), LOG);
     for (var i = row.first; i < row.end; i += TEAM) {
-        let gap = x[i] - total.x;
+        let gap = rounded(x[i] - total.x);
         y[i] = select(exp(gap) * factor, gap - factor, LOG);
     }
 }
@@ -53,7 +53,7 @@ fn row_losses(group: u32, thread: u32) {
     var loss = vec2f();
     if (is_class(label)) {
         let logit = vec4f(x[row.start + label.x / VECTOR])[label.x % VECTOR];
-        loss = vec2f((total.x * p.unit - logit * p.unit) + log_sum * p.unit, 1.0);
+        loss = vec2f(rounded_here(rounded_here(total.x * p.unit) - logit * p.unit) + log_sum * p.unit, 1.0);
     } else if (narrow(label) != IGNORED_TARGET) {
         report_bad_index(label, p.width * VECTOR);
     }
@@ -63,7 +63,7 @@ fn row_losses(group: u32, thread: u32) {
 
 fn mean_loss(group: u32, thread: u32) {
     let divisor = select(p.divisor, sums[1], p.divisor == 0.0);
-    totals[0] = select(sums[0] / divisor / p.unit, nan(), divisor == 0.0);
+    totals[0] = select(rounded_here(sums[0] / divisor) / p.unit, nan(), divisor == 0.0);
     totals[1] = sums[1];
 }
 
@@ -74,6 +74,6 @@ fn logit_gradients(group: u32, thread: u32) {
     let scale = upstream[0] / totals[1];
     for (var i = row.first; i < row.end; i += TEAM) {
         let one_hot = as_vector(vec4f((i - row.start) * VECTOR + vec4u(0u, 1u, 2u, 3u) == vec4u(label.x)));
-        dx[i] = select(Vector(), scale * (exp((x[i] - s.x) - s.y) - one_hot), is_class(label));
+        dx[i] = select(Vector(), scale * (exp(rounded(x[i] - s.x) - s.y) - one_hot), is_class(label));
     }
 }

@@ -13,6 +13,12 @@ fn sum_of(v: Vector) -> f32 { return v; }
 fn max_of(v: Vector) -> f32 { return v; }
 #endif
 
+// WGSL lets compilers reorder sums and products, but not through this.
+fn rounded(v: Vector) -> Vector {
+    let x = vec4f(v);
+    return as_vector(vec4f(rounded_here(x.x), rounded_here(x.y), rounded_here(x.z), rounded_here(x.w)));
+}
+
 // The power of two that brings a magnitude near 1. It is a normal number, as is its inverse.
 fn unit_for(largest: f32) -> f32 {
     return bitcast<f32>((254u - clamp((bitcast<u32>(largest) >> 23u) & 255u, 1u, 253u)) << 23u);
