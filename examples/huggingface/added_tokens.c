@@ -75,6 +75,7 @@ static void lift_named_extra(json_t *settings) {
 // Its roles beat those of the settings, and its extra tokens follow theirs.
 static void merge_special_tokens_map(json_t *settings, const char *folder) {
     json_t *map = read_optional_json(folder, "special_tokens_map.json");
+    check_tokenizer_types(map, folder, "special_tokens_map.json");
     lift_named_extra(map);
     if (json_array_extend(json_object_get(settings, EXTRA), json_object_get(map, EXTRA)) == 0)
         json_object_del(map, EXTRA);
@@ -127,11 +128,11 @@ static void add_special_tokens(token_list *list, json_t *settings) {
 // ---- Tokens that a file lists with their ids ----
 // They are collected in an object from the id, in decimals, to the token, which is the form of DECODER.
 
-static void list_token(json_t *listed, const json_t *id, json_t *token, const char *folder) {
+static void list_token(json_t *listed, const json_t *id, json_t *token, const char *folder, const char *file) {
     char key[24];
     snprintf(key, sizeof key, "%" JSON_INTEGER_FORMAT, json_integer_value(id));
     if (!json_is_integer(id))
-        sp_fail("%s: the id of the added token '%.60s' is no whole number", folder,
+        sp_fail("%s: the id of the added token '%.60s' is no whole number", path_in(folder, file).text,
                 text_of(token) ? text_of(token) : "");
     json_object_set_new(listed, key, token);
 }
@@ -149,7 +150,8 @@ static void list_added_tokens_json(json_t *listed, const json_t *settings, const
         json_object_set(special, text_of(value), json_true());
     json_object_foreach(ids, text, value) {
         list_token(listed, value,
-                   json_pack("{s:s, s:b}", "content", text, "special", json_object_get(special, text) != NULL), folder);
+                   json_pack("{s:s, s:b}", "content", text, "special", json_object_get(special, text) != NULL), folder,
+                   "added_tokens.json");
     }
     json_decref(special);
     json_decref(ids);
@@ -188,7 +190,7 @@ static void store_tokens(json_t *tokens, json_t *description, json_t *settings) 
     json_object_foreach(tokens, text, entry) {
         json_t *without_id = json_copy(entry);
         json_object_del(without_id, "id");
-        list_token(decoder, json_object_get(entry, "id"), without_id, "");
+        list_token(decoder, json_object_get(entry, "id"), without_id, "", "");
         json_array_append(entries, entry);
     }
     if (json_object_set_new(description, "added_tokens", entries) | json_object_set_new(settings, DECODER, decoder))
@@ -213,7 +215,7 @@ int gather_added_tokens(json_t *description, json_t *settings, const char *folde
         list_added_tokens_json(listed, settings, folder);
         rename_old_extra(settings);
         json_array_foreach(described, index, token) {
-            list_token(listed, json_object_get(token, "id"), json_incref(token), list.folder);
+            list_token(listed, json_object_get(token, "id"), json_incref(token), list.folder, "tokenizer.json");
         }
     }
     json_object_update(listed, decoder);

@@ -95,6 +95,42 @@ bool write_json(const char *folder, const char *name, const json_t *json) {
     return written;
 }
 
+static const char *wanted_type(const char *field, const json_t *value) {
+    static const struct {
+        unsigned types;
+        const char *name, *fields;
+    } rules[] = {
+        {1U << JSON_TRUE | 1U << JSON_FALSE, "true or false",
+         " single_word lstrip rstrip normalized special use_regex invert individual_digits ignore_merges "
+         "split_special_tokens "},
+        {1U << JSON_ARRAY, "a list", " added_tokens processors pretokenizers normalizers additional_special_tokens "},
+        {1U << JSON_OBJECT, "an object", " post_processor added_tokens_decoder "},
+        {1U << JSON_STRING, "a text", " type content tokenizer_class "},
+        {1U << JSON_STRING | 1U << JSON_OBJECT, "a token",
+         " bos_token eos_token unk_token sep_token pad_token cls_token mask_token "},
+    };
+    char word[32];
+    if (json_is_null(value) || snprintf(word, sizeof word, " %s ", field) >= (int)sizeof word) return NULL;
+    for (size_t i = 0; i < sizeof rules / sizeof *rules; i++) {
+        if (strstr(rules[i].fields, word) && !(rules[i].types >> json_typeof(value) & 1)) return rules[i].name;
+    }
+    return NULL;
+}
+
+bool check_tokenizer_types(const json_t *json, const char *folder, const char *name) {
+    const char *field = NULL;
+    json_t *value = NULL;
+    size_t index = 0;
+    json_array_foreach(json, index, value) check_tokenizer_types(value, folder, name);
+    json_object_foreach((json_t *)json, field, value) {
+        const char *wanted = wanted_type(field, value);
+        if (wanted) return sp_fail("%s: %s has the wrong type; wanted %s", path_in(folder, name).text, field, wanted);
+        const bool has_tokens_as_keys = strcmp(field, "vocab") == 0 || strcmp(field, "special_tokens") == 0;
+        if (!has_tokens_as_keys) check_tokenizer_types(value, folder, name);
+    }
+    return !sp_error();
+}
+
 bool json_is_text(const json_t *json, const char *text) {
     return json_is_string(json) && strcmp(json_string_value(json), text) == 0;
 }

@@ -29,6 +29,9 @@ json_t *read_json_object(const char *folder, const char *name);
 json_t *read_optional_json(const char *folder, const char *name);
 bool write_json(const char *folder, const char *name, const json_t *json);
 
+// Refuses a field of a tokenizer's file that has another type than transformers writes, such as "false" in quotes.
+bool check_tokenizer_types(const json_t *json, const char *folder, const char *name);
+
 // Whether `json` is this string. It may be NULL.
 bool json_is_text(const json_t *json, const char *text);
 // Whether the object's "type" is this string.

@@ -246,6 +246,8 @@ static bool index_rules(vocabulary *v, const json_t *ids, const json_t *merges, 
 
 // A template may put one token before the text. transformers writes one even where it adds nothing.
 static void read_processor(vocabulary *v, const json_t *processor, const char *path) {
+    if (processor && !json_is_null(processor) && !json_is_object(processor))
+        sp_fail("%s: a part of its post_processor is no object", path);
     if (!json_object_get(processor, "type") || json_has_type(processor, "ByteLevel")) return;
     const json_t *pieces = json_has_type(processor, "TemplateProcessing") ? json_object_get(processor, "single") : NULL;
     if (json_array_size(pieces) == 1) return;
@@ -276,6 +278,8 @@ bool vocabulary_load(vocabulary *v, const char *folder) {
                      : folder ? describe_files(folder)
                               : describe_bytes();
     v->settings = read_optional_json(folder, "tokenizer_config.json");
+    if (one_file) check_tokenizer_types(v->description, folder, "tokenizer.json");
+    check_tokenizer_types(v->settings, folder, "tokenizer_config.json");
     if (sp_error() || (v->listed_size = gather_added_tokens(v->description, v->settings, folder)) < 0) return false;
     v->split_special_tokens = json_is_set(v->settings, "split_special_tokens");
 

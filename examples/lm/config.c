@@ -43,6 +43,7 @@ static int64_t read_size(fields f, const char *field, int64_t absent, int most) 
 static double read_positive(fields f, const char *field, double absent) {
     const double value = get(f, field) ? json_number_value(get(f, field)) : absent;
     if (value <= 0) refuse(f, field, "a number above 0");
+    if (value < 1e-30 || value > 1e30) refuse(f, field, "a number from 1e-30 to 1e30");
     return value;
 }
 
@@ -150,6 +151,7 @@ static void require_full_attention(fields f, bool has_window, int64_t positions)
         refuse(f, "sliding_window", "null");
     require_switch(f, "use_sliding_window", false);
     const json_t *types = get(f, "layer_types");
+    if (types && !json_is_array(types)) refuse(f, "layer_types", "a list");
     for (size_t i = 0; i < json_array_size(types); i++) {
         if (!json_is_text(json_array_get(types, i), "full_attention"))
             refuse(f, "layer_types", "\"full_attention\" alone");
@@ -219,12 +221,25 @@ static const struct model_type *type_of(const json_t *json) {
     return NULL;
 }
 
+bool check_generation_fields(const json_t *json, const char *path) {
+    const fields f = {json, path};
+    for (int i = 0; i < 2; i++) {
+        const char *field = i ? "eos_token_id" : "bos_token_id";
+        const json_t *ids = get(f, field);
+        bool are_whole = !ids || json_is_integer(ids) || json_is_array(ids);
+        for (size_t at = 0; at < json_array_size(ids); at++) are_whole &= json_is_integer(json_array_get(ids, at));
+        if (!are_whole) refuse(f, field, "a whole number, or a list of them");
+    }
+    read_positive(f, "repetition_penalty", 1);
+    return !sp_error();
+}
+
 bool config_from_json(const json_t *json, const char *path, model_config *config) {
     const fields f = {json, path};
     if (!type_of(json)) refuse(f, "model_type", "\"gpt2\", \"llama\", \"qwen2\" or \"mistral\"");
     if (get(f, "quantization_config")) refuse(f, "quantization_config", "weights that are not quantised");
     require_switch(f, "is_causal", true);
-    if (!sp_error()) *config = type_of(json)->read(f);
+    if (check_generation_fields(json, path)) *config = type_of(json)->read(f);
     return !sp_error();
 }
 

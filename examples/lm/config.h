@@ -9,6 +9,8 @@
 // Absent fields take transformers' defaults. A setting that is not implemented is an error, which names `path` and the
 // field.
 bool config_from_json(const json_t *json, const char *path, model_config *config);
+// The same for what is read of generation_config.json, or in its place of config.json.
+bool check_generation_fields(const json_t *json, const char *path);
 // For a new GPT-2. The ids of the tokens that begin and end a text are -1 if there are none.
 json_t *config_to_json(model_config config, int32_t bos_id, int32_t eos_id);
 

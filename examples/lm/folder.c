@@ -37,8 +37,8 @@ bool language_model_load(language_model *lm, const char *folder, sp_dtype dtype)
         !vocabulary_load(&lm->vocabulary, folder)) {
         return false;
     }
-    if (file_exists(folder, GENERATION_CONFIG) && !(lm->generation = read_json_object(folder, GENERATION_CONFIG)))
-        return false;
+    if (file_exists(folder, GENERATION_CONFIG)) lm->generation = read_json_object(folder, GENERATION_CONFIG);
+    if (!check_generation_fields(lm->generation, path_in(folder, GENERATION_CONFIG).text)) return false;
     if (file_exists(folder, CHAT_TEMPLATE) &&
         !(lm->chat_template = read_model_file(path_in(folder, CHAT_TEMPLATE).text).bytes))
         return false;

@@ -181,6 +181,7 @@ END_TEST
 #define EDIT(file, change) "sed -i '" change "' m/" file " && "
 // Of two fields with one name, the later counts.
 #define WITH(fields) COPY EDIT("config.json", "$s/}/, " fields "}/") GENERATE "a"
+#define WITH_FILE(name, fields) COPY "echo '{" fields "}' >m/" name ".json && " GENERATE "a"
 #define TOKENIZER(change) COPY EDIT("tokenizer.json", change) GENERATE "a"
 
 static const shell_case cases[] = {
@@ -201,6 +202,9 @@ static const shell_case cases[] = {
     {WITH("\"model_type\": \"mistral\""), 1, "sliding_window is missing"},
     {WITH("\"model_type\": \"qwen2\", \"use_sliding_window\": true"), 1, "use_sliding_window is true"},
     {WITH("\"layer_types\": [\"full_attention\", \"sliding_attention\"]"), 1, "layer_types is"},
+    {WITH("\"layer_types\": \"sliding_attention\""), 1, "wanted a list"},
+    {WITH("\"eos_token_id\": \"2\""), 1, "m/config.json: eos_token_id is \"2\"; wanted a whole number"},
+    {WITH("\"rope_parameters\": {\"rope_theta\": 1e-300}"), 1, "wanted a number from 1e-30"},
     {WITH("\"quantization_config\": {}"), 1, "quantization_config is"},
     {WITH("\"num_key_value_heads\": 4"), 1, "wanted a divisor of num_attention_heads"},
     {WITH("\"head_dim\": 60000"), 1, "but config.json makes it"},
@@ -216,6 +220,13 @@ static const shell_case cases[] = {
     {TOKENIZER("s/\"normalizer\":null/\"normalizer\":{\"type\":\"NFKC\"}/"), 1, "the normalizer {\"type\": \"NFKC\"}"},
     {TOKENIZER("s/\"Regex\":\"/&(/"), 1, "PCRE2 refuses the pattern"},
     {TOKENIZER("s/\"single\":\\[/&{},/"), 1, "its post_processor adds more"},
+    {TOKENIZER("s/\"lstrip\":false/\"lstrip\":\"true\"/"), 1, "tokenizer.json: lstrip has the wrong type"},
+    {TOKENIZER("s/\"ignore_merges\":true/\"ignore_merges\":\"false\"/"), 1, "ignore_merges has the wrong type"},
+    {TOKENIZER("s/\"processors\":\\[/&3,/"), 1, "a part of its post_processor is no object"},
+    {TOKENIZER("s/\"id\":0,/\"id\":0.0,/"), 1, "m/tokenizer.json: the id of the added token"},
+    {TOKENIZER("s/\"vocab\":{/&\"special\":319,/"), 0, ""},
+    {WITH_FILE("tokenizer_config", "\"eos_token\": 2"), 1, "tokenizer_config.json: eos_token has the wrong type"},
+    {WITH_FILE("special_tokens_map", "\"additional_special_tokens\": \"a\""), 1, "map.json: additional_special"},
     {COPY "printf 'e\\314\\201' | lm tokenize --model qwen2 --text -", 1, "normalizer NFC may change"},
     {COPY EDIT("tokenizer.json", "s/\"Ą\":[0-9]*,//") "printf '1\\0042' | lm tokenize --model m --text -", 0,
      "no token stands for 1 of its bytes, which are left out\n0 17 18\n"},
@@ -225,10 +236,16 @@ static const shell_case cases[] = {
                    "out qwen2.greedy",
      0, "differ"},
     {COPY "echo '{\"top_p\": 0.9}' >m/generation_config.json && " GENERATE "a", 0, "sets top_p, but only the flags"},
+    {WITH_FILE("generation_config", "\"repetition_penalty\": \"1.5\""), 1, "repetition_penalty is \"1.5\""},
+    {WITH_FILE("generation_config", "\"eos_token_id\": [0, 2.0]"), 1,
+     "generation_config.json: eos_token_id is [0, 2.0]"},
     {COPY "lm score --model qwen2 --text documents.txt --logits qwen2/model-00001-*", 1, "would overwrite the input"},
     {COPY "echo '{{ chat }}' >m/chat_template.jinja && " TRAIN "--out o >log && cat o/chat*", 0, "{{ chat }}\n"},
     {COPY SELECTORS("tokens") TRAIN "--out m >log && " TRAIN "--model llama --out m >log && ! ls m/sel*", 0, "No such"},
     {COPY "cp expected.safetensors m/selectors.safetensors && " GENERATE "a", 1, "describes no selector"},
+    {COPY SELECTORS("blocks") "sed -i 's/\\(topk..: \\)./\\10/' m/selectors* && " GENERATE "a", 1,
+     "selectors.safetensors: topk is 0"},
+    {COPY "head -c 900 blocks.safetensors >m/selectors.safetensors && " GENERATE "a", 1, "m/selectors.safetensors: "},
     {COPY "lm score --model m --text sample.txt --context 65", 1, "the model reads at most 64"},
     {COPY "lm score --model m --text sample.txt --attention window", 1, "but m has none"},
     {COPY SELECTORS("blocks") GENERATE "--greedy --tokens 150 a >out && test $(wc -c <out) -gt 100", 0, ""},
