@@ -4,9 +4,8 @@
 
 #include "../cli/input.h"
 #include "../huggingface/tokenizer.h"
-#include "../training/loop.h"
 #include "commands.h"
-#include "folder.h"
+#include "run.h"
 
 #define FINAL_RATE_FACTOR 0.05
 #define BIAS_RATE_FACTOR 10
@@ -126,7 +125,8 @@ static void set_up_selectors(model *m, const options *o) {
     model_add_selectors(m, selector_config_for(width, o->topk, o->key_block));
 }
 
-static bool sparsify(language_model *lm, options *o) {
+static bool sparsify(language_model *lm, void *given) {
+    options *o = given;
     sp_seed(sp_rank_seed((uint64_t)o->seed));
     if ((sp_rank() == 0 && !check_outputs(o)) || !language_model_load(lm, o->model, SP_F32) ||
         !language_model_check_context(lm, o->context))
@@ -161,11 +161,8 @@ static bool sparsify(language_model *lm, options *o) {
            sp_module_numel(m->selectors), sp_numel(training_text), o->context, command_settings());
     training_loop loop = training_begin(&o->training, parts);
     train_steps(m, &loop, training_text, o);
-    if (!training_end(&loop) || !loop.is_rank_zero) return !sp_error();
-    if (!language_model_save(lm, o->out) || (!training_keeps_state(&loop) && !language_model_remove_checkpoint(o->out)))
-        return false;
-    printf("saved %s\n", o->out);
-    return !loop.schedule_done || o->held_out < 2 ||
+    if (!end_run_and_save(&loop, lm)) return false;
+    return !loop.is_rank_zero || !loop.schedule_done || o->held_out < 2 ||
            report_perplexities(lm, sp_slice(text, 0, -o->held_out, SP_END), o);
 }
 
@@ -211,11 +208,5 @@ int sparsify_command(int argc, char **argv) {
     if (!flags_read(&command, argc, argv, &status) || !training_read_flags(&o.training, &command, argc, argv, &status))
         return status;
     const char *problem = complete_options(&o);
-    if (problem) return flags_refuse(&command, problem);
-
-    sp_scope scope = training_open(&o.training);
-    language_model lm = {0};
-    const bool ok = !sp_error() && sparsify(&lm, &o);
-    language_model_free(&lm);
-    return training_close(scope, &o.training, ok);
+    return problem ? flags_refuse(&command, problem) : run_command(&o.training, sparsify, &o);
 }

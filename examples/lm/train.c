@@ -8,12 +8,11 @@
 #include "../huggingface/added_tokens.h"
 #include "../huggingface/files.h"
 #include "../huggingface/tokenizer.h"
-#include "../training/loop.h"
 #include "../training/metrics.h"
 #include "../training/windows.h"
 #include "commands.h"
 #include "documents.h"
-#include "folder.h"
+#include "run.h"
 
 #define FINE_TUNING_RATE 5e-5
 #define ADAPTER_RATE 5e-4
@@ -161,7 +160,8 @@ static bool check_outputs(const options *o) {
            language_model_check_source(&outputs, o->tokenizer, NULL);
 }
 
-static bool train(language_model *lm, options *o) {
+static bool train(language_model *lm, void *given) {
+    options *o = given;
     sp_seed(sp_rank_seed((uint64_t)o->seed));
     if (sp_rank() == 0 && !check_outputs(o)) return false;
     if (!(o->model ? language_model_load(lm, o->model, SP_F32) : vocabulary_load(&lm->vocabulary, o->tokenizer)))
@@ -196,12 +196,7 @@ static bool train(language_model *lm, options *o) {
     };
     training_loop loop = training_begin(&o->training, parts);
     train_steps(&t, &loop, o);
-    if (!training_end(&loop)) return false;
-    model_merge_adapters(&lm->model);
-    if (loop.is_rank_zero && !language_model_save(lm, o->out)) return false;
-    if (loop.is_rank_zero && !training_keeps_state(&loop) && !language_model_remove_checkpoint(o->out)) return false;
-    printf("saved %s\n", o->out);
-    return true;
+    return end_run_and_save(&loop, lm);
 }
 
 // Fills in the defaults that depend on other flags. Returns what is wrong with the flags, or NULL.
@@ -270,11 +265,5 @@ int train_command(int argc, char **argv) {
     if (!flags_read(&command, argc, argv, &status) || !training_read_flags(&o.training, &command, argc, argv, &status))
         return status;
     const char *problem = complete_options(&o);
-    if (problem) return flags_refuse(&command, problem);
-
-    sp_scope scope = training_open(&o.training);
-    language_model lm = {0};
-    const bool ok = !sp_error() && train(&lm, &o);
-    language_model_free(&lm);
-    return training_close(scope, &o.training, ok);
+    return problem ? flags_refuse(&command, problem) : run_command(&o.training, train, &o);
 }
