@@ -6,15 +6,25 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// The first pass counts each list's entries, and the second puts them in place, in any order.
+// The first pass counts each list's entries, and the second puts them in place, in any order. Neighbouring queries
+// often choose alike, and all choose the sinks, so a warp takes one slot of 32, and those like the first share an
+// atomic.
 template <bool Places>
 __global__ void visit_entries(Problem b, int *counts) {
-    for (int64_t entry = grid_thread(); entry < b.entry_count(); entry += grid_threads()) {
-        Span span = b.span_of(int(entry));
-        if (Places) b.is_listed[entry] = span.start < span.end;
-        if (span.start >= span.end) continue;
-        int earlier = atomicAdd(counts + span.list, 1);
-        if (Places) b.entries[b.list_starts[span.list] + earlier] = int(entry);
+    for (int64_t warp = grid_thread() / 32; warp < ceil_div(b.queries, 32) * b.slots; warp += grid_threads() / 32) {
+        const int query = int(warp) / b.slots * 32 + lane_id(), entry = query * b.slots + int(warp) % b.slots;
+        const Span span = query < b.queries ? b.span_of(entry) : Span{};
+        const int list = span.start < span.end ? span.list : -1;
+        const bool is_like_first = list == __shfl_sync(kFullWarp, list, 0);
+        const unsigned alike = __ballot_sync(kFullWarp, is_like_first);
+        int earlier = 0;
+        if (list >= 0 && (lane_id() == 0 || !is_like_first))
+            earlier = atomicAdd(counts + list, is_like_first ? __popc(alike) : 1);
+        if (!Places) continue;
+        const int before_first = __shfl_sync(kFullWarp, earlier, 0);
+        if (is_like_first) earlier = before_first + __popc(alike & ((1u << lane_id()) - 1));
+        if (query < b.queries) b.is_listed[entry] = list >= 0;
+        if (list >= 0) b.entries[b.list_starts[list] + earlier] = entry;
     }
 }
 
