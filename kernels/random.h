@@ -81,8 +81,23 @@ SPI_SHARED double spk_random_double(const spk_draw *draw, spk_random_bits bits) 
 // integers.
 SPI_SHARED float spk_folded_unit(uint32_t low, uint32_t high, int32_t offset) {
     uint32_t flip = (uint32_t)((int32_t)high >> 31);
-    float fine = (float)(int32_t)((low ^ flip) >> 11 | 1);
-    return spk_fma(fine, 0x1p-21F, (float)((int32_t)(high ^ flip) - offset)) * 0x1p-32F;
+    // 2^23 plus the top 21 bits, made odd. A GPU has fewer units that convert than that multiply.
+    uint32_t bits = (((low ^ flip) | 0x800) >> 11) + 0x4B000000;
+    float fine = 0;
+    memcpy(&fine, &bits, sizeof fine);
+    return spk_fma((float)((int32_t)(high ^ flip) - offset), 0x1p-32F, spk_fma(fine, 0x1p-53F, -0x1p-30F));
+}
+
+// sqrtf of a number that is far from 0 and infinity, without the GPU's branch for those.
+SPI_SHARED float spk_ordinary_root(float x) {
+#ifdef __CUDA_ARCH__
+    float inverse;
+    asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(x));
+    float root = __fmul_rn(x, inverse);
+    return fmaf(fmaf(-root, root, x), 0.5F * inverse, root);
+#else
+    return sqrtf(x);
+#endif
 }
 
 // The same numbers to a few roundings, in f32 throughout.
@@ -98,7 +113,7 @@ SPI_SHARED float spk_random_float(const spk_draw *draw, spk_random_bits bits) {
     if (draw->distribution == SPK_GUMBEL) return -spk_log_of(spk_split(exponential));
     float angle = -6.28318531F * spk_folded_unit(bits.word[2], bits.word[3], 1 << 30);  // cos(a) = sin(pi / 2 - a)
     float square = angle * angle;
-    return sqrtf(2 * exponential) * (angle * SPK_SINC(float, spk_fma, square));
+    return spk_ordinary_root(2 * exponential) * (angle * SPK_SINC(float, spk_fma, square));
 }
 
 SPI_SHARED int64_t spk_random_integer(const spk_draw *draw, const spi_device_state *state, int64_t i) {
