@@ -45,7 +45,7 @@ static void prepare_decoding(bench_state *state, const bench_options *options) {
     decoder_next(&d);
 }
 
-// As in `lm generate`, each token is read back.
+// As in `lm generate`, the tokens are read back.
 static void step_decoding(const bench_state *state) {
     (void)state;
     decoder_next(&d);

@@ -309,7 +309,7 @@ const spk_table spk_fallbacks = {
     .pointwise = &(const spk_pointwise_kernels){map},
     .reduce = &(const spk_reduce_kernels){sum, extreme},
     .statistics = &(const spk_statistics_kernels){cumsum, spread},
-    .index = &(const spk_index_kernels){gather, scatter, scatter_add, NULL},
+    .index = &(const spk_index_kernels){gather, scatter, scatter_add, NULL, NULL},
     .sort = &(const spk_sort_kernels){argsort},
     .random = &(const spk_random_kernels){fill, drop},
     .matmul = &(const spk_matmul_kernels){.multiply = multiply},

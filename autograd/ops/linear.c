@@ -162,7 +162,7 @@ static void differentiable_linear_backward(sp_op *op) {
 
 // ---- Forward ----
 
-// Whether the kernels for narrow Linears, or for one row, have taken the products. Of the activations they have GELU.
+// Whether the kernels for narrow Linears have taken the products. Of the activations they have GELU.
 static bool multiply_jointly(const spk_linears *linears) {
     spk_joint_product joint = {linears->x, linears->count, .other = linears->residual,
                                linears->residual.buffer ? SPK_ADD_RESIDUAL : SPK_STORE};

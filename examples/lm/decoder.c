@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+enum { MOST_AHEAD = 4 };
+
 // logits [choices] -> one token.
 static sp_tensor *choose(sp_tensor *logits, sampling how) {
     sp_check_finite(sp_max(logits, 0), "the weights are damaged: the largest logit");
@@ -51,31 +53,41 @@ bool decoder_init(decoder *d, const model *m, sampling how, sp_tensor *prompt, i
     d->step = on_cpu ? NULL : sp_step_new(take_step, d);
     d->latest = sp_empty(SP_SHAPE(1, 1), SP_I64);
     d->counts = sp_zeros(SP_SHAPE(m->config.vocabulary));
-    d->tokens = host_tokens(capacity);
+    d->tokens = host_tokens(capacity + 1);
+    d->drawn = sp_empty(SP_SHAPE(MOST_AHEAD), SP_I64);
     return sp_to_array(prompt, d->tokens, d->length, SP_I32);
 }
 
 // Once the cache is full, the newer half of the tokens moves to the first positions, and is read again.
 static void drop_older_half(decoder *d) {
-    const int64_t kept = d->length / 2;
+    const int64_t kept = d->capacity / 2 + 1;
     memmove(d->tokens, d->tokens + d->length - kept, kept * sizeof *d->tokens);
     d->length = kept;
     d->starts_over = sp_cache_truncate(d->cache, 0);
 }
 
-int32_t decoder_next(decoder *d) {
+static void draw_some(decoder *d) {
+    if (d->length > d->capacity) drop_older_half(d);
     sp_scope scope = sp_scope_open();
-    if (d->starts_over) {
-        read_and_draw(d, sp_from_array(d->tokens, SP_SHAPE(1, d->length), SP_I32));
-    } else if (d->step) {
-        sp_step_run(d->step);
-    } else {
-        take_step(d);
+    int64_t count = d->step && !d->starts_over ? MOST_AHEAD : 1;
+    if (count > d->capacity + 1 - d->length) count = d->capacity + 1 - d->length;
+    for (int64_t i = 0; i < count; i++) {
+        if (d->starts_over) {
+            read_and_draw(d, sp_from_array(d->tokens, SP_SHAPE(1, d->length), SP_I32));
+        } else if (d->step) {
+            sp_step_run(d->step);
+        } else {
+            take_step(d);
+        }
+        sp_copy_into(sp_slice(d->drawn, 0, i, i + 1), sp_select(d->latest, 0, 0));
     }
-    sp_scope_close(scope);
     d->starts_over = false;
-    const double id = sp_item(d->latest);
-    if (sp_error()) return -1;
-    if (d->length == d->capacity) drop_older_half(d);
-    return d->tokens[d->length++] = (int32_t)id;
+    if (sp_to_array(sp_slice(d->drawn, 0, 0, count), d->tokens + d->length, count, SP_I32))
+        d->length += d->ahead = count;
+    sp_scope_close(scope);
+}
+
+int32_t decoder_next(decoder *d) {
+    if (!d->ahead) draw_some(d);
+    return sp_error() ? -1 : d->tokens[d->length - d->ahead--];
 }

@@ -1,4 +1,4 @@
-// Drawing tokens one by one, with a key/value cache. On a GPU each is one captured step.
+// Drawing tokens one by one, with a key/value cache. On a GPU each is one captured step, and a few share a read-back.
 #ifndef LM_DECODER_H
 #define LM_DECODER_H
 
@@ -21,8 +21,10 @@ typedef struct {
     sp_step *step;      // NULL on the CPU
     sp_tensor *latest;  // [1, 1]: the last token, which the cache has yet to get
     sp_tensor *counts;  // [vocabulary]: how often each token has been read
-    int32_t *tokens;    // on the host, with room for the cache's capacity
+    int32_t *tokens;    // on the host: those in the cache, and the latest
     int64_t length, capacity;
+    int64_t ahead;     // how many of those are drawn, but not yet returned
+    sp_tensor *drawn;  // where they wait for their read-back
     bool starts_over;  // the cache is empty, so the next draw reads all the tokens
 } decoder;
 

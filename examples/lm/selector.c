@@ -57,12 +57,16 @@ void selector_start_from(const selector *s, const projection *q, const projectio
 
 // ---- Scoring ----
 
-sp_tensor *selector_queries(const selector *s, sp_tensor *normed, sp_tensor *positions) {
-    return rope_rotate(project_one(&s->q, normed), s->frequencies, positions);
+void selector_factors(const selector *s, sp_tensor *normed, sp_tensor *positions, sp_tensor **queries,
+                      sp_tensor **keys) {
+    sp_tensor *factors[2];
+    project((projection[]){s->q, s->k}, 2, normed, factors);
+    *queries = rope_rotate(factors[0], s->frequencies, positions);
+    *keys = rope_rotate(factors[1], s->frequencies, positions);
 }
 
-sp_tensor *selector_keys(const selector *s, sp_tensor *normed, sp_tensor *positions) {
-    return rope_rotate(project_one(&s->k, normed), s->frequencies, positions);
+static sp_tensor *factor(const selector *s, const projection *p, sp_tensor *normed, sp_tensor *positions) {
+    return rope_rotate(project_one(p, normed), s->frequencies, positions);
 }
 
 // A short last block is filled up with zeros. Its score does not matter: a query that sees it has it among its recent.
@@ -94,7 +98,8 @@ static sp_tensor *attention_weights(attention_inputs in, sp_tensor *rows, sp_ten
     sp_tensor *q = sp_mul_scalar(sp_index_select(in.q, 2, rows), in.scale);
     q = sp_reshape(q, SP_SHAPE(batch, sp_size(in.k, 1), -1, sp_size(q, 3)));  // a group's heads, one below the other
     sp_tensor *scores = sp_reshape(sp_matmul(q, sp_transpose(in.k, 2, 3)), SP_SHAPE(batch, heads, -1, keys));
-    scores = sp_where(sp_unsqueeze(is_seen, 1), scores, sp_number(-INFINITY));
+    sp_tensor *mask = sp_cast(sp_where(is_seen, sp_number(0), sp_number(-INFINITY)), sp_dtype_of(scores));
+    scores = sp_add(scores, sp_unsqueeze(mask, 1));  // faster than a choice for each head
     return sp_scope_return(scope, sp_mean(sp_softmax(scores, 3), 1));
 }
 
@@ -109,8 +114,8 @@ sp_tensor *selector_sampled_loss(const selector *s, attention_inputs in, int64_t
     sp_tensor *positions = sp_index_select(in.positions, 1, rows), *last = sp_unsqueeze(rows, 0);
     sp_tensor *first = sp_sub(last, positions), *size = sp_integer(c->key_block), *normed = sp_detach(in.normed);
 
-    sp_tensor *keys = selector_pool(s, selector_keys(s, normed, in.positions));
-    sp_tensor *sq = selector_queries(s, sp_index_select(normed, 1, rows), positions);
+    sp_tensor *keys = selector_pool(s, factor(s, &s->k, normed, in.positions));
+    sp_tensor *sq = factor(s, &s->q, sp_index_select(normed, 1, rows), positions);
     sp_tensor *scores = sp_matmul(sp_mul_scalar(sq, 1 / sqrt((double)c->width)), sp_transpose(keys, 1, 2));
     sp_tensor *is_choice = is_between(sp_add(sp_floor_div(first, size), sp_integer(c->sinks)),
                                       sp_sub(sp_floor_div(last, size), sp_integer(c->recent)), sp_size(keys, 1));

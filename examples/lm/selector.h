@@ -38,9 +38,9 @@ selector selector_new(sp_module *parent, const char *name, const selector_config
 void selector_start_from(const selector *s, const projection *q, const projection *k, int64_t head_width,
                          sp_tensor *frequencies, double scale);
 
-// These two give [B, N, width].
-sp_tensor *selector_queries(const selector *s, sp_tensor *normed, sp_tensor *positions);
-sp_tensor *selector_keys(const selector *s, sp_tensor *normed, sp_tensor *positions);
+// Its queries and keys, each [B, N, width].
+void selector_factors(const selector *s, sp_tensor *normed, sp_tensor *positions, sp_tensor **queries,
+                      sp_tensor **keys);
 // Those keys -> their means [B, blocks, width].
 sp_tensor *selector_pool(const selector *s, sp_tensor *keys);
 

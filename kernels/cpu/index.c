@@ -111,4 +111,4 @@ static void join(const spi_view *parts, int count, const spi_view *out) {
     }
 }
 
-CPU_KERNELS(index) = {gather, scatter, scatter_add, join};
+CPU_KERNELS(index) = {gather, scatter, scatter_add, join, NULL};

@@ -1,4 +1,6 @@
 // Gathering and scattering.
+#include "kernels/cuda/decode/decode.cuh"
+#include "kernels/cuda/device/early_launch.cuh"
 #include "kernels/cuda/device/ptx.cuh"
 #include "kernels/cuda/reduce.cuh"
 #include "kernels/index.h"
@@ -44,11 +46,36 @@ Picks picks_of(const spk_indexing &indexing, int64_t inner) {
 
 template <typename Word, bool Scatters>
 __global__ void copy_words(Picks picks, Word *table, Word *picked) {
+    await_earlier_kernels();
     for (int64_t element = grid_thread(); element < picks.total; element += grid_threads()) {
         int64_t place = picks.place_of(element);
         if (!Scatters) picked[element] = place >= 0 ? table[place] : Word{};
         if (Scatters && place >= 0) table[place] = picked[element];
     }
+}
+
+constexpr int kPieceLoads = 2, kPieceWords = 32 * kPieceLoads;
+
+// A warp copies a piece of a long row. All rows' first pieces come first, so that a row which is picked again is still
+// in the cache.
+__global__ void __launch_bounds__(kThreads)
+    gather_pieces(Picks picks, Divisor rows, const uint4 *table, uint4 *picked) {
+    int64_t piece = grid_thread() / 32, row = rows.split(piece), o = row, c = picks.count.split(o);
+    const int64_t inner = picks.inner.value, first = piece * kPieceWords + threadIdx.x % 32, from = picks.at(o, c, 0);
+    const bool is_good = picks.check(from);
+    uint4 words[kPieceLoads] = {};
+#pragma unroll
+    for (int i = 0; i < kPieceLoads; i++)
+        if (is_good && first + 32 * i < inner) words[i] = table[(o * picks.length + from) * inner + first + 32 * i];
+#pragma unroll
+    for (int i = 0; i < kPieceLoads; i++)
+        if (first + 32 * i < inner) picked[row * inner + first + 32 * i] = words[i];
+}
+
+void gather_long_rows(const Picks &picks, const void *table, void *picked) {
+    const int64_t rows = picks.total / picks.inner.value, pieces = rows * ceil_div(picks.inner.value, kPieceWords);
+    launch(gather_pieces, unsigned(ceil_div(pieces, kThreads / 32)), kThreads, 0, picks, Divisor(rows),
+           static_cast<const uint4 *>(table), static_cast<uint4 *>(picked));
 }
 
 template <bool Scatters>
@@ -59,11 +86,15 @@ void copy_picks(const spk_indexing *indexing) {
     auto gather_as = [&](auto word) {
         using Word = decltype(word);
         Picks picks = picks_of(*indexing, row_bytes / sizeof word);
-        launch(copy_words<Word, Scatters>, grid_for(picks.total, kThreads), kThreads, 0, picks,
-               static_cast<Word *>(table), static_cast<Word *>(picked));
+        launch_early(copy_words<Word, Scatters>, grid_for(picks.total, kThreads), kThreads, picks,
+                     static_cast<Word *>(table), static_cast<Word *>(picked));
     };
-    if (indexing->index->stride[2] == 0 && row_bytes % 16 == 0 && is_aligned(table, 16) && is_aligned(picked, 16))
-        return gather_as(uint4());
+    if (indexing->index->stride[2] == 0 && row_bytes % 16 == 0 && is_aligned(table, 16) && is_aligned(picked, 16)) {
+        const bool is_long =
+            row_bytes >= 2 * kPieceWords * sizeof(uint4) && spi_view_numel(indexing->picked) >= 1 << 16;
+        return is_long && !Scatters ? gather_long_rows(picks_of(*indexing, row_bytes / 16), table, picked)
+                                    : gather_as(uint4());
+    }
     bytes == 8   ? gather_as(uint64_t())
     : bytes == 4 ? gather_as(uint32_t())
     : bytes == 2 ? gather_as(uint16_t())
@@ -197,4 +228,4 @@ void scatter_add(const spk_indexing *indexing) {
 
 }  // namespace
 
-const spk_index_kernels spk_index_cuda = {copy_picks<false>, copy_picks<true>, scatter_add, nullptr};
+const spk_index_kernels spk_index_cuda = {copy_picks<false>, copy_picks<true>, scatter_add, nullptr, append_token};

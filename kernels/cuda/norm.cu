@@ -3,6 +3,7 @@
 
 #include <initializer_list>
 
+#include "kernels/cuda/device/early_launch.cuh"
 #include "kernels/cuda/device/ptx.cuh"
 #include "kernels/cuda/reduce.cuh"
 #include "kernels/cuda/rows.cuh"
@@ -119,6 +120,39 @@ __global__ void __launch_bounds__(kMaxTeam) norm_forward(Rows<X> rows, Y *y) {
     });
 }
 
+// A single row, as in decoding. A thread takes four columns, and has all its loads in flight at once.
+template <typename Y>
+__global__ void __launch_bounds__(kMaxTeam) norm_one_row(Rows<float> rows, Y *y) {
+    const int width = int(rows.width), column = min(4 * int(threadIdx.x), width - 4);
+    const bool is_own = 4 * int(threadIdx.x) < width;
+    const float share = 1 / float(width);
+    if (threadIdx.x < 2 && (threadIdx.x ? rows.bias : rows.weight))
+        prefetch_to_l2(threadIdx.x ? rows.bias : rows.weight, 4 * width);
+    await_earlier_kernels();
+
+    const Vector<float> x = vector_at<4>(rows.x + column), weight = vector_or<4>(rows.weight, column, 1),
+                        bias = vector_or<4>(rows.bias, column, 0);
+    __shared__ float of_warp[2][kMaxTeam / 32];
+    auto mean_of = [&](float *sums, float own) {
+        own = warp_sum(is_own ? own : 0);
+        if (threadIdx.x % 32 == 0) sums[threadIdx.x / 32] = own;
+        __syncthreads();
+        return warp_sum(threadIdx.x % 16 < blockDim.x / 32 ? sums[threadIdx.x % 16] : 0, kMaxTeam / 32) * share;
+    };
+    const float mean = rows.centred ? mean_of(of_warp[0], x.at[0] + x.at[1] + (x.at[2] + x.at[3])) : 0;
+    float squares = 0, out[4];
+#pragma unroll
+    for (float value : x.at) squares += (value - mean) * (value - mean);
+    const float spread = mean_of(of_warp[1], squares) + rows.eps;
+    Statistics<float> statistics = {1, mean, rsqrtf(spread), 0};
+    if (__builtin_expect(!SPK_IS_ORDINARY_ROW(mean, spread), 0)) statistics = measure_far_row(rows, rows.x, width);
+#pragma unroll
+    for (int i = 0; i < 4; i++) out[i] = statistics.normalised(x.at[i]) * weight.at[i] + bias.at[i];
+    if (is_own) store_vector(y + column, out);
+    if (is_own && rows.rounded) store_vector(rows.rounded + column, out);
+    if (threadIdx.x == 0) *rows.statistics = statistics;
+}
+
 template <typename A>
 struct ParameterGradients : Summing<A> {
     spk_gradient dweight, dbias;
@@ -216,6 +250,11 @@ void forward(const spk_normalisation *norm, const spi_view *y) {
     with_types(*norm, y, nullptr, [&](auto x_element, auto y_element, auto n) {
         using X = decltype(x_element);
         using Y = decltype(y_element);
+        if constexpr (std::is_same_v<X, float> && n.value == 4) {
+            if (y->size[0] == 1 && y->size[1] > 0 && y->size[1] <= 4 * kMaxTeam)
+                return (void)launch_early(norm_one_row<Y>, 1, unsigned(round_up(y->size[1] / 4, 32)), rows_of<X>(*norm),
+                                          static_cast<Y *>(spk_data(y)));
+        }
         Rows<X> rows = rows_of<X>(*norm);
         dim3 block = teams_for(rows.width / n.value, kForwardBatch);
         launch(norm_forward<n.value, X, Y>, grid_for(rows.count, block.y), block, 0, rows,

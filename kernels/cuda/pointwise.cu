@@ -1,4 +1,5 @@
 // Pointwise maps. Rows of f32 and bf16 get a vector kernel for each op; one scalar kernel takes everything else.
+#include "kernels/cuda/device/early_launch.cuh"
 #include "kernels/cuda/pointwise.cuh"
 #include "kernels/cuda/transpose.cuh"
 
@@ -72,6 +73,7 @@ Constants<T> constants_of(const spk_map &map) {
 template <typename T, bool ThroughF64>
 __global__ void __launch_bounds__(kThreads) map_elements(const __grid_constant__ Arrays arrays, Constants<T> constants,
                                                          spk_pointwise_op op, spk_pointwise_part part, int64_t first) {
+    await_earlier_kernels();
     for (int64_t element = first + grid_thread(); element < arrays.count; element += grid_threads()) {
         int64_t offset[kArrays] = {element, element, element, element};
         if (!arrays.contiguous) locate(arrays, element, offset);
@@ -87,8 +89,8 @@ __global__ void __launch_bounds__(kThreads) map_elements(const __grid_constant__
 template <typename T>
 void map_elements_from(int64_t first, const spk_map &map, const Arrays &arrays) {
     auto kernel = goes_through_f64<T>(map.op) ? map_elements<T, std::is_same_v<T, float>> : map_elements<T, false>;
-    launch(kernel, grid_for(arrays.count - first, kThreads), kThreads, 0, arrays, constants_of<T>(map), map.op,
-           map.part, first);
+    launch_early(kernel, grid_for(arrays.count - first, kThreads), kThreads, arrays, constants_of<T>(map), map.op,
+                 map.part, first);
 }
 
 // ---- Four floats at a time ----
@@ -137,6 +139,7 @@ __global__ void __launch_bounds__(kThreads)
         for (int k = 0; k < kArrays; k++) offset[q][k] = element;
         if (!arrays.contiguous) locate(arrays, element, offset[q]);
     }
+    await_earlier_kernels();
 #pragma unroll
     for (int q = 0; q < kQuadsPerThread; q++) {
 #pragma unroll
@@ -199,7 +202,7 @@ void map_as_they_lie(const spk_map *map) {
     if (map->compute == SP_F64 && !fills_floats) return map_elements_from<double>(0, *map, arrays);
     QuadKernel kernel = kQuadKernels[map->op][map->part];
     int64_t quads = kernel && falls_into_quads(arrays) ? arrays.count / 4 : 0;
-    launch(kernel, ceil_div(quads, kThreads * kQuadsPerThread), kThreads, 0, arrays, constants_of<float>(*map));
+    launch_early(kernel, ceil_div(quads, kThreads * kQuadsPerThread), kThreads, arrays, constants_of<float>(*map));
     map_elements_from<float>(4 * quads, *map, arrays);
 }
 

@@ -1,7 +1,7 @@
 // Key ranges from a call's bounds, in one launch.
 #include "kernels/ranges.h"
 
-#include "kernels/cuda/device/launch.cuh"
+#include "kernels/cuda/device/early_launch.cuh"
 
 namespace {
 
@@ -21,22 +21,27 @@ struct Bound {
     }
 };
 
-__global__ void ranges_kernel(spk_key_bounds p, Bound starts, Bound ends, int64_t rows, int64_t queries,
-                              spk_range *ranges) {
+__global__ void ranges_kernel(spk_key_bounds p, Bound starts, Bound ends, int64_t rows, Divisor queries,
+                              Divisor key_block, spk_range *ranges) {
+    await_earlier_kernels();
     for (int64_t row = grid_thread(); row < rows; row += grid_threads()) {
-        int64_t batch = row / queries, query = row % queries, last_end = min(query + p.reach + 1, int64_t(p.all.end));
+        int64_t batch = row, query = queries.split(batch), last_end = min(query + p.reach + 1, int64_t(p.all.end));
         int64_t end = max(min(ends.at(batch, query, last_end), last_end), int64_t(0));
         int64_t start = min(max(starts.at(batch, query, 0), int64_t(p.all.start)), end);
-        if (p.key_block > 1) end = start < end ? ceil_div(end, p.key_block) : 0, start = min(start / p.key_block, end);
-        ranges[row] = {int(start), int(end)};
+        if (p.key_block > 1) {
+            end = start < end ? end + p.key_block - 1 : 0;
+            key_block.split(start), key_block.split(end);
+        }
+        ranges[row] = {int(min(start, end)), int(end)};
     }
 }
 
 void make(const spk_key_bounds *bounds) {
     constexpr int kThreads = 256;
     int64_t queries = bounds->ranges->size[1], rows = bounds->ranges->size[0] * queries;
-    launch(ranges_kernel, grid_for(rows, kThreads), kThreads, 0, *bounds, Bound(bounds->start), Bound(bounds->end),
-           rows, queries, static_cast<spk_range *>(spk_data(bounds->ranges)));
+    launch_early(ranges_kernel, grid_for(rows, kThreads), kThreads, *bounds, Bound(bounds->start), Bound(bounds->end),
+                 rows, Divisor(queries), Divisor(bounds->key_block),
+                 static_cast<spk_range *>(spk_data(bounds->ranges)));
 }
 
 }  // namespace

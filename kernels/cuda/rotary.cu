@@ -1,4 +1,5 @@
 // Rotary positions.
+#include "kernels/cuda/decode/decode.cuh"
 #include "kernels/cuda/device/elements.cuh"
 #include "kernels/cuda/device/launch.cuh"
 #include "kernels/rotary.h"
@@ -68,6 +69,7 @@ __global__ void rotate_slots(spi_view x, spi_view out, Rotation rotation, int64_
 }
 
 void rotate(const spk_rotation *given, const spi_view *x, const spi_view *out) {
+    if (decoding_accepts(*given, *x)) return decode_rotation(*given, *x, *out);
     int64_t half = given->width / 2;
     bool wide = half % 4 == 0 && has_aligned_rows(*x, 4) && has_aligned_rows(*out, 4);
     int64_t slots = (x->size[3] - half) / (wide ? 4 : 1), total = x->size[0] * x->size[2] * slots;

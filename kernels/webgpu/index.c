@@ -62,4 +62,4 @@ static void scatter_add(const spk_indexing *x) {
         scatter_by(x, ADDED(table, x->table->memory), "table_add(u32(place), picked[i])");
 }
 
-const spk_index_kernels spk_index_webgpu = {gather, scatter, scatter_add, NULL};
+const spk_index_kernels spk_index_webgpu = {gather, scatter, scatter_add, NULL, NULL};

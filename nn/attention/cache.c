@@ -1,10 +1,14 @@
 // The decoding cache. Its length lives on the device, where a replayed step moves it on, and the host keeps a copy.
+#include "kernels/index.h"
+#include "kernels/table.h"
 #include "nn/module.h"
 #include "spool_attention.h"
 #include "tensor/watch.h"
 
 typedef struct {
     sp_tensor *tokens;  // retained: [batch, ..., capacity, width]
+    sp_tensor *means;   // retained: NULL, or [batch, ..., blocks, width]
+    int64_t key_block;  // of those
     int64_t appended;   // since the last commit
 } part;
 
@@ -25,7 +29,7 @@ static void destroy_cache(void *object) {
     sp_cache *cache = object;
     sp_release(cache->layer);
     sp_release(cache->length);
-    for (int i = 0; i < cache->count; i++) sp_release(cache->parts[i].tokens);
+    for (int i = 0; i < cache->count; i++) sp_release(cache->parts[i].tokens), sp_release(cache->parts[i].means);
 }
 
 static bool in_step(void) { return spi_current_settings()->step; }
@@ -74,6 +78,28 @@ sp_cache *sp_cache_new(const void *layer, int count, const sp_shape *shapes) {
     return sp_error() ? NULL : cache;
 }
 
+static bool check_part(const sp_cache *cache, int part) {
+    return (part >= 0 && part < cache->count) || sp_fail("the cache has no part %d", part);
+}
+
+bool sp_cache_pool(sp_cache *cache, int index, int64_t key_block) {
+    sp_scope scope = sp_scope_open_named("cache_pool");
+    if (is_cache(cache) && check_part(cache, index) && spi_check_count("key_block", key_block, 1) &&
+        spi_check_outside_step("pooling a part of a cache")) {
+        part *p = &cache->parts[index];
+        sp_shape shape = sp_shape_of(p->tokens);
+        int64_t *places = &shape.size[shape.ndim - 2];
+        if (p->means || p->appended || length_of(cache)) sp_fail("the part is pooled already, or holds tokens");
+        if (!sp_error() && key_block > 1) {
+            p->key_block = spi_min(key_block, *places), *places = spi_ceil_div(*places, p->key_block);
+            sp_use_device(sp_device_of(p->tokens));
+            sp_retain(p->means = sp_empty(shape, sp_dtype_of(p->tokens)));
+        }
+    }
+    sp_scope_close(scope);
+    return !sp_error();
+}
+
 sp_tensor *sp_cache_positions(const sp_cache *cache, int64_t tokens) {
     if (!is_cache(cache) || !spi_check_count("cache_positions: tokens", tokens, 0)) return NULL;
     sp_scope scope = spi_composite_begin("cache_positions", cache->length);
@@ -85,7 +111,7 @@ sp_tensor *sp_cache_positions(const sp_cache *cache, int64_t tokens) {
 static bool check_append(const sp_cache *cache, const void *layer, int part, const sp_tensor *x) {
     if (!is_cache(cache) || !spi_present(x, "the input")) return false;
     if (cache->layer != layer) return sp_fail("the cache was made for another layer");
-    if (part < 0 || part >= cache->count) return sp_fail("the cache has no part %d", part);
+    if (!check_part(cache, part)) return false;
     sp_shape wanted = sp_shape_of(cache->parts[part].tokens);
     if (sp_ndim(x) == wanted.ndim && sp_size(x, 0) != wanted.size[0])
         return sp_fail("a batch of %" PRId64 " for a cache with a batch of %" PRId64, sp_size(x, 0), wanted.size[0]);
@@ -93,38 +119,119 @@ static bool check_append(const sp_cache *cache, const void *layer, int part, con
     return sp_check_shape(x, "what is appended to the cache", wanted);
 }
 
-static sp_tensor *append_at_known_length(const sp_cache *cache, sp_tensor *all, sp_tensor *x) {
-    int64_t length = length_of(cache), tokens = sp_size(x, -2), capacity = sp_size(all, -2);
-    if (tokens > capacity - length) {
-        return sp_fail("the cache holds %" PRId64 " of %" PRId64 " tokens, and has no room for %" PRId64 " more",
-                       length, capacity, tokens);
+// In a step the first part finds a full cache for all. Nothing is written past the end either way.
+static bool check_room(const sp_cache *cache, const part *p) {
+    int64_t capacity = sp_size(p->tokens, -2);
+    if (!in_step()) {
+        return p->appended <= capacity - length_of(cache) ||
+               sp_fail("the cache holds %" PRId64 " of %" PRId64 " tokens, and has no room for %" PRId64 " more",
+                       length_of(cache), capacity, p->appended);
     }
-    sp_tensor *held = sp_slice(all, -2, 0, length + tokens);
-    return sp_copy_into(sp_slice(held, -2, length, SP_END), x) ? held : NULL;
-}
-
-// The first part finds a full cache for all. Nothing is written past the end either way.
-static sp_tensor *append_on_device(const sp_cache *cache, sp_tensor *all, sp_tensor *x) {
-    int64_t tokens = sp_size(x, -2);
     if (cache->asked_in_run == spi_current_settings()->step_writes->first_serial)
         return sp_fail(
             "a step that appends to a cache cannot use sp_cache_length, as a replay would not see it change; use "
             "sp_cache_positions");
-    if (all == cache->parts[0].tokens)
-        spi_fail_on_device_if(sp_gt(cache->length, sp_integer(sp_size(all, -2) - tokens)), "the cache is full");
-    // One token's place is the length itself, which spares each part two launches.
-    sp_tensor *places = tokens == 1 ? cache->length : sp_cache_positions(cache, tokens);
-    spi_index_copy_into(all, sp_ndim(all) - 2, sp_reshape(places, SP_SHAPE(tokens)), x);
-    return sp_detach(all);
+    if (p == cache->parts)
+        spi_fail_on_device_if(sp_gt(cache->length, sp_integer(capacity - p->appended)), "the cache is full");
+    return !sp_error();
+}
+
+// Of all blocks that the appended tokens can be in, wherever they start.
+static void renew_means(const sp_cache *cache, const part *p) {
+    sp_scope scope = sp_scope_open();
+    int64_t all_blocks = sp_size(p->means, -2), width = sp_size(p->means, -1), capacity = sp_size(p->tokens, -2);
+    int64_t count = spi_min((p->appended + 2 * p->key_block - 2) / p->key_block, all_blocks);
+    sp_tensor *size = sp_integer(p->key_block), *end = sp_add(cache->length, sp_integer(p->appended));
+    sp_tensor *first = sp_minimum(sp_floor_div(cache->length, size), sp_integer(all_blocks - count));
+    sp_tensor *places = sp_add(sp_arange(0, count * p->key_block, 1), sp_mul(first, size));
+    sp_tensor *is_held = sp_reshape(sp_lt(places, end), SP_SHAPE(count, p->key_block, 1));
+    sp_tensor *x = sp_index_select(p->tokens, -2, sp_minimum(places, sp_integer(capacity - 1)));
+    x = sp_reshape(sp_cast(x, spi_sum_dtype(sp_dtype_of(x))), SP_SHAPE(-1, count, p->key_block, width));
+    x = sp_div(sp_sum(sp_where(is_held, x, sp_number(0)), 2), sp_maximum(sp_sum(is_held, 1), sp_integer(1)));
+    sp_shape shape = sp_shape_of(p->means);
+    shape.size[shape.ndim - 2] = count;
+    spi_index_copy_into(p->means, shape.ndim - 2, sp_add(sp_arange(0, count, 1), first), sp_reshape(x, shape));
+    sp_scope_close(scope);
+}
+
+static void append_by_ops(const sp_cache *cache, const part *p, sp_tensor *x) {
+    if (in_step()) {
+        sp_tensor *places = p->appended == 1 ? cache->length : sp_cache_positions(cache, p->appended);
+        spi_index_copy_into(p->tokens, sp_ndim(x) - 2, sp_reshape(places, SP_SHAPE(p->appended)), x);
+    } else {
+        sp_copy_into(sp_slice(p->tokens, -2, length_of(cache), length_of(cache) + p->appended), x);
+    }
+    if (p->means && sp_numel(p->means)) renew_means(cache, p);
+}
+
+// One launch for a token's parts, if the device has that. All parts of a cache have one dtype.
+static bool append_by_kernel(const sp_cache *cache, const part *parts, sp_tensors xs) {
+    sp_device device = sp_device_of(parts->tokens);
+    sp_dtype dtype = sp_dtype_of(parts->tokens);
+    const spk_index_kernels *kernels = spk_kernels_for(device, dtype).index;
+    if (!kernels->append_token || spk_kernel_dtype(device, dtype) != dtype || xs.count > SPK_MOST_CACHE_PARTS)
+        return false;
+    for (int i = 0; i < xs.count; i++) {
+        if (parts[i].appended != 1 || !sp_numel(xs.items[i]) || sp_device_of(xs.items[i]) != device) return false;
+    }
+    sp_op *op = sp_op_begin("cache_append", NULL, xs);
+    if (!op) return true;
+    spk_cache_part given[SPK_MOST_CACHE_PARTS];
+    for (int i = 0; i < xs.count; i++) {
+        const part *p = &parts[i];
+        int64_t width = sp_size(p->tokens, -1);
+        given[i] = (spk_cache_part){.x = spi_memory_of(spi_contiguous_as(xs.items[i], dtype)),
+                                    .rows = sp_numel(xs.items[i]) / width,
+                                    sp_size(p->tokens, -2),
+                                    width,
+                                    p->means ? p->key_block : 1};
+        given[i].tokens = spi_memory_to_write(p->tokens);
+        if (p->means) given[i].means = spi_memory_to_write(p->means);
+    }
+    if (!sp_error()) kernels->append_token(given, xs.count, dtype, spi_memory_of(cache->length));
+    spi_op_close(op);
+    return true;
+}
+
+static sp_tensor *held_by(const sp_cache *cache, const part *p) {
+    sp_tensor *all = p->means ? p->means : p->tokens;
+    if (in_step()) return sp_detach(all);
+    return sp_slice(all, -2, 0, spi_ceil_div(length_of(cache) + p->appended, p->means ? p->key_block : 1));
+}
+
+static void append(sp_cache *cache, const void *layer, int first, sp_tensors xs, sp_tensor **outputs) {
+    for (int i = 0; i < xs.count; i++) {
+        if (!check_append(cache, layer, first + i, xs.items[i])) return;
+    }
+    sp_scope scope = spi_composite_begin(NULL, cache->length);
+    part *parts = &cache->parts[first];
+    for (int i = 0; i < xs.count && !sp_error(); i++) {
+        parts[i].appended = sp_size(xs.items[i], -2);
+        check_room(cache, &parts[i]);
+    }
+    if (!sp_error() && !append_by_kernel(cache, parts, xs)) {
+        for (int i = 0; i < xs.count; i++) append_by_ops(cache, &parts[i], xs.items[i]);
+    }
+    for (int i = 0; i < xs.count && !sp_error(); i++) sp_keep(outputs[i] = held_by(cache, &parts[i]));
+    sp_scope_close(scope);
+}
+
+bool sp_cache_append_many(sp_cache *cache, const void *layer, int first_part, sp_tensors xs, sp_tensor **outputs) {
+    if (spi_check_pointer(outputs, "cache_append: the array for the outputs") &&
+        spi_check_count("cache_append: the number of inputs", xs.count, 1) &&
+        spi_check_pointer(xs.items, "cache_append: the list of inputs")) {
+        if (cache) append(cache, layer, first_part, xs, outputs);
+        for (int i = 0; !cache && i < xs.count && spi_present(xs.items[i], "cache_append: the input"); i++)
+            outputs[i] = spi_share(xs.items[i]);
+    }
+    for (int i = 0; outputs && i < xs.count && sp_error(); i++) outputs[i] = NULL;
+    return !sp_error();
 }
 
 sp_tensor *sp_cache_append(sp_cache *cache, const void *layer, int part, sp_tensor *x) {
-    if (!cache) return spi_present(x, "cache_append: the input") ? spi_share(x) : NULL;
-    if (!check_append(cache, layer, part, x)) return NULL;
-    sp_scope scope = spi_composite_begin(NULL, cache->length);
-    cache->parts[part].appended = sp_size(x, -2);
-    return sp_scope_return(
-        scope, (in_step() ? append_on_device : append_at_known_length)(cache, cache->parts[part].tokens, x));
+    sp_tensor *held = NULL;
+    sp_cache_append_many(cache, layer, part, SP_TENSORS(x), &held);
+    return held;
 }
 
 // After an error that the device has yet to report, the length stays too.

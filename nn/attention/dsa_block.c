@@ -53,7 +53,8 @@ sp_cache *sp_dsa_block_cache_new(const sp_dsa_block *block, int64_t batch, int64
     const sp_shape shapes[] = {[CACHED_K] = SP_SHAPE(batch, c.n_kv_heads, capacity, c.dsa_dim + c.dsa_tail_dim),
                                [CACHED_V] = SP_SHAPE(batch, c.n_kv_heads, capacity, c.dsa_dim),
                                [CACHED_SK] = SP_SHAPE(batch, capacity, c.score_dim)};
-    return sp_cache_new(block, CACHE_PARTS, shapes);
+    sp_cache *cache = sp_cache_new(block, CACHE_PARTS, shapes);
+    return sp_cache_pool(cache, CACHED_SK, c.key_block) ? cache : NULL;
 }
 
 // ---- The forward pass ----
@@ -95,14 +96,6 @@ static sp_tensor *block_means(sp_tensor *x, int64_t key_block) {
     return sp_concat((sp_tensors){count, means}, 1);
 }
 
-// The same over a whole cache, which is filled up to the last of `places`.
-static sp_tensor *means_of_held_keys(sp_tensor *x, int64_t key_block, sp_tensor *places) {
-    if (key_block == 1) return x;
-    sp_tensor *is_held = sp_unsqueeze(sp_le(sp_arange(0, sp_size(x, 1), 1), sp_slice(places, 1, -1, SP_END)), 2);
-    sp_tensor *means = block_means(sp_where(is_held, x, sp_number(0)), key_block);
-    return sp_cast(sp_div(means, block_means(is_held, key_block)), sp_dtype_of(x));
-}
-
 // Keeps queries at these places in a cache from its free part, and under causal from later keys.
 static void end_ranges_at(sp_dsa_options *options, sp_tensor *places) {
     sp_tensor *end = sp_add(options->causal ? places : sp_slice(places, 1, -1, SP_END), sp_integer(1));
@@ -133,8 +126,8 @@ static sp_dsa_result attend(const sp_dsa_block *block, sp_tensor *normed, sp_ten
     sp_tensor *k =
         rotated(config, sp_split_heads(qkv[1], config->n_kv_heads), config->dsa_tail_dim, first_key, call.positions);
     sp_tensor *v = sp_split_heads(qkv[2], config->n_kv_heads);
-    k = sp_cache_append(call.cache, block, CACHED_K, k);
-    v = sp_cache_append(call.cache, block, CACHED_V, v);
+    sp_tensor *held[2];
+    sp_cache_append_many(call.cache, block, CACHED_K, SP_TENSORS(k, v), held);
 
     sp_dsa_options options = sp_dsa_options_defaults(config->topk);
     options.causal = config->causal;
@@ -157,9 +150,9 @@ static sp_dsa_result attend(const sp_dsa_block *block, sp_tensor *normed, sp_ten
         options.sw = self->w_score ? sp_linear_forward(self->w_score, detached) : NULL;
         sp_tensor *sk = rotated(config, factors[1], config->score_dim / 2, first_key, call.positions);
         sk = sp_cache_append(call.cache, block, CACHED_SK, sk);
-        options.sk = in_step ? means_of_held_keys(sk, config->key_block, places) : block_means(sk, config->key_block);
+        options.sk = call.cache ? sk : block_means(sk, config->key_block);
     }
-    return return_result(scope, sp_dsa_attention_with(q, k, v, options));
+    return return_result(scope, sp_dsa_attention_with(q, held[CACHED_K], held[CACHED_V], options));
 }
 
 static bool check_call(const fields *self, const sp_tensor *x, sp_dsa_block_options options) {

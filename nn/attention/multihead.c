@@ -96,8 +96,9 @@ sp_tensor *sp_multihead_forward_with(const sp_multihead *layer, sp_tensor *x, sp
         rotary.first += sp_size(k, 2) - sp_size(q, 2);  // the last query lines up with the last key
         q = sp_rotary_with(q, rotary);
     }
-    k = sp_cache_append(options.cache, layer, CACHED_K, k);
-    v = sp_cache_append(options.cache, layer, CACHED_V, v);
+    sp_tensor *held[2];
+    sp_cache_append_many(options.cache, layer, CACHED_K, SP_TENSORS(k, v), held);
+    k = held[CACHED_K], v = held[CACHED_V];
 
     sp_attention_options attention = sp_attention_options_defaults();
     attention.causal = config->causal && !in_step;

@@ -120,6 +120,11 @@ sp_cache *sp_cache_new(const void *layer, int count, const sp_shape *shapes);
 // Writes x [batch, ..., N, width] after the tokens that the part holds, and returns a view of them all. With a NULL
 // cache it returns x. Inside a step the view is of the whole capacity, and the rest of it may hold NaN.
 sp_tensor *sp_cache_append(sp_cache *cache, const void *layer, int part, sp_tensor *x);
+// The same for consecutive parts, from `first_part` on. A GPU adds a token to up to four in one launch.
+bool sp_cache_append_many(sp_cache *cache, const void *layer, int first_part, sp_tensors xs, sp_tensor **outputs);
+// For the selector keys of blocks. Appends to this part, which must be empty, will return the mean of each run of
+// `key_block` tokens, the last of which may be short. Only the runs that get tokens are computed.
+bool sp_cache_pool(sp_cache *cache, int part, int64_t key_block);
 // The places that the next tokens take, i64 [1, tokens]: their rotary positions, and with 1 added a causal key_end.
 sp_tensor *sp_cache_positions(const sp_cache *cache, int64_t tokens);
 // Counts the appended tokens as held, unless an error is pending. Every part must have got as many. NULL does nothing.

@@ -20,7 +20,7 @@ static const char *const may_be_null[] = {
     // These do nothing, answer no, or pass the NULL on to a call that refuses it.
     "void *object", "sp_scope_return:", "sp_module_of:", "sp_make_shape:", "sp_requires_grad:", "sp_op_wants_grad:",
     "sp_op_add_grad:", "sp_op_grad_buffer:", "sp_step_reset:", "sp_step_is_captured:", "sp_cache_commit:",
-    "sp_scope_open_named:", "sp_use_stream:", "sp_cache_append: sp_cache *"};
+    "sp_scope_open_named:", "sp_use_stream:", "sp_cache_append: sp_cache *", "sp_cache_append_many: sp_cache *"};
 
 typedef enum { NO_POINTER, OTHER_KIND, NO_OBJECT, DEAD_OBJECT, SLIPS } slip;
 

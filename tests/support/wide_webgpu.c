@@ -47,7 +47,7 @@ void use_wide_webgpu(bool on) {
         driver = *(own_driver = spi_drivers[SP_WEBGPU]);
         driver.lacks_dtype[SP_F64] = driver.lacks_dtype[SP_BF16] = driver.lacks_dtype[SP_F16] = false;
         table = *(own_backend = spk_backends[SP_WEBGPU])->table_for(SP_F32);
-        index = (spk_index_kernels){gather, scatter, table.index->scatter_add, NULL};
+        index = (spk_index_kernels){gather, scatter, table.index->scatter_add, NULL, NULL};
         if (table.optimizer)
             optimizer = (spk_optimizer_kernels){step, table.optimizer->clip}, table.optimizer = &optimizer;
         table.pointwise = &pointwise, table.index = &index;

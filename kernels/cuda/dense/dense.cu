@@ -3,6 +3,8 @@
 
 #include <utility>
 
+#include "kernels/cuda/decode/decode.cuh"
+
 namespace dense {
 namespace {
 
@@ -98,6 +100,7 @@ spk_path path(const spk_dense_problem *problem) {
     Problem p = describe(problem);
     if (p.key_width > SPK_MAX_HEAD_WIDTH || p.value_width > SPK_MAX_HEAD_WIDTH)
         return {false, "heads are wider than 1024"};
+    if (decoding_accepts(*problem)) return {true, "one query a block"};
     if (parts_of(p) > 1)
         return {true, mma_accepts(p) ? "split keys on the tensor cores (mma)" : "split keys without tensor cores"};
     if (hopper_accepts(p)) return {true, "tiles on the tensor cores (wgmma)"};
@@ -105,6 +108,7 @@ spk_path path(const spk_dense_problem *problem) {
 }
 
 void forward(const spk_dense_problem *problem) {
+    if (decoding_accepts(*problem)) return decode_attention(*problem);
     Problem p = describe_with_results(problem);
     if (!add_dropout(p, problem->dropout)) return;
     int parts = parts_of(p);

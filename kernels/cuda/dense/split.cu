@@ -1,6 +1,7 @@
 // Few queries and many keys, as in decoding, make too few blocks to fill the GPU. The keys are then split into parts.
 // Each part is attended to as if it were a batch of its own, and the results are merged by their log-sums.
 #include "kernels/cuda/dense/dense.cuh"
+#include "kernels/cuda/device/early_launch.cuh"
 
 namespace dense {
 namespace {
@@ -13,6 +14,7 @@ __global__ void merge_kernel(const __grid_constant__ Problem split, const __grid
     int64_t rows = whole.heads * whole.queries, count = whole.batches * rows * whole.value_width;
     int64_t element = min(grid_thread() / lanes, count - 1), row = element / whole.value_width, batch = row / rows;
     int column = int(element % whole.value_width), lane = threadIdx.x % lanes;
+    await_earlier_kernels();
     A log_sums[kLaneParts], shifts[kLaneParts], outs[kLaneParts];
 #pragma unroll
     for (int i = 0; i < kLaneParts; i++) {
@@ -69,8 +71,8 @@ void merge_results(const Problem &split, const Problem &whole) {
     int64_t threads = whole.batches * whole.heads * whole.queries * whole.value_width * lanes;
     if (sp_error()) return;
     with_float_type(whole.dtype, [&](auto element) {
-        launch(merge_kernel<decltype(element)>, unsigned(ceil_div(threads, kThreads)), kThreads, 0, split, whole,
-               lanes);
+        launch_early(merge_kernel<decltype(element)>, unsigned(ceil_div(threads, kThreads)), kThreads, split, whole,
+                     lanes);
     });
 }
 

@@ -3,6 +3,7 @@
 // A block stays on its SM, and takes tiles of 128 x 192. One thread feeds the copy engine. Two warpgroups take the
 // tiles in turn: while one has the tensor cores, the other applies the activation or the residual to its product and
 // stores it. A Linear's inner axis is short, so that takes about as long.
+#include "kernels/cuda/decode/decode.cuh"
 #include "kernels/cuda/linear/linear.cuh"
 #include "kernels/cuda/pointwise.cuh"
 
@@ -297,6 +298,7 @@ bool launch_with(spk_pointwise_op activation, Problem &p) {
 }
 
 bool forward(const spk_linears *linears) {
+    if (decoding_accepts(*linears)) return decode_linears(*linears), true;
     const spi_view &x = linears->x;
     const bool gated = linears->activation == SPK_OP_swiglu;
     Problem p = {};

@@ -6,7 +6,6 @@
 #include <string.h>
 
 #include "kernels/cuda/matmul/narrow_linear.cuh"
-#include "kernels/cuda/matmul/vector_product.cuh"
 #include "kernels/pointwise.h"
 
 namespace {
@@ -266,11 +265,6 @@ void multiply(const spk_product *product) {
     widens ? multiply_through_f32(product) : multiply_in_own_dtypes(product);
 }
 
-bool vector_or_narrow_product(const spk_joint_product *product) {
-    return vector_product(product) || joint_product(product);
-}
-
 }  // namespace
 
-const spk_matmul_kernels spk_matmul_cuda = {multiply, vector_or_narrow_product, joins_linear_gradients,
-                                            joint_linear_gradients};
+const spk_matmul_kernels spk_matmul_cuda = {multiply, joint_product, joins_linear_gradients, joint_linear_gradients};

@@ -2,6 +2,7 @@
 // number of rows at a time.
 #include "kernels/cuda/select/select.cuh"
 
+#include "kernels/cuda/decode/decode.cuh"
 #include "kernels/cuda/device/ranges.cuh"
 
 namespace {
@@ -159,6 +160,7 @@ void select_as(const spk_selection &selection) {
 
 void select_keys(const spk_selection *selection) {
     if (spi_view_numel(selection->index) == 0) return;
+    if (decoding_accepts(*selection)) return decode_selection(*selection);
     if (short_selection_accepts(*selection)) return select_in_short_context(*selection);
     if (long_selection_accepts(*selection)) return select_in_long_context(*selection);
     if (factor_selection_accepts(*selection)) return select_from_factors(*selection);

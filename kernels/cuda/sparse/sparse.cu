@@ -1,6 +1,7 @@
 // Attention over listed keys: the choice of kernels.
 #include "kernels/cuda/sparse/sparse.cuh"
 
+#include "kernels/cuda/decode/decode.cuh"
 #include "kernels/cuda/dense/dense.cuh"
 #include "kernels/cuda/sparse/options.cuh"
 
@@ -98,6 +99,12 @@ void forward(const spk_sparse_problem *problem, spi_memory mean_weights) {
     });
 }
 
+void forward_or_decode(const spk_sparse_problem *problem, spi_memory mean_weights) {
+    const bool only_out = !mean_weights.buffer && !problem->saved.buffer && !problem->lse.buffer;
+    only_out &&decoding_accepts(*problem) ? decode_attention(*problem)
+                                          : forward_with_options(forward, problem, mean_weights);
+}
+
 void backward(const spk_sparse_problem *problem, const spk_heads *gradients) {
     Way way = way_for(problem);
     if (way == Way::kBlocks) return blocks_backward(*problem, *gradients);
@@ -118,5 +125,5 @@ bool joins_gradients(const spk_sparse_problem *problem) { return way_for(problem
 
 }  // namespace
 
-const spk_sparse_kernels spk_sparse_cuda = {path, saved_bytes, with_options<forward>, with_options<backward>,
+const spk_sparse_kernels spk_sparse_cuda = {path, saved_bytes, forward_or_decode, with_options<backward>,
                                             joins_gradients};

@@ -91,7 +91,64 @@ START_TEST(a_step_that_would_fix_the_length_is_refused) {
 }
 END_TEST
 
+// ---- Pooled parts ----
+
+enum { TOKENS = 150, WIDTH = 5 };
+static const int64_t KEY_BLOCKS[] = {1, 4, 70, 1000};
+
+typedef struct {
+    sp_module *layer;
+    sp_cache *cache;
+    sp_tensor *in, *out[2];
+} appender;
+
+static void append_both(void *context) {
+    appender *a = context;
+    sp_tensor *held[2];
+    sp_cache_append_many(a->cache, a->layer, 0, SP_TENSORS(a->in, a->in), held);
+    for (int i = 0; i < 2; i++) sp_copy_into(sp_slice(a->out[i], 1, 0, sp_size(held[i], 1)), held[i]);
+    sp_cache_commit(a->cache);
+}
+
+static void assert_holds(const appender *a, sp_tensor *x, int64_t length, int64_t key_block) {
+    assert_close(sp_slice(a->out[0], 1, 0, length), sp_slice(x, 1, 0, length), 0);
+    for (int64_t first = 0; first < length; first += key_block) {
+        sp_tensor *block = sp_slice(x, 1, first, first + key_block < length ? first + key_block : length);
+        assert_close(sp_select(a->out[1], 1, first / key_block), sp_mean(sp_cast(block, SP_F64), 1), 1e-5);
+    }
+}
+
+// Runs that end inside a block and at its end, single tokens in a step and outside, and a cut.
+START_TEST(a_pooled_part_gives_the_means_of_its_blocks) {
+    const int64_t key_block = KEY_BLOCKS[_i];
+    const sp_shape shape = SP_SHAPE(BATCH, TOKENS, WIDTH);
+    appender a = {sp_module_of(sp_linear_new(NULL, "layer", 1, 1)), .out = {sp_zeros(shape), sp_zeros(shape)}};
+    a.cache = sp_cache_new(a.layer, 2, (sp_shape[]){shape, shape});
+    ck_assert(sp_cache_pool(a.cache, 1, key_block));
+    sp_tensor *x = sp_randn(shape), *token = sp_zeros(SP_SHAPE(BATCH, 1, WIDTH));
+    const int64_t ends[] = {3, 4, 5, 68, 69, 70, 71, 139, TOKENS};
+    for (int64_t i = 0, length = 0; length < TOKENS; length = ends[i++]) {
+        a.in = sp_slice(x, 1, length, ends[i]);
+        append_both(&a);
+        assert_holds(&a, x, ends[i], key_block);
+    }
+    assert_refused(sp_cache_pool(a.cache, 0, 2), "holds tokens");
+    assert_refused(sp_cache_pool(a.cache, 2, 2), "no part 2");
+
+    sp_cache_truncate(a.cache, 137);
+    sp_copy_into(sp_slice(x, 1, 137, SP_END), sp_randn(SP_SHAPE(BATCH, TOKENS - 137, WIDTH)));
+    sp_step *step = sp_step_new(append_both, &a);
+    a.in = token;
+    for (int64_t length = 137; length < 143; length++) {
+        sp_copy_into(token, sp_slice(x, 1, length, length + 1));
+        sp_step_run(step);
+        assert_holds(&a, x, length + 1, key_block);
+    }
+}
+END_TEST
+
 void add_tests(void) {
+    add_device_test(a_pooled_part_gives_the_means_of_its_blocks, sizeof KEY_BLOCKS / sizeof *KEY_BLOCKS);
     add_device_test(a_step_decodes_as_plain_calls_do, 2 * KINDS);
     add_device_test(a_step_that_would_fix_the_length_is_refused, 1);
 }
