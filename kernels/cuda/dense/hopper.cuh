@@ -79,27 +79,55 @@ __device__ __forceinline__ void await_product(float (&sums)[N][4]) {
 
 // A job is one tile of rows of one head. Blocks that run together work on the same few heads, which stay in L2. Under
 // causal the tiles differ in cost, so a block takes them in pairs of equal cost: the last with the first, and so on.
+// Where the last round of pairs would leave many SMs idle, the last heads' jobs are dealt singly instead: the dearest
+// first, to and fro along the blocks.
 struct Schedule {
-    unsigned heads, tiles, jobs;
-    unsigned paired;  // 0 or 1
+    Divisor heads, tiles, dealt_heads;
+    unsigned jobs, paired;  // 0 or 1
+    // The jobs and heads before those that are dealt. Each block has `rounds` pairs of them, and the first few another.
+    unsigned ordered_jobs, ordered_heads = 0, rounds = INT32_MAX, longer_blocks = 0;
+    bool by_key;  // then the first tile is the dearest, and else the last
 
-    Schedule(const Problem &p, int64_t heads, int64_t tiles)
-        : heads(unsigned(heads)),
-          tiles(unsigned(tiles)),
+    Schedule(const Problem &p, int64_t heads, int64_t tiles, bool by_key = false)
+        : heads(heads),
+          tiles(tiles),
+          dealt_heads(1),
           jobs(unsigned(p.batches * heads * tiles)),
-          paired(p.reach < p.keys && jobs > unsigned(sm_count())) {}
-    unsigned blocks() const { return grid_for(jobs, 1 + paired, 1); }
+          paired(p.reach < p.keys && jobs > unsigned(sm_count())),
+          ordered_jobs(jobs),
+          by_key(by_key) {
+        const int64_t round = 2 * sm_count(), all_rounds = ceil_div(jobs, round), kept = spi_max(all_rounds - 2, 0);
+        int64_t first = kept * round / tiles;
+        first -= first * tiles % 2;
+        if (!paired || jobs - first * tiles >= (all_rounds - kept) * round - round / 8) return;
+        ordered_heads = unsigned(first), ordered_jobs = unsigned(first * tiles);
+        rounds = unsigned(ordered_jobs / round), longer_blocks = unsigned(ordered_jobs % round / 2);
+        dealt_heads = Divisor(p.batches * heads - first);
+    }
+    unsigned blocks() const { return grid_for(jobs, ordered_jobs < jobs ? 1 : 1 + paired, 1); }
 
     // The block's n-th job.
     __device__ unsigned index(unsigned n) const {
-        return (((n >> paired) * gridDim.x + blockIdx.x) << paired) + (n & paired);
+        unsigned own = 2 * (rounds + (blockIdx.x < longer_blocks));
+        if (n < own) return (((n >> paired) * gridDim.x + blockIdx.x) << paired) + (n & paired);
+        return ordered_jobs + (n - own) * gridDim.x + (n % 2 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
     }
     __device__ bool has(unsigned n) const { return index(n) < jobs; }
-    __device__ int batch(unsigned n) const { return index(n) / tiles / heads; }
-    __device__ int head(unsigned n) const { return index(n) / tiles % heads; }
-    __device__ int tile(unsigned n) const {
-        unsigned place = index(n) % tiles;
-        return place % 2 ? place / 2 : tiles - 1 - place / 2;
+
+    struct Job {
+        int batch, head, tile;
+    };
+    __device__ Job job(unsigned n) const {
+        const unsigned at = index(n), last = unsigned(tiles.value) - 1;
+        int64_t head = at;
+        unsigned place = unsigned(tiles.split(head)), tile = place % 2 ? place / 2 : last - place / 2;
+        if (at >= ordered_jobs) {
+            int64_t rank = at - ordered_jobs;
+            head = ordered_heads + dealt_heads.split(rank);
+            tile = by_key ? unsigned(rank) : last - unsigned(rank);
+        }
+        int within_batch = int(heads.split(head));
+        return {int(head), within_batch, int(tile)};
     }
 };
 
@@ -108,10 +136,10 @@ struct QueryJob {
     int batch, head, first_query, first_key = 0, key_end;
 
     QueryJob() = default;
-    __device__ QueryJob(const Problem &p, const Schedule &schedule, unsigned n, int queries)
-        : batch(schedule.batch(n)),
-          head(schedule.head(n)),
-          first_query(schedule.tile(n) * queries),
+    __device__ QueryJob(const Problem &p, Schedule::Job job, int queries)
+        : batch(job.batch),
+          head(job.head),
+          first_query(job.tile * queries),
           key_end(max(int(p.keys_seen(first_query + queries)), 1)) {}
 };
 

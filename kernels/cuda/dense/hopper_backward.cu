@@ -29,6 +29,7 @@ template <int KeyWidth, int ValueWidth, bool AddsDq, bool Ranged, bool Drops>
 struct Shared {
     using Schedule = ScheduleFor<Ranged>;
     static constexpr bool kAddsDq = AddsDq, kRanged = Ranged, kDrops = Drops;
+    static constexpr bool kOverlaps = KeyWidth == 64 && kAddsDq && !kDrops;
     static constexpr int kKeyWidth = KeyWidth, kValueWidth = ValueWidth, kPanels = KeyWidth / kPanel;
     static constexpr int kGroups = AddsDq ? 4 : 3;
     static constexpr int kKeyBuffers = KeyWidth == 64 ? 2 : 1, kQueryBuffers = KeyWidth == 64 ? 4 : 3;
@@ -55,10 +56,10 @@ struct Buffers : Maps, QuerySums {
 struct Walk {
     int batch, kv_head, first_key, head, query;
 
-    __device__ Walk(const Problem &p, const Schedule &schedule, unsigned n)
-        : batch(schedule.batch(n)),
-          kv_head(schedule.head(n)),
-          first_key(schedule.tile(n) * kKeys),
+    __device__ Walk(const Problem &p, Schedule::Job job)
+        : batch(job.batch),
+          kv_head(job.head),
+          first_key(job.tile * kKeys),
           head(kv_head * int(p.group)),
           query(first_query(p)) {}
     __device__ int first_query(const Problem &p) const { return max(first_key - int(p.reach), 0) / kStep * kStep; }
@@ -103,7 +104,7 @@ __device__ __forceinline__ auto begin_job(S &shared, const Problem &p, const typ
     if constexpr (S::kRanged)
         return RangedWalk(p, shared.slots.await(shared.key_ring, n));
     else
-        return Walk(p, schedule, n);
+        return Walk(p, schedule.job(n));
 }
 
 template <typename S, typename W>
@@ -130,7 +131,7 @@ template <typename S>
 __device__ __forceinline__ void load_tiles(S &shared, const Problem &p, const Buffers &buffers,
                                            const Schedule &schedule) {
     for (unsigned n = 0, turn = 0; schedule.has(n); n++) {
-        Walk job(p, schedule, n);
+        Walk job(p, schedule.job(n));
         load_keys(shared, buffers, job, n, shared.key_ring.begin_load(n, sizeof shared.k[0] + sizeof shared.v[0]));
         do load_queries(shared, p, buffers, job, turn++);
         while (job.advance(p));
@@ -168,14 +169,41 @@ __device__ __forceinline__ void load_tiles(S &shared, const Problem &p, const Bu
     }
 }
 
+template <typename S, typename W>
+__device__ __forceinline__ void hide_scores(Sums<kStep> &s, S &shared, const Problem &p, const W &job, unsigned turn,
+                                            int warp) {
+    if (S::kRanged)
+        hide_outside(s, p, shared.ranges[turn % S::kQueryBuffers], job.batch, job.head, job.query,
+                     job.first_key + 16 * warp, job.first_key);
+    else
+        hide_unseen<true>(s, p, job.batch, job.head, job.query, job.first_key + 16 * warp);
+}
+
+template <typename S, typename W>
+__device__ __forceinline__ void store_key_gradients(Sums<S::kKeyWidth> &dk, const Sums<S::kValueWidth> &dv,
+                                                    const Problem &p, const W &job, int warp) {
+    scale_rows(dk, {float(p.scale), float(p.scale)});
+    store_rows(dk, p.dk, job.batch, job.kv_head, job.first_key + 16 * warp, p.keys, p.key_width);
+    store_rows(dv, p.dv, job.batch, job.kv_head, job.first_key + 16 * warp, p.keys, p.value_width);
+}
+
+// Leaves dS^T for the warpgroup that sums dQ. There must be room.
+template <typename S>
+__device__ __forceinline__ void publish_ds(S &shared, const Operand<kStep> &ds, unsigned turn, int warp) {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int c = 0; c < kStep; c += 16)
+        stmatrix_x4(shared.ds[turn % S::kScoreBuffers].at(16 * warp + lane % 16, c + lane / 16 * 8), ds[c / 16]);
+    shared.score_ring.publish(turn);
+}
+
 template <typename S>
 __device__ __forceinline__ void sum_key_gradients(S &shared, const Problem &p, const typename S::Schedule &schedule,
                                                   int warp) {
     // Narrow heads have the registers for S and dP at once. Wide heads start dP only when P has been rounded.
     // K and V stay in shared memory: ptxas 13.0 overwrites the registers of a wgmma operand that outlives a turn.
     constexpr bool kBothAtOnce = S::kKeyWidth == 64;
-    const int lane = threadIdx.x % 32, group_row = warp / kGroupWarps * kGroupRows;
-    const int matrix_row = 16 * warp + lane % 16, matrix_column = lane / 16 * 8;  // for stmatrix
+    const int group_row = warp / kGroupWarps * kGroupRows;
     const float factor = float(p.scale * kLog2E);
     for (unsigned n = 0, turn = 0; has_job(shared, schedule, n); n++) {
         auto job = begin_job(shared, p, schedule, n);
@@ -197,11 +225,7 @@ __device__ __forceinline__ void sum_key_gradients(S &shared, const Problem &p, c
             start_dot_rows(s, k, group_row, shared.q[now]);
             if constexpr (kBothAtOnce) start_dot_rows(ds, v, group_row, shared.dout[now]);
             await_product<kBothAtOnce>(s);
-            if (S::kRanged)
-                hide_outside(s, p, shared.ranges[now], job.batch, job.head, job.query, job.first_key + 16 * warp,
-                             job.first_key);
-            else
-                hide_unseen<true>(s, p, job.batch, job.head, job.query, job.first_key + 16 * warp);
+            hide_scores(s, shared, p, job, turn, warp);
             for_elements(s, [&](int i, int e) {
                 s[i][e] = exp2_approx(fmaf(s[i][e], factor, -terms.log_sum[lane_column(i) + e % 2]));
                 kept[i][e] = dropout.kept(p, s[i][e], i, e);
@@ -224,20 +248,81 @@ __device__ __forceinline__ void sum_key_gradients(S &shared, const Problem &p, c
             start_add_weighted_rows(dk, rounded_ds, shared.q[now]);
             if constexpr (S::kAddsDq) {
                 shared.score_ring.await_room(turn);
-#pragma unroll
-                for (int c = 0; c < kStep; c += 16)
-                    stmatrix_x4(shared.ds[turn % S::kScoreBuffers].at(matrix_row, c + matrix_column),
-                                rounded_ds[c / 16]);
-                shared.score_ring.publish(turn);
+                publish_ds(shared, rounded_ds, turn, warp);
             }
             await_product<0>(dk);
             pin(dv);
             shared.query_ring.release(turn++);
         } while (job.advance(p));
         shared.key_ring.release(n);
-        scale_rows(dk, {float(p.scale), float(p.scale)});
-        store_rows(dk, p.dk, job.batch, job.kv_head, job.first_key + 16 * warp, p.keys, p.key_width);
-        store_rows(dv, p.dv, job.batch, job.kv_head, job.first_key + 16 * warp, p.keys, p.value_width);
+        store_key_gradients<S>(dk, dv, p, job, warp);
+    }
+}
+
+// The same where there are registers to overlap the steps. dP and the last step's dK run beside the exponentials, and
+// dV and the next step's S beside the arithmetic of dS.
+template <typename S>
+__device__ __forceinline__ void sum_key_gradients_overlapped(S &shared, const Problem &p,
+                                                             const typename S::Schedule &schedule, int warp) {
+    const int group_row = warp / kGroupWarps * kGroupRows;
+    const float factor = float(p.scale * kLog2E);
+    for (unsigned n = 0, turn = 0; has_job(shared, schedule, n); n++) {
+        auto job = begin_job(shared, p, schedule, n);
+        auto &k = shared.k[n % S::kKeyBuffers];
+        auto &v = shared.v[n % S::kKeyBuffers];
+        Sums<S::kKeyWidth> dk = {};
+        Sums<S::kValueWidth> dv = {};
+        Sums<kStep> s, ds;
+        Operand<kStep> weights, rounded_ds;
+        auto start_scores = [&](unsigned turn) {
+            shared.query_ring.await_data(turn);
+            start_dot_rows(s, k, group_row, shared.q[turn % S::kQueryBuffers]);
+        };
+        auto find_weights = [&] {
+            unsigned now = turn % S::kQueryBuffers;
+            start_dot_rows(ds, v, group_row, shared.dout[now]);
+            hide_scores(s, shared, p, job, turn, warp);
+            for_elements(s, [&](int i, int e) {
+                s[i][e] = exp2_approx(fmaf(s[i][e], factor, -shared.terms[now].log_sum[lane_column(i) + e % 2]));
+            });
+            round_to_operand(weights, s);
+            pin(weights);
+            shared.score_ring.await_room(turn);  // its loop keeps the assembler from waiting before the exponentials
+            await_product<0>(ds);
+        };
+        auto find_ds = [&] {
+            const RowTerms &terms = shared.terms[turn % S::kQueryBuffers];
+            for_elements(ds, [&](int i, int e) {
+                ds[i][e] = element_of(weights, i, e) * (ds[i][e] - terms.delta[lane_column(i) + e % 2]);
+            });
+            round_to_operand(rounded_ds, ds);
+            publish_ds(shared, rounded_ds, turn, warp);
+        };
+        shared.key_ring.await_data(n);
+        start_scores(turn);
+        await_product<0>(s);
+        find_weights();
+        while (job.advance(p)) {
+            unsigned now = turn % S::kQueryBuffers;
+            start_scores(turn + 1);
+            start_add_weighted_rows(dv, weights, shared.dout[now]);
+            find_ds();
+            await_product<0>(s);
+            pin(dv);
+            start_add_weighted_rows(dk, rounded_ds, shared.q[now]);
+            turn++;
+            find_weights();
+            pin(dk), pin(rounded_ds);
+            shared.query_ring.release(turn - 1);
+        }
+        start_add_weighted_rows(dv, weights, shared.dout[turn % S::kQueryBuffers]);
+        find_ds();
+        start_add_weighted_rows(dk, rounded_ds, shared.q[turn % S::kQueryBuffers]);
+        await_product<0>(dk);
+        pin(dv);
+        shared.query_ring.release(turn++);
+        shared.key_ring.release(n);
+        store_key_gradients<S>(dk, dv, p, job, warp);
     }
 }
 
@@ -306,7 +391,10 @@ __global__ __launch_bounds__(S::kGroups *kGroupThreads, 1) void backward_kernel(
             if (S::kRanged ? warp == 0 : threadIdx.x == 0) load_tiles(shared, p, buffers, schedule);
         } else if (warp >= first_owner) {
             grow_registers<S::kAddsDq ? 208 : 240>();
-            sum_key_gradients(shared, p, schedule, warp - first_owner);
+            if constexpr (S::kOverlaps)
+                sum_key_gradients_overlapped(shared, p, schedule, warp - first_owner);
+            else
+                sum_key_gradients(shared, p, schedule, warp - first_owner);
         } else if constexpr (S::kAddsDq) {
             shrink_registers<72>();
             sum_query_gradients(shared, p, buffers, schedule, warp - kGroupWarps);
@@ -322,7 +410,7 @@ bool launch_backward(Problem &p) {
     Problem split = p;
     buffers.group_parts = group_parts_for(p, ceil_div(p.keys, kKeys));
     if (!split_groups(split, buffers.group_parts)) return false;
-    typename S::Schedule schedule(split, split.kv_heads, ceil_div(p.keys, kKeys));
+    typename S::Schedule schedule(split, split.kv_heads, ceil_div(p.keys, kKeys), true);
     if (!prepare(schedule, split) ||
         !launch(backward_kernel<S>, schedule.blocks(), S::kGroups * kGroupThreads, sizeof(S), split, buffers,
                 schedule) ||

@@ -26,7 +26,7 @@ struct RangedSchedule : RangeTiles {
     static constexpr int kRows = KeyTileRanges::kRows;  // in a tile
     unsigned heads, tiles, jobs;
 
-    RangedSchedule(const Problem &p, int64_t heads, int64_t tiles)
+    RangedSchedule(const Problem &p, int64_t heads, int64_t tiles, bool /* by_key */ = false)
         : heads(unsigned(heads)), tiles(unsigned(tiles)), jobs(unsigned(p.batches * heads * tiles)) {}
     unsigned blocks() const { return grid_for(jobs, 1, 1); }
 
@@ -114,7 +114,7 @@ template <bool ClearsKeys, int Queries, typename Keys, int Size, typename LoadQu
 __device__ __forceinline__ void load_query_jobs(Keys &keys, JobSlots<Size> &, Ring<Size> &, const Problem &p,
                                                 const Maps &maps, const Schedule &schedule, LoadQueries load_queries) {
     for (unsigned n = 0, turn = 0; schedule.has(n); n++) {
-        QueryJob job(p, schedule, n, Queries);
+        QueryJob job(p, schedule.job(n), Queries);
         load_queries(n, job.batch, job.head, job.first_query);
         keys.load(p, maps, job, turn);
     }
@@ -174,7 +174,7 @@ struct QueryJobs {
             job.first_key = next.walk.start, job.key_end = next.walk.end;
             ranges = LaneRanges(p, job.batch, job.first_query + 16 * warp);
         } else {
-            job = QueryJob(p, schedule, n, Queries);
+            job = QueryJob(p, schedule.job(n), Queries);
         }
     }
 
