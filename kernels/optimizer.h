@@ -14,6 +14,7 @@ typedef struct {
     int64_t count;
     double rate_scale, weight_decay;
     spi_memory direction;  // NULL; or AdamW moves its moments as ever, but the value by the rate times this
+    spi_memory rounded;    // NULL; or on a device that takes bf16, a copy of the value in that, which follows it
 } spk_parameter;
 
 // PyTorch's two rules. SGD's momentum is beta1.

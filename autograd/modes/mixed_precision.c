@@ -42,12 +42,27 @@ void spi_keep_bf16(const sp_tensor *x, const sp_tensor *copy) {
     storage->bf16_version = storage->version + (copy ? copy->storage->version : 0);
 }
 
+// Whether a kernel that writes x can write its whole storage in bf16 too.
+static bool can_round_whole(const sp_tensor *x) {
+    return spk_kernel_dtype(x->view.device, SP_BF16) == SP_BF16 && spi_view_is_contiguous(&x->view) &&
+           spi_bytes_of(x) == x->storage->block->bytes;
+}
+
+// The kernel may leave x as it was, so the copy must be current. Whoever else holds it must not see it change.
+spi_memory spi_memory_to_write_with_bf16(sp_tensor *x, spi_memory *bf16) {
+    spi_storage *storage = x->storage, *copy = spi_keeps_bf16(x) ? storage->bf16 : NULL;
+    bool renews = copy && storage->bf16_version == storage->version + copy->version && spi_is_sole_owner(copy) &&
+                  !copy->is_exposed && !spi_current_settings()->step_writes && can_round_whole(x);
+    spi_memory memory = spi_memory_to_write(x);
+    if (renews) storage->bf16_version = storage->version + copy->version;
+    *bf16 = (spi_memory){renews ? copy->block->buffer : NULL, 0};
+    return memory;
+}
+
 // ---- Activations ----
 
 static bool can_leave_cast(const sp_tensor *x) {
-    return x && x->view.dtype == SP_F32 && spk_kernel_dtype(x->view.device, SP_BF16) == SP_BF16 &&
-           !x->storage->bf16_thread && !x->storage->is_exposed && spi_view_is_contiguous(&x->view) &&
-           spi_bytes_of(x) == x->storage->block->bytes;
+    return x && x->view.dtype == SP_F32 && !x->storage->bf16_thread && !x->storage->is_exposed && can_round_whole(x);
 }
 
 spi_memory spi_room_for_cast(sp_tensor *x) {

@@ -15,6 +15,9 @@ bool spi_keeps_bf16(const sp_tensor *x);
 sp_tensor *spi_kept_bf16(const sp_tensor *x);
 // Keeps `copy`, of the whole storage of x, or nothing if that is NULL.
 void spi_keep_bf16(const sp_tensor *x, const sp_tensor *copy);
+// spi_memory_to_write for a kernel that can renew the kept copy as it writes x. `bf16` takes that copy's memory, or
+// none if the next cast is to make another.
+spi_memory spi_memory_to_write_with_bf16(sp_tensor *x, spi_memory *bf16);
 
 // For a kernel that is about to write all of x: room for the same values in bf16, which the next cast of x will take
 // instead of making a pass of its own. None unless x is f32, fills its storage, and is on a device that takes bf16.

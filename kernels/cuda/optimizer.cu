@@ -12,7 +12,7 @@ constexpr int kCapacity = CUDART_VERSION >= 12010 ? 256 : 32;  // before CUDA 12
 
 // spk_parameter, with addresses.
 struct Parameter {
-    void *value, *grad, *first_moment, *second_moment, *direction, *step;
+    void *value, *grad, *first_moment, *second_moment, *direction, *rounded, *step;
     int64_t count;
     double rate_scale, weight_decay;
 };
@@ -23,6 +23,7 @@ Parameter with_addresses(const spk_parameter &p) {
             spi_address(p.first_moment),
             spi_address(p.second_moment),
             spi_address(p.direction),
+            spi_address(p.rounded),
             spi_address(p.step),
             p.count,
             p.rate_scale,
@@ -110,6 +111,10 @@ __global__ void __launch_bounds__(kThreads)
     const T *given = static_cast<const T *>(parameter.direction);
     T beta1 = T(rule.beta1), beta2 = T(rule.beta2), rest1 = T(1 - rule.beta1), rest2 = T(1 - rule.beta2),
       eps = T(rule.eps);
+    auto set_value = [&, rounded = static_cast<bf16 *>(parameter.rounded)](int64_t i, T next) {
+        value[i] = next;
+        if (rounded) rounded[i] = bf16(float(next));
+    };
     struct Element {
         T value, grad, first, second;
     };
@@ -125,7 +130,7 @@ __global__ void __launch_bounds__(kThreads)
                 first[i] = mean;
                 second[i] = square;
                 T direction = given ? given[i] : mean / (sqrt(square) * factors.root_factor + eps);
-                value[i] = old.value * factors.decay - factors.rate * direction;
+                set_value(i, old.value * factors.decay - factors.rate * direction);
                 return;
             }
             T direction = old.grad + factors.decay * old.value;
@@ -134,7 +139,7 @@ __global__ void __launch_bounds__(kThreads)
                 first[i] = velocity;
                 direction = rule.nesterov ? direction + beta1 * velocity : velocity;
             }
-            value[i] = old.value - factors.rate * direction;
+            set_value(i, old.value - factors.rate * direction);
         });
 }
 

@@ -2,6 +2,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "autograd/modes/mixed_precision.h"
 #include "kernels/optimizer.h"
 #include "nn/module.h"
 #include "nn/optim/muon.h"
@@ -146,7 +147,8 @@ static int list_for_step(const sp_optimizer *optimizer, sp_dtype dtype, sp_tenso
     for (int i = 0; i < optimizer->count; i++) {
         const member *m = &optimizer->members[i];
         if (!operands[i] || operands[i]->view.dtype != dtype) continue;
-        list[count++] = (spk_parameter){spi_memory_to_write(operands[i]),
+        spi_memory rounded, value = spi_memory_to_write_with_bf16(operands[i], &rounded);
+        list[count++] = (spk_parameter){value,
                                         operands[optimizer->count + i]->view.memory,
                                         spi_memory_of(m->first_moment),
                                         spi_memory_of(m->second_moment),
@@ -154,7 +156,8 @@ static int list_for_step(const sp_optimizer *optimizer, sp_dtype dtype, sp_tenso
                                         sp_numel(m->value),
                                         m->rate_scale,
                                         m->weight_decay,
-                                        spi_memory_of(updates[i])};
+                                        spi_memory_of(updates[i]),
+                                        rounded};
     }
     return count;
 }

@@ -54,7 +54,28 @@ START_TEST(autocast_shares_a_parameters_copy_until_either_is_written) {
 }
 END_TEST
 
+// Between the steps nothing happens, or the old cast is still held, or the weight is written; or a step is skipped.
+START_TEST(a_cast_follows_the_optimiser) {
+    sp_module *model = sp_module_new(NULL, "model");
+    sp_tensor *weight = sp_module_add_parameter(model, "weight", sp_randn(SP_SHAPE(70, 70)));
+    sp_optimizer *optimizer =
+        _i % 2 ? sp_sgd_new(model, sp_sgd_defaults(0.5)) : sp_adamw_new(model, sp_adamw_defaults(0.5));
+    sp_use_mixed_precision(true);
+    for (int step = 0; step < 3; step++) {
+        sp_scope scope = sp_scope_open();
+        sp_tensor *old = sp_autocast(weight), *old_values = sp_clone(sp_detach(old));
+        assert_close(old, sp_cast(sp_to_device(weight, SP_CPU), SP_BF16), 0);
+        if (_i / 2 != 1) sp_scope_close(scope);
+        if (_i / 2 >= 2) sp_copy_into(weight, sp_randn(SP_SHAPE(70, 70)));
+        sp_set_grad(weight, _i / 2 == 3 ? NULL : sp_randn(SP_SHAPE(70, 70)));
+        sp_optimizer_step(optimizer);
+        if (_i / 2 == 1) assert_close(old, old_values, 0);
+    }
+}
+END_TEST
+
 void add_tests(void) {
+    add_device_test(a_cast_follows_the_optimiser, 8);
     add_device_test(a_weight_written_through_a_kept_pointer_is_cast_again, 3);
     add_device_test(an_activation_written_through_a_pointer_is_cast_again, 1);
     add_device_test(autocast_shares_a_parameters_copy_until_either_is_written, 1);
