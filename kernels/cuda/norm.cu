@@ -11,7 +11,7 @@
 
 namespace {
 
-constexpr int kForwardBatch = 4, kBackwardBatch = 2;
+constexpr int kForwardBatch = 4, kHeldBatch = 6, kBackwardBatch = 2;
 
 template <typename A>
 struct alignas(16) Statistics {
@@ -29,6 +29,9 @@ struct Rows {
     bf16 *rounded;
     Acc<X> eps, root_eps;
     bool centred;
+
+    // Rows are taken backwards. Other kernels go forwards, so each then starts on rows that are still in L2.
+    __device__ int64_t latest_first(int64_t turn) const { return count - 1 - turn; }
 };
 
 template <typename X>
@@ -83,21 +86,23 @@ __device__ __forceinline__ Statistics<A> measure_far_row(const Rows<X> &rows, co
     return {unit, centre, scale, -rest * scale};
 }
 
-template <int N, typename X, typename Y>
+template <int N, bool Held, typename X, typename Y>
 __global__ void __launch_bounds__(kMaxTeam) norm_forward(Rows<X> rows, Y *y) {
     using A = Acc<X>;
     A share = 1 / A(rows.width);
     for_each_row(rows.count, rows.width, [&](int64_t row, int64_t length) {
+        row = rows.latest_first(row);
         auto load = [&](int64_t c) { return vector_at<N>(rows.x + row * rows.width + c); };
+        RowShare<N, Held ? kHeldBatch : kForwardBatch, Held, decltype(load)> own(length, load);
         A mean = 0, squares = 0;
         if (rows.centred) {
-            for_each_vector<N, kForwardBatch>(length, load, [&](int64_t, Vector<X, N> x) {
+            own.for_each([&](int64_t, Vector<X, N> x) {
 #pragma unroll
                 for (int i = 0; i < N; i++) mean += A(x.at[i]);
             });
             mean = team_reduce(mean, Sum()) / A(rows.width);
         }
-        for_each_vector<N, kForwardBatch>(length, load, [&](int64_t, Vector<X, N> x) {
+        own.for_each([&](int64_t, Vector<X, N> x) {
 #pragma unroll
             for (int i = 0; i < N; i++) squares += (A(x.at[i]) - mean) * (A(x.at[i]) - mean);
         });
@@ -109,7 +114,7 @@ __global__ void __launch_bounds__(kMaxTeam) norm_forward(Rows<X> rows, Y *y) {
             if (far) statistics = exact;
         }
         if (length > 0 && threadIdx.x == 0) rows.statistics[row] = statistics;
-        for_each_vector<N, kForwardBatch>(length, load, [&](int64_t c, Vector<X, N> x) {
+        own.for_each([&](int64_t c, Vector<X, N> x) {
             Vector<A, N> weight = vector_or<N>(rows.weight, c, 1), bias = vector_or<N>(rows.bias, c, 0);
             A out[N];
 #pragma unroll
@@ -184,6 +189,7 @@ __global__ void __launch_bounds__(kMaxTeam, sizeof(X) == 8 ? 1 : 2)
     __syncthreads();
 
     for_each_row(rows.count, width, [&](int64_t row, int64_t length) {
+        row = rows.latest_first(row);
         Statistics<A> s = rows.statistics[row];
         A mean_g = 0, mean_gz = 0;
         const X *old_dx = nullptr;  // only the second pass reads it
@@ -256,9 +262,13 @@ void forward(const spk_normalisation *norm, const spi_view *y) {
                                           static_cast<Y *>(spk_data(y)));
         }
         Rows<X> rows = rows_of<X>(*norm);
-        dim3 block = teams_for(rows.width / n.value, kForwardBatch);
-        launch(norm_forward<n.value, X, Y>, grid_for(rows.count, block.y), block, 0, rows,
-               static_cast<Y *>(spk_data(y)));
+        // A row that takes a warp or more is read once, if it fits the registers.
+        constexpr bool kCanHold = n.value > 1;
+        bool held =
+            kCanHold && rows.width > 32 * kForwardBatch * n.value && rows.width <= kMaxTeam * kHeldBatch * n.value;
+        dim3 block = teams_for(rows.width / n.value, held ? kHeldBatch : kForwardBatch);
+        launch(held ? norm_forward<n.value, kCanHold, X, Y> : norm_forward<n.value, false, X, Y>,
+               grid_for(rows.count, block.y), block, 0, rows, static_cast<Y *>(spk_data(y)));
     });
 }
 

@@ -8,7 +8,7 @@ namespace {
 
 struct Rotation {
     int64_t width, first;
-    double log_ratio;  // of one pair's frequency to the last's
+    double log_ratio, ratio;  // of one pair's frequency to the last's
     bool inverse;
     const int64_t *positions;
     int64_t batch_stride;  // of the positions
@@ -21,7 +21,23 @@ struct Rotation {
     __device__ double frequency(int64_t pair) const {
         return frequencies ? load_as<double>(frequencies, frequency_dtype, pair) : exp(double(pair) * log_ratio);
     }
+    __device__ double frequency_after(double last, int64_t pair) const {
+        return frequencies ? frequency(pair) : last * ratio;
+    }
 };
+
+// For bf16 only the whole turns need f64.
+template <typename T>
+__device__ __forceinline__ void sine_and_cosine(double angle, Acc<T> &sine, Acc<T> &cosine) {
+    if constexpr (std::is_same_v<T, bf16>) {
+        double turns = angle * (0.5 / M_PI);
+        __sincosf(float(turns - rint(turns)) * float(2 * M_PI), &sine, &cosine);
+    } else {
+        double exact[2];
+        sincos(angle, &exact[0], &exact[1]);
+        sine = T(exact[0]), cosine = T(exact[1]);
+    }
+}
 
 // A row has a slot for each N features that are copied, and one for each N pairs that rotate. A thread takes a slot in
 // all the heads, which share its angles.
@@ -40,13 +56,11 @@ __global__ void rotate_slots(spi_view x, spi_view out, Rotation rotation, int64_
             continue;
         }
         A sines[N], cosines[N];
-        double position = rotation.position(b, n);
+        double position = rotation.position(b, n), frequency = rotation.frequency(feature - kept);
 #pragma unroll
         for (int i = 0; i < N; i++) {
-            double sine, cosine;
-            sincos(position * rotation.frequency(feature - kept + i), &sine, &cosine);
-            sines[i] = A(rotation.inverse ? -sine : sine);
-            cosines[i] = A(cosine);
+            if (i > 0) frequency = rotation.frequency_after(frequency, feature - kept + i);
+            sine_and_cosine<T>((rotation.inverse ? -position : position) * frequency, sines[i], cosines[i]);
         }
         // The N pairs lie in two vectors: half a width apart, or side by side if interleaved.
         int64_t start = Interleaved ? feature - kept : 0, gap = Interleaved ? N : half;
@@ -74,9 +88,11 @@ void rotate(const spk_rotation *given, const spi_view *x, const spi_view *out) {
     bool wide = half % 4 == 0 && has_aligned_rows(*x, 4) && has_aligned_rows(*out, 4);
     int64_t slots = (x->size[3] - half) / (wide ? 4 : 1), total = x->size[0] * x->size[2] * slots;
     const spi_view *positions = given->positions, *frequencies = given->frequencies;
+    double log_ratio = half > 0 ? -log(given->base) / double(half) : 0;
     Rotation rotation = {given->width,
                          given->first,
-                         half > 0 ? -log(given->base) / double(half) : 0,
+                         log_ratio,
+                         exp(log_ratio),
                          given->inverse,
                          positions ? static_cast<const int64_t *>(spk_data(positions)) : nullptr,
                          positions && positions->size[0] > 1 ? positions->size[1] : 0,

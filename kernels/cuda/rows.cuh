@@ -41,6 +41,33 @@ __device__ __forceinline__ void for_each_vector(int64_t length, Load load, Use u
     }
 }
 
+// The thread's share of a row, for several passes. If `Held`, it is at most one batch, which is loaded once and stays
+// in registers.
+template <int N, int Batch, bool Held, typename Load>
+class RowShare {
+   public:
+    __device__ __forceinline__ RowShare(int64_t length, Load load) : length(length), load(load) {
+#pragma unroll
+        for (int j = 0; j < Batch && Held; j++)
+            if (column(j) < int(length)) held[j] = load(column(j));
+    }
+
+    template <typename Use>
+    __device__ __forceinline__ void for_each(Use use) const {
+        if (!Held) for_each_vector<N, Batch>(length, load, use);
+#pragma unroll
+        for (int j = 0; j < Batch && Held; j++)
+            if (column(j) < int(length)) use(column(j), held[j]);
+    }
+
+   private:
+    __device__ static int column(int j) { return (j * blockDim.x + threadIdx.x) * N; }
+
+    int64_t length;
+    Load load;
+    std::invoke_result_t<Load, int64_t> held[Batch];
+};
+
 template <typename A, typename B>
 struct Both {
     A first;

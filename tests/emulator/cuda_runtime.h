@@ -142,5 +142,6 @@ inline double rsqrt(double x) { return 1 / sqrt(x); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __fadd_rn(float a, float b) { return a + b; }
 #define __log2f log2f
+#define __sincosf sincosf
 // clang-format on
 #endif
