@@ -119,10 +119,11 @@ KERNEL_FLAGS += $(if $(filter aarch64%,$(TARGET)),$(if $(IS_CLANG),,-fno-schedul
 KERNEL_FLAGS += $(if $(SANITIZE),-fno-sanitize=null -fno-sanitize=pointer-overflow -fno-sanitize=object-size \
                                  -fno-sanitize=alignment)
 ISA_avx2 := -mavx2 -mfma -mbmi2 -mpopcnt
+ISA_f64_avx2 := $(ISA_avx2)
 ISA_avx512 := $(ISA_avx2) -mavx512f -mavx512dq -mavx512bw -mavx512vl -mprefer-vector-width=512
 
 objects = $(patsubst %,$(BUILD)/obj/%.o,$(1))
-OBJECTS := $(call objects,$(SOURCES) $(INTEGER_KERNELS:=.i64) \
+OBJECTS := $(call objects,$(SOURCES) $(INTEGER_KERNELS:=.i64) $(if $(filter avx2,$(F32_VARIANTS)),kernels/cpu/pointwise.f64_avx2) \
                           $(foreach variant,$(F32_VARIANTS) f64,$(CPU_KERNELS:=.$(variant))))
 
 define cpu_variant
@@ -130,7 +131,7 @@ $(BUILD)/obj/%.$(1).o: %.c $(BUILD)/configuration
 	@mkdir -p $$(@D)
 	$$(CC) $$(C_FLAGS) $$(KERNEL_FLAGS) $$(ISA_$(1)) -DSPK_VARIANT=$(1) -DSPK_VARIANT_$(1) $$(INCLUDES) -MMD -MP -c $$< -o $$@
 endef
-$(foreach variant,plain avx2 avx512 f64 i64,$(eval $(call cpu_variant,$(variant))))
+$(foreach variant,plain avx2 avx512 f64 f64_avx2 i64,$(eval $(call cpu_variant,$(variant))))
 
 $(BUILD)/obj/%.c.o: %.c $(BUILD)/configuration
 	@mkdir -p $(@D)

@@ -69,7 +69,11 @@ ALWAYS_INLINE float spk_tanh(float x) {
 #define REAL_MIN DBL_MIN
 #define REAL_MAX DBL_MAX
 #define spk_exp exp_f64
+#ifdef __AVX2__
+#define spk_log log_f64
+#else
 #define spk_log log  // whose table beats a series in two lanes
+#endif
 #define sin_of_reduced sin_f64
 #define spk_erf erf
 #define spk_tanh tanh

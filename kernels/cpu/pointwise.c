@@ -148,6 +148,17 @@ static void load(const spi_view *view, block part, T *restrict chunk) {
     }
 }
 
+// Asks for the next chunk along the rows, where a chunk is many short runs that the hardware would not follow.
+static void fetch_next(const spi_view *view, block part) {
+    const int64_t size = (int64_t)sp_dtype_size(view->dtype);
+    const bool turned = part.column_stride != 1;
+    const int64_t runs = turned ? part.columns : part.rows, bytes = (turned ? part.rows : part.columns) * size;
+    const char *run = (const char *)spk_data(view) + (part.offset + part.columns * part.column_stride) * size;
+    for (int64_t i = 0; i < runs; i++, run += (turned ? part.column_stride : part.row_stride) * size) {
+        for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(run + at, 0, 2);
+    }
+}
+
 static bool usable_in_place(const spi_view *view, block part) {
     return view->dtype == REAL_DTYPE && part.column_stride == 1 && (part.rows == 1 || part.row_stride == part.columns);
 }
@@ -208,10 +219,12 @@ static void map_chunks(const spk_map *map, const spi_view *views, const tiling *
             } else if (part.offset != loaded[v].offset || rows != loaded[v].rows || columns != loaded[v].columns) {
                 if (v > 0) load(&views[v], part, buffers[v]);
                 loaded[v] = part;
+                if (rows > 1 && position[last] + columns < size[last]) fetch_next(&views[v], part);
             }
         }
-        loops[map->op][map->part](chunks[0], chunks[1], chunks[2], chunks[3], rows * columns);
-        if (chunks[0] == buffers[0]) store(views, loaded[0], buffers[0]);
+        const bool is_stored = chunks[0] == buffers[0], is_cast = is_stored && map->op == SPK_OP_copy && !map->part;
+        if (!is_cast) loops[map->op][map->part](chunks[0], chunks[1], chunks[2], chunks[3], rows * columns);
+        if (is_stored) store(views, loaded[0], chunks[is_cast]);
 
         for (int axis = last; axis >= 0 && (position[axis] += step[axis]) >= size[axis]; axis--) position[axis] = 0;
     }

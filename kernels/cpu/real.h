@@ -11,7 +11,7 @@
 #if defined(SPK_VARIANT_i64)
 typedef int64_t real;
 #define REAL_DTYPE SP_I64
-#elif defined(SPK_VARIANT_f64)
+#elif defined(SPK_VARIANT_f64) || defined(SPK_VARIANT_f64_avx2)
 typedef double real;
 #define REAL_DTYPE SP_F64
 #else
