@@ -1,9 +1,8 @@
 // Attention over listed blocks. The index is inverted, to give each block the queries that list it. A tile of the
 // block's keys is then packed once, and those queries' heads are gathered into the rows of whole products, however few
 // heads share the keys. The arithmetic is that of dense.c and dense_backward.c.
-#include "kernels/cpu/blocks.h"
-
 #include "kernels/cpu/rows.h"
+#include "kernels/cpu/sparse_paths.h"
 
 enum { TILE_KEYS = 128, ROWS = 8 * TILE_ROWS, LOGIT_ROW = TILE_KEYS + LINE_REALS };
 
@@ -43,7 +42,7 @@ typedef struct {
     } rows[ROWS];
 } block_tile;
 
-bool suits_blocks(const spk_sparse_problem *problem) {
+static bool suits_blocks(const spk_sparse_problem *problem) {
     const spk_heads *heads = &problem->heads;
     const int64_t listed = heads->q->size[2] * problem->index->size[2], group = heads->q->size[1] / heads->k->size[1];
     const int64_t blocks = spi_ceil_div(heads->k->size[2], problem->key_block);
@@ -52,7 +51,7 @@ bool suits_blocks(const spk_sparse_problem *problem) {
     return heads->v && problem->key_block >= 32 && listed >= blocks && listed * group >= 16 * blocks && group <= 16;
 }
 
-size_t blocks_saved_bytes(const spk_sparse_problem *problem) {
+static size_t blocks_saved_bytes(const spk_sparse_problem *problem) {
     const int64_t *size = problem->heads.q->size;
     return (size_t)(size[0] * size[1] * size[2]) * sizeof(weight_sum);
 }
@@ -280,7 +279,7 @@ static real mean_weight(const pass *p, int64_t place) {
     return sum / (real)p->heads;
 }
 
-void blocks_forward(const spk_sparse_problem *problem, real *mean_weights) {
+static void blocks_forward(const spk_sparse_problem *problem, real *mean_weights) {
     pass p;
     if (!begin_pass(&p, problem)) return;
     const int64_t places = mean_weights ? p.batches * p.queries * p.slots : 0, heads = p.batches * p.kv_heads;
@@ -361,7 +360,7 @@ static void backward_part(const pass *p, int64_t head, int64_t part, int64_t par
     }
 }
 
-void blocks_backward(const spk_sparse_problem *problem, const spk_heads *gradients) {
+static void blocks_backward(const spk_sparse_problem *problem, const spk_heads *gradients) {
     pass p;
     if (!begin_pass(&p, problem)) return;
     p.gradients = gradients;
@@ -380,3 +379,6 @@ void blocks_backward(const spk_sparse_problem *problem, const spk_heads *gradien
         }
     }
 }
+
+const sparse_path blocks_path = {"register tiles over the queries that list each block", suits_blocks,
+                                 blocks_saved_bytes, blocks_forward, blocks_backward};

@@ -80,14 +80,16 @@ ALWAYS_INLINE void add_heads(real *scores, int64_t count, const real *dots, int6
     }
 }
 
-// Calls piece(..., first feature, vectors) over a row of whole vectors, with a constant count of at most TILE_VECTORS.
-#define IN_PIECES(width, piece, ...)                                                   \
-    for (int64_t f = 0; f < (width); f += TILE_COLUMNS) {                              \
-        const int64_t vectors = spi_min(((width)-f) / LANES, TILE_VECTORS);            \
-        if (vectors == 1) piece(__VA_ARGS__, f, 1);                                    \
-        if (vectors == 2) piece(__VA_ARGS__, f, 2);                                    \
-        if (TILE_VECTORS > 2 && vectors == 3) piece(__VA_ARGS__, f, TILE_VECTORS - 1); \
-        if (TILE_VECTORS > 2 && vectors == 4) piece(__VA_ARGS__, f, TILE_VECTORS);     \
+// Calls piece(..., first feature, vectors) along a row of whole vectors, with a constant count of those.
+enum { PIECE_VECTORS = 4 };
+#define IN_PIECES(width, piece, ...)                                        \
+    for (int64_t f = 0; f < (width); f += PIECE_VECTORS * (int64_t)LANES) { \
+        switch (((width)-f) / LANES) {                                      \
+            case 1: piece(__VA_ARGS__, f, 1); break;                        \
+            case 2: piece(__VA_ARGS__, f, 2); break;                        \
+            case 3: piece(__VA_ARGS__, f, 3); break;                        \
+            default: piece(__VA_ARGS__, f, PIECE_VECTORS);                  \
+        }                                                                   \
     }
 
 // ---- Sums over queries ----
@@ -100,7 +102,21 @@ typedef struct {
 } partition;
 
 static inline int64_t part_start(partition p, int64_t part) { return p.groups * p.queries * part / p.parts; }
-static inline bool part_has_copy(partition p, int64_t part) { return part_start(p, part) % p.queries != 0; }
+
+// A part's queries in one group, counted from the group's first. It is empty past the part's end.
+typedef struct {
+    int64_t group, first, end;
+} query_run;
+
+static inline query_run run_in(partition p, int64_t part, int64_t group) {
+    const int64_t start = group * p.queries;
+    return (query_run){group, spi_max(part_start(p, part) - start, 0),
+                       spi_min(part_start(p, part + 1) - start, p.queries)};
+}
+static inline query_run first_run(partition p, int64_t part) {
+    return run_in(p, part, part_start(p, part) / p.queries);
+}
+static inline query_run next_run(partition p, int64_t part, query_run run) { return run_in(p, part, run.group + 1); }
 
 // The most parts whose copies stay within `budget` elements a query. A few copies, small ones, or as many as there are
 // groups are always allowed.

@@ -68,7 +68,7 @@ static void lone_scores(const lone_query *x, real *scores) {
 }
 
 ALWAYS_INLINE void lone_gradients(lone_query x, const real *slopes, real *dsq, real *dsk, int64_t f, int vectors) {
-    vector own[TILE_VECTORS], sums[TILE_VECTORS] = {0};
+    vector own[PIECE_VECTORS], sums[PIECE_VECTORS] = {0};
     UNROLLED for (int64_t v = 0; v < vectors; v++) own[v] = vector_load(x.sq + f + v * LANES);
     for (int64_t i = 0; i < x.list.count; i++) {
         const real *row = x.sk + x.list.keys[i] * x.sk_row + f, slope = slopes[i];
@@ -83,14 +83,15 @@ ALWAYS_INLINE void lone_gradients(lone_query x, const real *slopes, real *dsq, r
 
 // ---- All queries ----
 
-// Takes up to `most` queries from `at`, which counts over the batch, and returns how many. `dsk` [Nk, S] is added to.
+// Takes up to `most` queries from `number` on, and returns how many. `dsk` [Nk, S] is added to.
 // The rows of the products are the queries, or the heads of just one.
-static int64_t run_queries(const spk_selector_problem *p, const workspace *w, int64_t at, int64_t most, real *dsk) {
-    const int64_t batch = at / p->sq->size[1], number = at % p->sq->size[1], width = p->sk->size[2];
+static int64_t run_queries(const spk_selector_problem *p, const workspace *w, int64_t batch, int64_t number,
+                           int64_t most, real *dsk) {
+    const int64_t at = batch * p->sq->size[1] + number, width = p->sk->size[2];
     const int64_t heads = p->sw ? p->sw->size[2] : 1, sq_row = p->sq->stride[p->sw ? 2 : 1];
     const int64_t listed = p->index->size[2], sk_row = p->sk->stride[1];
     const int32_t *index = (const int32_t *)spk_data(p->index) + at * listed;
-    const int64_t run = run_length(index, listed, spi_min(spi_min(most, w->longest_run), p->sq->size[1] - number));
+    const int64_t run = run_length(index, listed, spi_min(most, w->longest_run));
     const key_list list = list_keys(index, listed, p->ordered, w->spare);
     const real *sq = (const real *)spk_data(p->sq) + batch * p->sq->stride[0] + number * p->sq->stride[1];
     const real *sk = (const real *)spk_data(p->sk) + batch * p->sk->stride[0];
@@ -130,14 +131,12 @@ static int64_t run_queries(const spk_selector_problem *p, const workspace *w, in
 }
 
 static void run_part(const spk_selector_problem *p, const workspace *w, partition cut, int64_t part, real *copies) {
-    const int64_t size = p->sk->size[1] * p->sk->size[2], start = part_start(cut, part);
-    if (p->dsk.buffer && part_has_copy(cut, part)) memset(copies + (part - 1) * size, 0, (size_t)size * sizeof(real));
-    for (int64_t at = start, end = part_start(cut, part + 1); at < end;) {
-        const int64_t batch = at / cut.queries;
-        real *dsk = NULL;
-        if (p->dsk.buffer)
-            dsk = batch * cut.queries < start ? copies + (part - 1) * size : (real *)spi_address(p->dsk) + batch * size;
-        at += run_queries(p, w, at, end - at, dsk);
+    const int64_t size = p->sk->size[1] * p->sk->size[2];
+    for (query_run run = first_run(cut, part); run.first < run.end; run = next_run(cut, part, run)) {
+        real *dsk = p->dsk.buffer ? (real *)spi_address(p->dsk) + run.group * size : NULL;
+        if (dsk && run.first > 0) dsk = memset(copies + (part - 1) * size, 0, (size_t)size * sizeof(real));
+        for (int64_t number = run.first; number < run.end;)
+            number += run_queries(p, w, run.group, number, run.end - number, dsk);
     }
 }
 

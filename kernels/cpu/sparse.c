@@ -1,11 +1,9 @@
 // Attention over listed keys, a query at a time. The heads that share a key/value head are the rows of each tile, and
-// the rows of k and v are read where they lie. Blocks that many queries list go to blocks.c instead, and a few
-// narrow heads to bundles.c.
+// the rows of k and v are read where they lie. Some problems go the ways of sparse_paths.h instead.
 #include "kernels/sparse.h"
 
-#include "kernels/cpu/blocks.h"
-#include "kernels/cpu/bundles.h"
 #include "kernels/cpu/listed.h"
+#include "kernels/cpu/sparse_paths.h"
 
 enum {
     THREAD_WORK = 1 << 16,  // the multiply-adds that make a thread worth starting
@@ -66,10 +64,14 @@ static job job_of(const spk_sparse_problem *problem, int64_t cuts) {
     return j;
 }
 
+// NULL if the problem stays here.
+static const sparse_path *other_path(const spk_sparse_problem *problem) {
+    return blocks_path.suits(problem) ? &blocks_path : narrow_path.suits(problem) ? &narrow_path : NULL;
+}
+
 // Keeping the weights spares one product of seven, and is worth about as much memory as q and the output take.
 static size_t saved_bytes(const spk_sparse_problem *problem) {
-    if (suits_blocks(problem)) return blocks_saved_bytes(problem);
-    if (suits_bundles(problem)) return bundles_saved_bytes(problem);
+    if (other_path(problem)) return other_path(problem)->saved_bytes(problem);
     const job j = job_of(problem, 1);
     if (j.listed > 2 * (j.key_width + j.value_width)) return 0;
     return (size_t)(j.batches * j.kv_heads * j.queries * j.area) * sizeof(real);
@@ -248,12 +250,8 @@ static int64_t count_cuts(const job *j) {
 
 static void forward(const spk_sparse_problem *problem, spi_memory mean_weights_memory) {
     real *mean_weights = spi_address(mean_weights_memory);
-    if (suits_blocks(problem)) {
-        blocks_forward(problem, mean_weights);
-        return;
-    }
-    if (suits_bundles(problem)) {
-        bundles_forward(problem, mean_weights);
+    if (other_path(problem)) {
+        other_path(problem)->forward(problem, mean_weights);
         return;
     }
     job j = job_of(problem, 1);
@@ -394,12 +392,8 @@ static void backward_together(const backward_job *b, int64_t slices, real *memor
 }
 
 static void backward(const spk_sparse_problem *problem, const spk_heads *gradients) {
-    if (suits_blocks(problem)) {
-        blocks_backward(problem, gradients);
-        return;
-    }
-    if (suits_bundles(problem)) {
-        bundles_backward(problem, gradients);
+    if (other_path(problem)) {
+        other_path(problem)->backward(problem, gradients);
         return;
     }
     backward_job b = {job_of(problem, 1), .gradients = gradients};
@@ -432,14 +426,10 @@ static void backward(const spk_sparse_problem *problem, const spk_heads *gradien
     }
 }
 
-static bool joins_gradients(const spk_sparse_problem *problem) {
-    return !suits_blocks(problem) && !suits_bundles(problem);
-}
+static bool joins_gradients(const spk_sparse_problem *problem) { return !other_path(problem); }
 
 static spk_path path(const spk_sparse_problem *problem) {
-    if (suits_blocks(problem)) return (spk_path){true, "register tiles over the queries that list each block"};
-    if (suits_bundles(problem)) return (spk_path){true, "four heads a vector, over the listed keys"};
-    return (spk_path){true, "register tiles over the listed keys"};
+    return (spk_path){true, other_path(problem) ? other_path(problem)->name : "register tiles over the listed keys"};
 }
 
 CPU_KERNELS(sparse) = {.path = path,

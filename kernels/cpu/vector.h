@@ -242,16 +242,11 @@ ALWAYS_INLINE void vector_sum_four(const vector x[4], quad *sums) {
     *sums = _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1);
 }
 
-// These take a vector as several quads of lanes.
-#define VECTOR_HAS_QUADS
 #ifdef VECTOR_AVX512
 #define WIDE(name) _mm512_##name##_ps
 #else
 #define WIDE(name) _mm256_##name##_ps
 #endif
-
-ALWAYS_INLINE vector vector_swap_lanes(vector x) { return WIDE(permute)(x, 0xB1); }
-ALWAYS_INLINE vector vector_swap_pairs(vector x) { return WIDE(permute)(x, 0x4E); }
 
 // Lane i of each quad is the sum of that quad of x[i].
 ALWAYS_INLINE vector vector_sum_quads(const vector x[4]) {

@@ -130,8 +130,10 @@ static const sizes shapes[] = {
     {2, 3, 3, 30, 120, 100, 7, 15, 3, 2},     // too many weights to save
     {1, 2, 1, 450, 2000, 9, 90, 50, 4, 12},   // too many threads for a copy each
     {1, 12, 1, 2, 200, 150, 96, 64, 16, 7},   // more threads than queries
-    {3, 16, 2, 37, 50, 13, 80, 16, 48, 5},    // bundles of heads, and parts that begin inside one
+    {3, 16, 2, 37, 50, 13, 80, 16, 48, 5},    // narrow heads, and parts that begin inside one
     {1, 4, 1, 9, 200, 190, 128, 112, 16, 1},  // the same at their widest
+    {3, 4, 4, 81, 81, 32, 32, 32, 32, 2},     // the same, with lists that are inverted once for all heads
+    {2, 6, 2, 230, 90, 19, 16, 80, 16, 3},    // the same, with more queries than are taken together
 };
 
 enum { Q, K, V, SQ, SK, INDICES };
