@@ -24,6 +24,20 @@ START_TEST(a_resumed_run_ends_with_the_same_bytes) {
 }
 END_TEST
 
+// Two steps here, two on the CPU and two here again, against six on the CPU.
+START_TEST(a_run_goes_on_across_devices) {
+    use_device_in_shell();
+    assert_shell_case((shell_case){
+        SUDOKU_TRAIN
+        "--f32 --steps 6 --stop-at 2 --out w --log a --log-every 1 && "
+        "sudoku train --device cpu --resume w --stop-at 4 --out w --log a --log-every 1 && "
+        "sudoku train --device $DEVICE --resume w --out w --log a --log-every 1 && DEVICE=cpu && " SUDOKU_TRAIN
+        "--steps 6 --out v --log b --log-every 1 && "
+        "paste -d, a b | awk -F, 'NR > 1 && ($4 - $9) ^ 2 < 1e-7 { n++ } END { print n, \"losses agree\" }'",
+        0, "6 losses agree"});
+}
+END_TEST
+
 // 1,288,895 bytes, of which release 0.1.0 hashed every second.
 #define LONG_TEXT "seq 200000 >t && "
 #define EDIT_BYTE(place) "printf x | dd of=t bs=1 seek=" place " conv=notrunc status=none && "
@@ -140,6 +154,7 @@ END_TEST
 
 void add_tests(void) {
     add_device_test(a_resumed_run_ends_with_the_same_bytes, sizeof resumed / sizeof *resumed);
+    add_device_test(a_run_goes_on_across_devices, 1);
     add_device_test(what_a_release_saved_still_opens, sizeof released / sizeof *released);
     add_cpu_test(training_command, sizeof cases / sizeof *cases);
     add_device_test(a_nan_stops_the_run_and_leaves_the_file, sizeof with_a_nan / sizeof *with_a_nan);

@@ -235,7 +235,7 @@ void add_tests(void) {
     add_device_test(an_mlp_of_any_activation_onto_a_residual, 12);
     add_device_test(a_linear_onto_a_residual, 3);
     add_device_test(a_norm_writes_what_autocast_would, 2);
-    add_device_test(heads_split_and_merge_as_views, 1);
+    add_cpu_and_cuda_test(heads_split_and_merge_as_views, 1);
     add_device_test(multihead_attention_can_go_without_biases, 1);
     add_device_test(a_programs_own_attention_decodes_with_a_cache, 1);
     add_device_test(an_error_names_the_innermost_layer, 1);

@@ -168,7 +168,7 @@ START_TEST(survives_the_failure_of_any_allocation) {
 END_TEST
 
 void add_tests(void) {
-    add_device_test(a_clone_computes_the_same_and_outlives_its_original, 2);
+    add_cpu_and_cuda_test(a_clone_computes_the_same_and_outlives_its_original, 2);
     add_device_test(a_move_takes_gradients_and_buffers_along, 2);
     add_device_test(what_was_made_before_a_move_is_refused, 1);
     add_device_test(no_cached_cast_goes_stale, 1);

@@ -27,13 +27,13 @@ static int skipped;
 
 void add_cpu_test(const TTest *test, int count) { tcase_add_loop_test(cases[SP_CPU], test, 0, count); }
 
-void add_f64_test(const TTest *test, int count) {
+void add_cpu_and_cuda_test(const TTest *test, int count) {
     add_cpu_test(test, count);
     add_gpu_test(test, count);
 }
 
 void add_device_test(const TTest *test, int count) {
-    add_f64_test(test, count);
+    add_cpu_and_cuda_test(test, count);
     add_webgpu_test(test, count);
 }
 

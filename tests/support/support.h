@@ -19,9 +19,9 @@ void add_cpu_test(const TTest *test, int count);
 void add_gpu_test(const TTest *test, int count);
 // The same on WebGPU, as wide_webgpu.h has it. These run only under CK_RUN_CASE=webgpu.
 void add_webgpu_test(const TTest *test, int count);
-// On the CPU and the GPU, for what needs fused kernels in f64.
-void add_f64_test(const TTest *test, int count);
-// All three.
+// On the CPU and CUDA, for what needs pointers, bf16, or fused kernels in f64.
+void add_cpu_and_cuda_test(const TTest *test, int count);
+// On all three.
 void add_device_test(const TTest *test, int count);
 
 // Whether the GPU, as SPOOL_CUDA_LIMITS leaves it, has at least this compute capability (86 for 8.6) and shared memory.

@@ -117,7 +117,7 @@ START_TEST(a_stream_lasts_for_its_scope_and_has_its_own_memory) {
 END_TEST
 
 void add_tests(void) {
-    add_device_test(an_allocator_lasts_for_its_scope_and_gets_all_back, 2);
-    add_device_test(a_failing_allocator_is_an_error, 1);
+    add_cpu_and_cuda_test(an_allocator_lasts_for_its_scope_and_gets_all_back, 2);
+    add_cpu_and_cuda_test(a_failing_allocator_is_an_error, 1);
     add_gpu_test(a_stream_lasts_for_its_scope_and_has_its_own_memory, 2);
 }

@@ -110,7 +110,7 @@ END_TEST
 
 START_TEST(two_devices_do_not_mix) {
     sp_tensor *here = leaf_copy(sp_ones(SP_SHAPE(3))), *on_cpu = sp_to_device(here, SP_CPU);
-    if (sp_current_device() != SP_CPU) assert_refused(sp_add(here, on_cpu), "one input is on cuda and another on cpu");
+    if (sp_current_device() != SP_CPU) assert_refused(sp_add(here, on_cpu), "and another on cpu");
     sp_tensor *doubled = sp_mul_scalar(on_cpu, 2);
     ck_assert_int_eq(sp_device_of(doubled), SP_CPU);
     sp_backward(sp_sum(doubled, 0));
@@ -189,7 +189,7 @@ void add_tests(void) {
     add_device_test(the_first_error_stays_and_stops_every_op, 1);
     add_device_test(impossible_sizes_are_errors_that_the_program_survives, 1);
     add_device_test(two_devices_do_not_mix, 1);
-    add_device_test(pools_reuse_their_own_blocks, 1);
-    add_device_test(the_peak_follows_live_bytes, 1);
+    add_cpu_and_cuda_test(pools_reuse_their_own_blocks, 1);
+    add_cpu_and_cuda_test(the_peak_follows_live_bytes, 1);
     add_cpu_test(threads_have_their_own_state, 1);
 }

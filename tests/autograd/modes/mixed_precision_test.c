@@ -75,8 +75,8 @@ START_TEST(a_cast_follows_the_optimiser) {
 END_TEST
 
 void add_tests(void) {
-    add_device_test(a_cast_follows_the_optimiser, 8);
-    add_device_test(a_weight_written_through_a_kept_pointer_is_cast_again, 3);
-    add_device_test(an_activation_written_through_a_pointer_is_cast_again, 1);
-    add_device_test(autocast_shares_a_parameters_copy_until_either_is_written, 1);
+    add_cpu_and_cuda_test(a_cast_follows_the_optimiser, 8);
+    add_cpu_and_cuda_test(a_weight_written_through_a_kept_pointer_is_cast_again, 3);
+    add_cpu_and_cuda_test(an_activation_written_through_a_pointer_is_cast_again, 1);
+    add_cpu_and_cuda_test(autocast_shares_a_parameters_copy_until_either_is_written, 1);
 }

@@ -458,8 +458,7 @@ void add_tests(void) {
     add_device_test(dtypes_strides_and_devices_agree, count);
     add_cpu_test(higher_derivatives_match_finite_differences, count);
     add_device_test(second_derivatives_agree_in_dtypes_strides_and_devices, count);
-    add_cpu_test(every_op_runs_inside_a_step, 2);
-    add_gpu_test(every_op_runs_inside_a_step, 2);
+    add_cpu_and_cuda_test(every_op_runs_inside_a_step, 2);
     add_webgpu_test(every_op_runs_inside_a_step, 1);
     add_cpu_test(does_nothing_while_an_error_is_pending, count);
     add_cpu_test(survives_the_failure_of_any_allocation, count);

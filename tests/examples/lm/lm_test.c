@@ -281,7 +281,7 @@ void add_tests(void) {
     add_cpu_test(variant_matches, COUNT(VARIANTS));
     add_device_test(fine_tuning_matches, COUNT(MODELS));
     add_device_test(packed_documents_are_trained_as_if_alone, 2);
-    add_device_test(bf16_weights_give_the_same_text, 1);
+    add_cpu_and_cuda_test(bf16_weights_give_the_same_text, 1);
     add_device_test(adapters_alone_train_and_are_merged, 1);
     add_device_test(selection_matches, COUNT(SELECTIONS));
     add_device_test(selectors_learn_and_are_saved, 2);

@@ -325,7 +325,7 @@ END_TEST
 
 void add_tests(void) {
     add_device_test(both_executors_match_plain_loops, 4);
-    add_f64_test(gradients_match_finite_differences, 2);
+    add_cpu_and_cuda_test(gradients_match_finite_differences, 2);
     add_device_test(each_loss_trains_only_its_own_inputs, 2);
     add_device_test(selection_follows_its_rules, 2);
     add_device_test(selector_heads_keep_nan, 2);

@@ -272,7 +272,7 @@ END_TEST
 
 void add_tests(void) {
     add_device_test(kept_weights_are_scaled_up_and_the_lse_stays, 2);
-    add_f64_test(gradients_match_finite_differences, 2);
+    add_cpu_and_cuda_test(gradients_match_finite_differences, 2);
     add_device_test(second_derivatives_use_the_same_mask, 1);
     add_device_test(executors_drop_the_same_weights, 12);
     add_device_test(a_chance_of_one_leaves_zeros, 3);

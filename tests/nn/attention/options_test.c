@@ -562,7 +562,7 @@ void add_tests(void) {
     add_device_test(nan_outside_every_range_reaches_nothing, 48);
     add_device_test(long_selections_match_plain_loops, 18);
     add_device_test(two_attentions_merge_by_their_log_sum_exps, 1);
-    add_f64_test(the_log_sum_exp_alone_has_the_gradient_of_finite_differences, 2);
+    add_cpu_and_cuda_test(the_log_sum_exp_alone_has_the_gradient_of_finite_differences, 2);
     add_device_test(one_query_a_head_matches_plain_loops, 36);
     add_device_test(a_decoding_step_copies_no_cache, 1);
     add_cpu_test(memory_is_linear_with_every_option, 3);

@@ -348,7 +348,7 @@ void add_tests(void) {
     add_device_test(ranks_share_a_step, 1);
     add_device_test(keeps_the_order_or_drops_the_last_step, 1);
     add_cpu_test(a_loader_refuses_what_does_not_fit, 1);
-    add_device_test(a_wrapped_array_is_shared_and_released_after_its_last_use, 1);
+    add_cpu_and_cuda_test(a_wrapped_array_is_shared_and_released_after_its_last_use, 1);
     add_cpu_test(a_wrapped_parameter_is_trained_in_place, 1);
     add_cpu_test(the_tape_never_adds_into_a_wrapped_array, 1);
     add_cpu_test(wrapping_refuses_a_bad_array, 1);
