@@ -12,41 +12,20 @@ static const struct {
     model_config model;
     recipe recipe;
 } presets[] = {
-    // small and large
-    {{.hidden = 64, .blocks = 1, .topk = 32, .key_heads = 1},
-     {.batch = 16,
-      .loops = 8,
-      .carries = 1,
-      .revealed = 0.5,
-      .rate = 8e-3,
-      .dense_share = 0.3,
-      .optimizer = OPTIMIZER_MUON}},
-    {{.hidden = 128, .blocks = 2, .topk = 32, .key_heads = 1},
-     {.batch = 256,
-      .loops = 8,
-      .carries = 4,
-      .revealed = 0.5,
-      .rate = 2e-3,
-      .dense_share = 0.1,
-      .optimizer = OPTIMIZER_ADAMW}},
-    // quick and best
-    {{.hidden = 64, .blocks = 2, .topk = 32, .key_heads = 1},
-     {.batch = 16,
-      .loops = 4,
-      .carries = 2,
-      .selector_loops = 1,
-      .revealed = 0.25,
-      .rate = 5e-3,
-      .optimizer = OPTIMIZER_MUON}},
-    {{.hidden = 128, .blocks = 4, .topk = 32, .key_heads = 4},
-     {.batch = 256,
-      .loops = 4,
-      .carries = 8,
-      .selector_loops = 1,
-      .hint = 0.5,
-      .revealed = 0.25,
-      .rate = 3e-3,
-      .optimizer = OPTIMIZER_MUON}},
+    // clang-format off
+    {{.hidden = 64, .blocks = 1, .topk = 32, .key_heads = 1},  // small
+     {.batch = 16, .loops = 8, .carries = 1, .revealed = 0.5, .dense_share = 0.3,
+      .rate = 8e-3, .optimizer = OPTIMIZER_MUON}},
+    {{.hidden = 128, .blocks = 2, .topk = 32, .key_heads = 1},  // large
+     {.batch = 256, .loops = 8, .carries = 4, .revealed = 0.5, .dense_share = 0.1,
+      .rate = 2e-3, .optimizer = OPTIMIZER_ADAMW}},
+    {{.hidden = 64, .blocks = 4, .topk = 32, .key_heads = 4},  // quick
+     {.batch = 16, .loops = 2, .carries = 4, .revealed = 0.3, .selector_loops = 1,
+      .rate = 5e-3, .optimizer = OPTIMIZER_MUON}},
+    {{.hidden = 128, .blocks = 4, .topk = 32, .key_heads = 4},  // best
+     {.batch = 256, .loops = 2, .carries = 16, .revealed = 0.5, .selector_loops = 1, .hint = 0.3,
+      .rate = 2.5e-3, .optimizer = OPTIMIZER_MUON}},
+    // clang-format on
 };
 
 typedef struct {
