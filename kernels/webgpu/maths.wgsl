@@ -116,7 +116,7 @@ fn spk_cos(x: f32) -> f32 {
 fn spk_pow(a: f32, b: f32) -> f32 {
     if (is_nan(a) || is_nan(b)) { return select(nan(), 1, bitcast<u32>(a) == 0x3f800000u || (bitcast<u32>(b) << 1) == 0); }
     let is_whole = floor(b) == b;
-    if (is_whole && abs(b) <= 8) {
+    if (is_whole && b >= -2 && b <= 8) {
         var power = 1.0;
         for (var i = 0; i < i32(abs(b)); i++) { power *= select(a, 1 / a, b < 0); }
         return power;

@@ -94,9 +94,10 @@ static void map(const spk_map *map) {
         IN_TYPED(types[3], in3, views[3].memory), U32(count, count), U32(last, views[0].ndim - 1),
         VEC4S(sizes, sizes, SP_MAX_AXES / 4), VEC4S(strides, strides[0], SP_MAX_AXES),
         VEC4S(constants, constants[0], SPK_OPERANDS), CONST(RUN, run), FLAG(REAL, is_real), FLAG(MOVES, only_moves),
-        TEXT(FORMULA, only_moves ? moves[map->op] : formulas[map->op][map->part]), TEXT(STORE, access[0]),
-        TEXT(LOAD_A, access[1]), TEXT(LOAD_B, access[2]), TEXT(LOAD_G, access[3]), FLAG(CHECKS, estimate),
-        TEXT(ESTIMATE, estimate), is_narrow ? STATE(spi_state_on(SP_WEBGPU)) : (spk_argument){0},
+        FLAG(DIVIDES, map->op == SPK_OP_div), TEXT(FORMULA, only_moves ? moves[map->op] : formulas[map->op][map->part]),
+        TEXT(STORE, access[0]), TEXT(LOAD_A, access[1]), TEXT(LOAD_B, access[2]), TEXT(LOAD_G, access[3]),
+        FLAG(CHECKS, estimate), TEXT(ESTIMATE, estimate),
+        is_narrow ? STATE(spi_state_on(SP_WEBGPU)) : (spk_argument){0},
         U32(too_wide, is_narrow ? spi_error_code_for("an i64 needs 64-bit arithmetic, which the adapter lacks") : 0));
     if (is_narrow && !sp_error()) spi_after_checking_kernel(SP_WEBGPU);
 }

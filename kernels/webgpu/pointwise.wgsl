@@ -94,7 +94,18 @@ fn spk_pow(base: T, exponent: T) -> T {
 }
 #endif
 
-fn formula(a: T, b: T, g: T) -> T {
+fn formula(given_a: T, given_b: T, given_g: T) -> T {
+#if DIVIDES
+    // WGSL's divisors end at 2^126. Scaling all three changes neither a quotient nor its gradients.
+    let unit = select(1.0, 0.25, abs(given_b) > 0x1p125);
+    let a = rounded_here(given_a * unit);
+    let b = rounded_here(given_b * unit);
+    let g = rounded_here(given_g * unit);
+#else
+    let a = given_a;
+    let b = given_b;
+    let g = given_g;
+#endif
     let y = a;
 #if CHECKS
     if (abs(ESTIMATE) >= 0x1p31) { report_error(p.too_wide); }
