@@ -22,6 +22,13 @@ static const char *const estimates[SPK_OP_COUNT] = {[SPK_OP_add] = "f32(a) + f32
                                                     [SPK_OP_abs] = "f32(a)",
                                                     [SPK_OP_floor_div] = "f32(a) * f32(b == -1)"};
 
+// Those that a compiler may take for min or max, which lose a NaN.
+static const bool picks[SPK_OP_COUNT] = {[SPK_OP_relu] = true,
+                                         [SPK_OP_at_least] = true,
+                                         [SPK_OP_at_most] = true,
+                                         [SPK_OP_maximum] = true,
+                                         [SPK_OP_minimum] = true};
+
 enum { VIEWS = 1 + SPK_OPERANDS, THREADS = 256 };
 
 // How a view is read or written: by its dtype, or one of these.
@@ -96,7 +103,7 @@ static void map(const spk_map *map) {
         VEC4S(constants, constants[0], SPK_OPERANDS), CONST(RUN, run), FLAG(REAL, is_real), FLAG(MOVES, only_moves),
         FLAG(DIVIDES, map->op == SPK_OP_div), TEXT(FORMULA, only_moves ? moves[map->op] : formulas[map->op][map->part]),
         TEXT(STORE, access[0]), TEXT(LOAD_A, access[1]), TEXT(LOAD_B, access[2]), TEXT(LOAD_G, access[3]),
-        FLAG(CHECKS, estimate), TEXT(ESTIMATE, estimate),
+        FLAG(CHECKS, estimate), FLAG(PICKS, map->part == SPK_VALUE && picks[map->op]), TEXT(ESTIMATE, estimate),
         is_narrow ? STATE(spi_state_on(SP_WEBGPU)) : (spk_argument){0},
         U32(too_wide, is_narrow ? spi_error_code_for("an i64 needs 64-bit arithmetic, which the adapter lacks") : 0));
     if (is_narrow && !sp_error()) spi_after_checking_kernel(SP_WEBGPU);

@@ -110,6 +110,7 @@ fn formula(given_a: T, given_b: T, given_g: T) -> T {
 #if CHECKS
     if (abs(ESTIMATE) >= 0x1p31) { report_error(p.too_wide); }
 #endif
+    if (PICKS && spk_isnan(a)) { return a; }
     return FORMULA;
 }
 

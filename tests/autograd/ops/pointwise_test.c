@@ -260,7 +260,20 @@ START_TEST(integers_divide_as_in_python) {
 }
 END_TEST
 
+START_TEST(bounds_keep_nan) {
+    sp_tensor *x = sp_cast(VALUES(SP_SHAPE(4), NAN, -1, 2, -NAN), SP_F32), *zeros = sp_zeros(SP_SHAPE(4));
+    sp_tensor *above = VALUES(SP_SHAPE(4), NAN, 0, 2, NAN), *below = VALUES(SP_SHAPE(4), NAN, -1, 0, NAN);
+    assert_close(sp_relu(x), above, 0);
+    assert_close(sp_clamp(x, 0, 2), above, 0);
+    assert_close(sp_maximum(x, zeros), above, 0);
+    assert_close(sp_maximum(zeros, x), above, 0);
+    assert_close(sp_minimum(x, zeros), below, 0);
+    assert_close(sp_minimum(zeros, x), below, 0);
+}
+END_TEST
+
 void add_tests(void) {
+    add_device_test(bounds_keep_nan, 1);
     add_device_test(gradients_read_what_the_table_says, SPK_OP_COUNT);
     add_device_test(values_and_gradients_far_from_zero, 3 * sizeof ops / sizeof *ops);
     add_device_test(a_divisors_gradient_overflows_in_no_step, 1);
