@@ -22,8 +22,6 @@ enum {
 static bool is_lone(tile t) { return t.m * t.n == 16; }
 static int threads_of(tile t) { return t.rows ? t.m / (4 * t.rows) * (t.n / (4 * t.columns)) : THIN_THREADS; }
 
-static int64_t stage_bytes(tile t) { return 4 * (int64_t)t.k * (t.m + t.n); }
-
 static int64_t groups_of(const spk_webgpu_product *p, tile t) {
     return p->batch * spi_ceil_div(p->m, t.m) * spi_ceil_div(p->n, t.n);
 }
@@ -40,14 +38,14 @@ static tile tile_for(const spk_webgpu_product *p) {
         if (p->m <= 8) return (tile){4, p->b.by_columns ? 8 : 32, 4, 0, 0};
         if (p->n <= 4) return (tile){p->a.by_columns ? 32 : 8, 4, 4, 0, 0};
     }
-    // The largest that fits, keeps the GPU busy and does not hang far over the edges.
-    static const tile tiles[] = {{256, 128, 16, 4, 2}, {64, 64, 16, 2, 2}, {64, 64, 16, 2, 1}, {32, 32, 16, 1, 1}};
-    static const int64_t fewest_groups[] = {512, 512, 256};
+    // The first that keeps the GPU busy and does not hang far over the edges. Larger ones are no faster on an H100.
+    static const tile tiles[] = {{64, 64, 16, 2, 2}, {64, 64, 16, 2, 1}, {32, 32, 16, 1, 1}};
+    static const int64_t fewest_groups[] = {512, 256};
     const tile *t = tiles;
     for (; t->m > 32; t++) {
         const int64_t groups = groups_of(p, *t);
         if (4 * groups * t->m * t->n <= 5 * p->batch * spi_round_up(p->m, 32) * spi_round_up(p->n, 32) &&
-            groups * splits_of(p, *t) >= fewest_groups[t - tiles] && stage_bytes(*t) <= spi_webgpu.shared_bytes)
+            groups * splits_of(p, *t) >= fewest_groups[t - tiles])
             break;
     }
     return *t;
@@ -90,7 +88,7 @@ static void multiply_in_splits(const spk_webgpu_product *p, tile t, int64_t spli
     const bool wide_a = has_vectors(p->a, p->a.by_columns ? p->m : p->k),
                wide_b = has_vectors(p->b, p->b.by_columns ? p->k : p->n);
     const int blocks = (t.m + t.n) / 4 * (t.k / 4), threads = threads_of(t);
-    enum { OWN = 18 };
+    enum { OWN = 17 };
     spk_argument own[OWN + SPK_PATCH_ARGUMENTS] = {
         IN_TYPED(wide_a ? "vec4f" : "f32", a, p->a.memory),
         MATRICES(a, p->a),
@@ -108,8 +106,7 @@ static void multiply_in_splits(const spk_webgpu_product *p, tile t, int64_t spli
         CONST(UNROLLED, spi_webgpu.is_software ? 1 : t.k),  // which is slow to compile
         CONST(ROWS, t.rows),
         CONST(COLUMNS, t.columns),
-        CONST(LOADS, spi_ceil_div(blocks, threads)),
-        CONST(STAGES, 2 * stage_bytes(t) <= spi_webgpu.shared_bytes ? 2 : 1)};
+        CONST(LOADS, spi_ceil_div(blocks, threads))};
     if (p->patches) memcpy(own + OWN, p->patches, SPK_PATCH_ARGUMENTS * sizeof *own);
     const int count = OWN + (p->patches ? SPK_PATCH_ARGUMENTS : 0);
     const int64_t groups = splits * groups_of(p, t);

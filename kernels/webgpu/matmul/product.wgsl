@@ -76,10 +76,10 @@ fn share_of(group: u32) -> Share {
                  min(first_k + p.span, p.k));
 }
 
-// A stage holds [TILE_K, TILE_M] of a, and then [TILE_K, TILE_N] of b.
+// The stage holds [TILE_K, TILE_M] of a, and then [TILE_K, TILE_N] of b.
 const STAGE = TILE_K * (TILE_M + TILE_N) / 4u;
 const A_BLOCKS = TILE_K * TILE_M / 16u;
-var<workgroup> stages: array<vec4f, STAGES * STAGE>;
+var<workgroup> stage: array<vec4f, STAGE>;
 
 // The XOR spreads the blocks that are written together over the banks.
 fn a_at(k: u32, block: u32) -> u32 { return k * (TILE_M / 4u) + (block ^ select(0u, (k / 2u) & 6u, A_ALONG_K)); }
@@ -110,17 +110,17 @@ fn fetch(s: Share, k: u32, load: u32, thread: u32) -> mat4x4f {
     return runs;
 }
 
-fn put(stage: u32, load: u32, thread: u32, runs: mat4x4f) {
+fn put(load: u32, thread: u32, runs: mat4x4f) {
     let block = load * THREADS + thread;
     if (is_below(load, thread, A_BLOCKS)) {
         let corner = corner_of(block, TILE_M, A_ALONG_K);
 #unroll i 4
-        stages[stage + a_at(corner.y, corner.x / 4u) + i * TILE_M / 4u] = by_k(runs, A_ALONG_K)[i];
+        stage[a_at(corner.y, corner.x / 4u) + i * TILE_M / 4u] = by_k(runs, A_ALONG_K)[i];
 #end
     } else if (is_below(load, thread, STAGE / 4u)) {
         let corner = corner_of(block - A_BLOCKS, TILE_N, B_ALONG_K);
 #unroll i 4
-        stages[stage + b_at(corner.y, corner.x / 4u) + i * TILE_N / 4u] = by_k(runs, B_ALONG_K)[i];
+        stage[b_at(corner.y, corner.x / 4u) + i * TILE_N / 4u] = by_k(runs, B_ALONG_K)[i];
 #end
     }
 }
@@ -137,13 +137,12 @@ fn tiled(group: u32, thread: u32) {
     var sums: array<vec4f, 4u * ROWS * COLUMNS>;
     var of_rows = vec4f();
     var fetched: array<mat4x4f, LOADS>;
-    var stage = 0u;
 #unroll load LOADS
     fetched[load] = fetch(s, s.first_k, load, thread);
 #end
     for (var k = s.first_k; k < s.end_k; k += TILE_K) {
 #unroll load LOADS
-        put(stage, load, thread, fetched[load]);
+        put(load, thread, fetched[load]);
 #end
         workgroupBarrier();
 #unroll load LOADS
@@ -153,10 +152,10 @@ fn tiled(group: u32, thread: u32) {
 #unroll j UNROLLED
         var right: array<vec4f, COLUMNS>;
 #unroll c COLUMNS
-        right[c] = stages[stage + b_at(done + j, across + c * ACROSS)];
+        right[c] = stage[b_at(done + j, across + c * ACROSS)];
 #end
 #unroll r ROWS
-        let left = stages[stage + a_at(done + j, down + r * DOWN)];
+        let left = stage[a_at(done + j, down + r * DOWN)];
 #unroll i 4
 #unroll c COLUMNS
         sums[(r * 4u + i) * COLUMNS + c] = fma(vec4f(left[i]), right[c], sums[(r * 4u + i) * COLUMNS + c]);
@@ -166,9 +165,9 @@ fn tiled(group: u32, thread: u32) {
 #end
         }
         if (sums_rows) {
-            for (var j = 0u; j < TILE_K; j++) { of_rows += stages[stage + a_at(j, thread)]; }
+            for (var j = 0u; j < TILE_K; j++) { of_rows += stage[a_at(j, thread)]; }
         }
-        if (STAGES == 1u) { workgroupBarrier(); } else { stage = STAGE - stage; }
+        workgroupBarrier();
     }
 #unroll r ROWS
 #unroll c COLUMNS

@@ -8,9 +8,9 @@
 static const struct {
     int64_t batch, m, n, k;
 } sizes[] = {
-    {512, 228, 116, 20},  // the largest tile
-    {1, 124, 252, 8204},  // the next, split
-    {100, 60, 188, 36},   // the third
+    {128, 116, 120, 20},  // the first tile
+    {1, 124, 252, 8204},  // and split
+    {100, 60, 188, 36},   // the second
     {3, 20, 36, 900},     // the smallest, split within a batch
     {2, 8, 44, 4100},     // few rows
     {1, 100, 4, 300},     // few columns
