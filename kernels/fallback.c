@@ -314,7 +314,7 @@ const spk_table spk_fallbacks = {
     .random = &(const spk_random_kernels){fill, drop},
     .matmul = &(const spk_matmul_kernels){.multiply = multiply},
     .rotary = &(const spk_rotary_kernels){rotate},
-    .optimizer = &(const spk_optimizer_kernels){step, clip},
+    .optimizer = &(const spk_optimizer_kernels){.step = step, .clip = clip},
     .conv = &(const spk_conv_kernels){conv_forward, conv_input, conv_weight},
     .pool = &(const spk_pool_kernels){pool_forward, pool_backward},
     .batch_norm = &(const spk_batch_norm_kernels){batch_norm_forward, batch_norm_backward},

@@ -94,4 +94,4 @@ static void clip(sp_dtype dtype, const spk_parameter *parameters, int count, dou
     if (!((real)factor >= 1)) scale_gradients(parameters, count, (real)factor);
 }
 
-CPU_KERNELS(optimizer) = {step, clip};
+CPU_KERNELS(optimizer) = {.step = step, .clip = clip};

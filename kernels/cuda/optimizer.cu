@@ -2,6 +2,7 @@
 // is no upload, and a captured graph keeps its own copy.
 #include <float.h>
 
+#include "kernels/cuda/muon.cuh"
 #include "kernels/cuda/reduce.cuh"
 #include "kernels/optimizer.h"
 
@@ -228,4 +229,4 @@ void clip(sp_dtype dtype, const spk_parameter *parameters, int count, double max
 
 }  // namespace
 
-const spk_optimizer_kernels spk_optimizer_cuda = {step, clip};
+const spk_optimizer_kernels spk_optimizer_cuda = {step, clip, pack_for_muon, unpack_from_muon};

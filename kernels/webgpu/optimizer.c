@@ -43,4 +43,4 @@ static void clip(sp_dtype dtype, const spk_parameter *parameters, int count, dou
     }
 }
 
-const spk_optimizer_kernels spk_optimizer_webgpu = {step, clip};
+const spk_optimizer_kernels spk_optimizer_webgpu = {.step = step, .clip = clip};

@@ -49,7 +49,8 @@ void use_wide_webgpu(bool on) {
         table = *(own_backend = spk_backends[SP_WEBGPU])->table_for(SP_F32);
         index = (spk_index_kernels){gather, scatter, table.index->scatter_add, NULL, NULL};
         if (table.optimizer)
-            optimizer = (spk_optimizer_kernels){step, table.optimizer->clip}, table.optimizer = &optimizer;
+            optimizer = (spk_optimizer_kernels){.step = step, .clip = table.optimizer->clip},
+            table.optimizer = &optimizer;
         table.pointwise = &pointwise, table.index = &index;
     }
     spi_drivers[SP_WEBGPU] = on ? &driver : own_driver;
