@@ -108,6 +108,23 @@ void launch_gathered(const spk_selector_problem &problem) {
 
 // ---- bf16 over a short context: a block takes a batch, and has a warp for each tile of keys ----
 
+// A warp puts each value of its first `count` queries in the column of its key.
+__device__ __forceinline__ void spread_by_key(float *to, int pitch, const float *values, const int *lists, int slots,
+                                              int count) {
+    for (int slot = lane_id(); slot < slots; slot += 32) {
+        int keys[16];
+        float loaded[16];
+#pragma unroll
+        for (int row = 0; row < 16; row++) {
+            keys[row] = row < count ? lists[row * slots + slot] : -1;
+            loaded[row] = row < count ? values[row * slots + slot] : 0;
+        }
+#pragma unroll
+        for (int row = 0; row < 16; row++)
+            if (keys[row] >= 0) to[row * pitch + keys[row]] = loaded[row];
+    }
+}
+
 template <int Tiles>
 __global__ void __launch_bounds__(32 * Tiles, Tiles < 8 ? 2 : 1) masked_kernel(Selector<bf16> p) {
     constexpr int kRows = 16 * Tiles;
@@ -116,7 +133,7 @@ __global__ void __launch_bounds__(32 * Tiles, Tiles < 8 ? 2 : 1) masked_kernel(S
     bf16 *memory = dynamic_shared<bf16>();
     Tile sq = Tile::take(memory, kRows, width), sk = Tile::take(memory, kRows, width);
     Tile gradients = Tile::take(memory, kRows, kRows);
-    SlotTable table(memory);
+    float *spread = reinterpret_cast<float *>(memory) + own * (kRows + 8);
     start_context(sk, p.sk.row(batch, 0, 0), p.sk.row_stride, width, int(p.keys), Tiles);
 
     Fragment dsk[kMostMaskedWidth / 16];
@@ -125,15 +142,14 @@ __global__ void __launch_bounds__(32 * Tiles, Tiles < 8 ? 2 : 1) masked_kernel(S
         int64_t first_row = batch * p.queries + slab + own;
         start_narrow_rows(sq.from(own), p.sq.row(batch, 0, slab + own), p.sq.row_stride, width, count);
         cp_async_commit();
-        table.fill(p.index + first_row * slots, slots, count);
-        KeyMask<Tiles> mask(table);
-        Fragment targets[Tiles], weights[Tiles];
-        each_of(targets, [&](float &target, int tile, int r, int c) {
-            if (mask.has(tile, r, c))
-                target = p.target[(first_row + Fragment::row(r)) * slots + table.slot(tile, r, c)];
-        });
+        spread_by_key(spread, kRows + 8, p.target + first_row * slots, p.index + first_row * slots, slots, count);
+        const KeyMask<Tiles> mask(p.index + first_row * slots, slots, count);
         cp_async_wait<0>();
         __syncthreads();
+        Fragment targets[Tiles], weights[Tiles];
+        each_of(targets, [&](float &target, int tile, int r, int c) {
+            if (mask.has(tile, r, c)) target = spread[Fragment::row(r) * (kRows + 8) + 16 * tile + Fragment::column(c)];
+        });
 
         dot_rows(weights, sq.from(own), sk, width);
         float loss[2] = {}, target_sum[2] = {}, peak[2], log_sum[2];
@@ -171,11 +187,14 @@ __global__ void __launch_bounds__(32 * Tiles, Tiles < 8 ? 2 : 1) masked_kernel(S
                     [&](int at, float x) { atomicAdd(p.dsk + (batch * p.keys + own) * width + at, x); });
 }
 
+size_t masked_bytes(const Selector<bf16> &p) {
+    int rows = 16 * key_tiles_for(p.keys);
+    return 2 * Tile::bytes(rows, int(p.width)) + Tile::bytes(rows, rows) + rows * (rows + 8) * sizeof(float);
+}
+
 void launch_masked(const Selector<bf16> &p) {
     with_key_tiles(p.keys, [&](auto tiles) {
-        int rows = 16 * tiles();
-        size_t shared = 2 * Tile::bytes(rows, int(p.width)) + Tile::bytes(rows, rows) + tiles() * SlotTable::kBytes;
-        launch(masked_kernel<tiles()>, unsigned(p.batches), 32 * tiles(), shared, p);
+        launch(masked_kernel<tiles()>, unsigned(p.batches), 32 * tiles(), masked_bytes(p), p);
     });
 }
 
@@ -187,7 +206,8 @@ void over_listed_keys(const spk_selector_problem *problem) {
     bool masked = has_bf16_tensor_cores() && is_short_context(p.queries, p.keys, p.slots, problem->ordered) &&
                   p.width <= kMostMaskedWidth && p.batches <= INT32_MAX && has_aligned_rows(*problem->sq, 8) &&
                   has_aligned_rows(*problem->sk, 8);
-    masked && !problem->has_ranges ? launch_masked(p) : launch_gathered<bf16>(*problem);
+    masked && !problem->has_ranges && masked_bytes(p) <= shared_limit() ? launch_masked(p)
+                                                                        : launch_gathered<bf16>(*problem);
 }
 
 }  // namespace

@@ -24,53 +24,40 @@ void with_key_tiles(int64_t keys, Body body) {
     }
 }
 
-// A warp's table, in shared memory, of where each of its queries lists each key.
-class SlotTable {
-   public:
-    static constexpr int kPitch = kMostMaskedKeys + 16, kBytes = 16 * kPitch;
-
-    // Takes a table for each warp off the front of `memory`.
-    __device__ explicit SlotTable(bf16 *&memory) : slots(reinterpret_cast<int8_t *>(memory) + warp_id() * kBytes) {
-        memory += blockDim.x / 32 * kBytes / sizeof(bf16);
-    }
-
-    // From the lists of the first `count` queries.
-    __device__ void fill(const int *lists, int length, int count) {
-        __syncwarp();
-        for (int i = lane_id(); i < kBytes / 16; i += 32)
-            reinterpret_cast<int4 *>(slots)[i] = make_int4(-1, -1, -1, -1);
-        __syncwarp();
-        for (int slot = lane_id(); slot < length; slot += 32) {
-            int keys[16];
-            const int *at = lists + slot;
-#pragma unroll
-            for (int row = 0; row < 16; row++, at += length) keys[row] = row < count ? *at : -1;
-#pragma unroll
-            for (int row = 0; row < 16; row++)
-                if (keys[row] >= 0) slots[row * kPitch + keys[row]] = int8_t(slot);
-        }
-        __syncwarp();
-    }
-
-    // For the lane's value (r, c) of a tile's fragment; -1 if that key is not listed.
-    __device__ int slot(int tile, int r, int c) const {
-        return slots[Fragment::row(r) * kPitch + 16 * tile + Fragment::column(c)];
-    }
-
-   private:
-    int8_t *slots;
-};
-
-// The same as one bit for each of the lane's values, in registers.
+// One bit for each of the lane's values in a row of fragments: whether its query lists its key.
 template <int Tiles>
 struct KeyMask {
     uint32_t rows[2] = {};
 
-    __device__ explicit KeyMask(const SlotTable &table) {
+    KeyMask() = default;
+    // From the lists of the first `count` queries, each of which the four lanes of its row read between them.
+    __device__ KeyMask(const int *lists, int length, int count) {
+        uint32_t words[2][Tiles / 2] = {};  // of 32 keys
+        for (int first = lane_id() % 4; first < length; first += 32) {
+            int keys[16];
 #pragma unroll
-        for (int i = 0; i < 8 * Tiles; i++) rows[i % 2] |= uint32_t(table.slot(i / 8, i % 2, i / 2 % 4) >= 0) << i / 2;
+            for (int i = 0; i < 16; i++) {
+                int row = Fragment::row(i % 2), slot = first + i / 2 * 4;
+                keys[i] = row < count && slot < length ? lists[row * length + slot] : -1;
+            }
+#pragma unroll
+            for (int i = 0; i < 8 * Tiles; i++)
+                if (keys[i % 16] >> 5 == i / 16) words[i % 2][i / 16] |= 1u << (keys[i % 16] & 31);
+        }
+#pragma unroll
+        for (int i = 0; i < Tiles; i++) {
+            uint32_t word = warp_reduce(
+                words[i % 2][i / 2], [](uint32_t a, uint32_t b) { return a | b; }, 4);
+            // The lane has two bits of each byte, which the product gathers in its top byte.
+            rows[i % 2] |= (word >> lane_id() % 4 * 2 & 0x03030303) * 0x01041040 >> 24 << i / 2 * 8;
+        }
     }
     __device__ bool has(int tile, int r, int c) const { return rows[r] >> (4 * tile + c) & 1; }
+    __device__ KeyMask from(int tile) const {
+        KeyMask rest;
+        for (int r = 0; r < 2; r++) rest.rows[r] = rows[r] >> 4 * tile;
+        return rest;
+    }
 };
 
 // Calls step(value, tile, r, c) for all of a lane's values.

@@ -185,6 +185,8 @@ static const struct attention_case {
     const char *gpu_path;
 } ATTENTIONS[] = {
     {SP_BF16, 2, 4, 1, 81, 81, 48, 32, 32, 32, SELECTED, "masked"},
+    {SP_BF16, 2, 4, 4, 81, 81, 32, 32, 32, 32, SELECTED, "masked"},
+    {SP_BF16, 1, 3, 1, 20, 60, 16, 40, 8, 37, SELECTED, "masked"},
     {SP_BF16, 1, 4, 2, 70, 20, 24, 8, 8, 19, CAUSAL, "masked"},      // several slabs, and queries with no key
     {SP_BF16, 1, 2, 1, 17, 128, 64, 64, 64, 127, CAUSAL, "masked"},  // its limits
     {SP_BF16, 1, 1, 1, 33, 50, 8, 56, 24, 50, CAUSAL, NULL},         // all keys listed
