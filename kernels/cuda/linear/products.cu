@@ -272,11 +272,13 @@ __global__ void __launch_bounds__((1 + kGroups) * kGroupThreads, 1) product_kern
 // ---- Which problems, and how ----
 
 // Each row of tiles reads all the weights, which must therefore stay in L2. Narrow Linears have kernels of their own.
-bool is_worth_it(int64_t rows, int64_t inner, int64_t columns, int64_t column_tiles) {
+// Several Linears spare launches and passes over the rows, which makes up for tiles and SMs that are not full.
+bool is_worth_it(int linears, int64_t rows, int64_t inner, int64_t columns, int64_t column_tiles) {
     constexpr int64_t kMostWeights = 8 << 20, kLeastInner = 129;
     int64_t tiles = ceil_div(rows, kRows) * column_tiles;
-    return hopper_code_runs() && inner >= kLeastInner && inner * columns <= kMostWeights &&
-           fills_tiles(columns, column_tiles) && rows >= kRows && tiles >= sm_count() && tiles * inner <= INT32_MAX;
+    bool fills = linears > 1 ? 2 * tiles >= sm_count() : fills_tiles(columns, column_tiles) && tiles >= sm_count();
+    return hopper_code_runs() && inner >= kLeastInner && inner * columns <= kMostWeights && fills && rows >= kRows &&
+           tiles * inner <= INT32_MAX;
 }
 
 template <typename S>
@@ -319,7 +321,7 @@ bool forward(const spk_linears *linears) {
         part.first_tile = p.column_tiles;
         p.column_tiles += int(ceil_div(part.columns, kColumns >> gated));
     }
-    if (!is_worth_it(p.rows, x.size[1], columns, p.column_tiles)) return false;
+    if (!is_worth_it(linears->count, p.rows, x.size[1], columns, p.column_tiles)) return false;
     for (int i = 0; i < linears->count; i++) {
         map_matrix(p.parts[i].x, x, kRows);
         map_matrix(p.parts[i].weight, linears->weights[i], kColumns >> gated);
@@ -338,7 +340,7 @@ bool input_gradient(const spk_linear_input_gradient *gradient) {
     }
     p.rows = int(gradient->upstreams[0].size[0]), p.terms = gradient->count;
     p.column_tiles = int(ceil_div(columns, kColumns));
-    if (!is_worth_it(p.rows, inner, columns, p.column_tiles)) return false;
+    if (!is_worth_it(gradient->count, p.rows, inner, columns, p.column_tiles)) return false;
     for (int i = 0; i < gradient->count; i++) {
         map_matrix(p.parts[i].x, gradient->upstreams[i], kRows);
         map_matrix(p.parts[i].weight, gradient->weights[i], kStep);

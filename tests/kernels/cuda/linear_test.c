@@ -50,7 +50,8 @@ static void compare(sp_tensor *got, sp_tensor *want, sp_tensor *x, sp_linear *co
 static const struct {
     int64_t in, outs[3];
     int uses;
-} shapes[] = {{184, {192, 168, 176}, 1}, {192, {376}, 2}, {360, {160}, 1}, {168, {184}, 1}, {568, {384, 184}, 1}};
+} shapes[] = {{184, {192, 168, 176}, 1}, {192, {376}, 2},      {360, {160}, 1},
+              {168, {184}, 1},           {568, {384, 184}, 1}, {40, {128, 48, 32}, 1}};
 
 // The second Linear has no bias. x is a slice of wider rows.
 START_TEST(linears_that_share_an_input_are_exact) {
