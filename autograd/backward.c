@@ -28,6 +28,12 @@ static sp_tensor **sum_of(const spi_edge *input) { return &input->vertex->visit-
 
 sp_tensor *spi_gradient_so_far(const spi_edge *input) { return *sum_of(input); }
 
+sp_tensor *spi_take_gradient_so_far(const spi_edge *input) {
+    sp_tensor *sum = *sum_of(input);
+    *sum_of(input) = NULL;
+    return spi_own(sum);
+}
+
 bool spi_is_target(const spi_edge *input) {
     const spi_visit *visit = input->vertex ? input->vertex->visit : NULL;
     return visit && visit->is_target && visit->walk->pass->targets.count;

@@ -138,5 +138,7 @@ const spi_pass *spi_pass_of(const sp_op *op);
 bool spi_is_target(const spi_edge *input);
 // During a walk: the gradient so far of an input that wants one, or NULL.
 sp_tensor *spi_gradient_so_far(const spi_edge *input);
+// Hands that sum to the current scope. The running backward function must include it in what it adds.
+sp_tensor *spi_take_gradient_so_far(const spi_edge *input);
 
 #endif

@@ -24,6 +24,7 @@ typedef struct {
     double eps;
     spi_memory statistics;  // [rows, SPK_NORM_STATISTICS], written by the forward pass
     spi_memory rounded;     // NULL; or on a GPU [rows, width] of bf16, which takes a copy of the pass's result, y or dx
+    spi_memory addend;      // NULL; or with `rounded`, what a dx that does not accumulate starts from, aligned to 16
 } spk_normalisation;
 
 typedef struct spk_norm_kernels {

@@ -23,6 +23,14 @@ static sp_tensor *gradient_for(sp_op *op, int input, sp_dtype dtype, spk_gradien
     return grad;
 }
 
+// A gradient so far that someone else holds too cannot be added to in place, but the kernel can read it in passing.
+static sp_tensor *take_addend(sp_op *op) {
+    const sp_tensor *sum = spi_gradient_so_far(&op->inputs[X]);
+    bool fits = sum && sum->view.dtype == SP_F32 && spi_view_is_contiguous(&sum->view) &&
+                (uintptr_t)spi_address(sum->view.memory) % 16 == 0;
+    return fits ? spi_take_gradient_so_far(&op->inputs[X]) : NULL;
+}
+
 static void norm_backward(sp_op *op) {
     norm_call call = *(const norm_call *)sp_op_attributes(op);
     spi_view x = spi_as_rows(sp_op_saved(op, SAVED_X));
@@ -34,6 +42,7 @@ static void norm_backward(sp_op *op) {
         grads[input] = gradient_for(op, input, input == X ? x.dtype : spi_sum_dtype(x.dtype), &to[input]);
     // In a residual stream the next op back is a Linear.
     if (call.mixed) norm.rounded = spi_room_for_cast(grads[X]);
+    if (norm.rounded.buffer && !to[X].accumulate) norm.addend = spi_memory_of(take_addend(op));
     if (sp_error()) return;
     spi_view dy = spi_as_rows(upstream);
     spk_kernels_for(x.device, x.dtype).norm->backward(&norm, &dy, to[X], to[WEIGHT], to[BIAS]);
@@ -86,8 +95,8 @@ sp_tensor *spi_normalise(bool centred, sp_tensor *x, sp_tensor *weight, sp_tenso
     spi_memory rounded = spi_room_for_cast(mixed ? y : NULL);
     if (sp_error()) return sp_op_end(op, NULL);
 
-    spk_normalisation norm = {&rows,  spi_memory_of(weight), spi_memory_of(bias), centred, eps, statistics->view.memory,
-                              rounded};
+    spk_normalisation norm = {&rows, spi_memory_of(weight),   spi_memory_of(bias), centred,
+                              eps,   statistics->view.memory, .rounded = rounded};
     spi_view y_rows = spi_as_rows(y);
     spk_kernels_for(rows.device, rows.dtype).norm->forward(&norm, &y_rows);
     sp_op_set_attributes(op, &(norm_call){centred, mixed, eps}, sizeof(norm_call));

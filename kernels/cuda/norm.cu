@@ -175,7 +175,7 @@ struct ParameterGradients : Summing<A> {
 // or without `partials` to the gradients.
 template <int N, typename X, typename Y>
 __global__ void __launch_bounds__(kMaxTeam, sizeof(X) == 8 ? 1 : 2)
-    norm_backward(Rows<X> rows, const Y *dy, X *dx, bool accumulate, ParameterGradients<Acc<X>> gradients,
+    norm_backward(Rows<X> rows, const Y *dy, X *dx, const X *addend, ParameterGradients<Acc<X>> gradients,
                   Acc<X> *partials, bool in_shared) {
     using A = Acc<X>;
     struct Loaded {
@@ -215,7 +215,7 @@ __global__ void __launch_bounds__(kMaxTeam, sizeof(X) == 8 ? 1 : 2)
         mean_g = rows.centred ? team_reduce(mean_g, Sum()) * share : 0;
         mean_gz = team_reduce(mean_gz, Sum()) * share;
         A level = mean_g + s.offset * mean_gz, slope = s.scale * mean_gz, factor = s.unit * s.scale;
-        old_dx = accumulate ? dx : nullptr;
+        old_dx = addend;
         for_each_vector<N, kBackwardBatch>(length, load, [&](int64_t c, Loaded in) {
             Vector<A, N> weight = vector_or<N>(rows.weight, c, 1);
             A out[N];
@@ -288,8 +288,9 @@ void backward(const spk_normalisation *norm, const spi_view *dy, spk_gradient dx
         if (!unordered && !(partials = scratch<A>(blocks * 2 * rows.width))) return;
         ParameterGradients<A> gradients = {{}, dweight, dbias, rows.width};
         launch(norm_backward<n.value, X, Y>, blocks, block, in_shared ? shared_bytes : 0, rows,
-               static_cast<const Y *>(spk_data(dy)), static_cast<X *>(spi_address(dx.memory)), dx.accumulate, gradients,
-               partials, in_shared);
+               static_cast<const Y *>(spk_data(dy)), static_cast<X *>(spi_address(dx.memory)),
+               static_cast<const X *>(spi_address(dx.accumulate ? dx.memory : norm->addend)), gradients, partials,
+               in_shared);
         if (!unordered && (dweight.memory.buffer || dbias.memory.buffer))
             reduce(gradients, partials, 1, blocks, 2 * rows.width);
     });

@@ -312,7 +312,23 @@ START_TEST(a_cast_after_a_norm_is_never_stale) {
 }
 END_TEST
 
+// The caller keeps the upstream, so a norm beside a residual must read it and leave it as it is.
+START_TEST(a_norm_adds_to_a_borrowed_gradient) {
+    sp_tensor *values = sp_randn(SP_SHAPE(9 * 16 + 1));
+    sp_tensor *upstream = sp_reshape(sp_slice(values, 0, _i, 9 * 16 + _i), SP_SHAPE(9, 16)),
+              *before = sp_clone(upstream);
+    sp_tensor *x = leaf_copy(sp_randn(SP_SHAPE(9, 16))), *exact = leaf_copy(sp_cast(x, SP_F64));
+    sp_use_mixed_precision(true);
+    sp_backward_from(SP_TENSORS(sp_add(x, sp_apply_layer_norm(x, NULL, NULL, 1e-5)),
+                                sp_add(exact, sp_apply_layer_norm(exact, NULL, NULL, 1e-5))),
+                     SP_TENSORS(upstream, upstream));
+    assert_close(sp_grad(x), sp_grad(exact), tolerance_of(SP_F32));
+    assert_close(upstream, before, 0);
+}
+END_TEST
+
 void add_tests(void) {
+    add_device_test(a_norm_adds_to_a_borrowed_gradient, 2);
     add_device_test(linears_that_share_an_input, sizeof joint_shapes / sizeof *joint_shapes);
     add_device_test(deterministic_gradients_of_reused_weights_repeat, 1);
     add_device_test(a_linear_onto_a_residual, 3);
