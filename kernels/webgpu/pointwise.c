@@ -11,6 +11,10 @@
 #define FORMULAS(name, kind, value, reads_a, for_a, reads_b, for_b) {QUOTED(value), QUOTED(for_a), QUOTED(for_b)},
 static const char *const formulas[SPK_OP_COUNT][3] = {SPK_POINTWISE_OPS(FORMULAS)};
 
+// Values that overflow if their steps are reordered, as WGSL allows and NVIDIA's compiler does.
+static const char *const ordered[SPK_OP_COUNT][3] = {
+    [SPK_OP_half_gap] = {"rounded_here(a / 2) - b / 2"}, [SPK_OP_scaled_square] = {"rounded_here(a * b) * a"}};
+
 // Integer ops that need no arithmetic.
 static const char *const moves[SPK_OP_COUNT] = {[SPK_OP_copy] = "a", [SPK_OP_where] = "select(b, a, to_bool(g))"};
 // Those whose result may not fit the i32 that their operands do.
@@ -92,6 +96,7 @@ static void map(const spk_map *map) {
             sizes[axis] = (uint32_t)views[i].size[axis], strides[axis][i] = (uint32_t)views[i].stride[axis];
     }
 
+    const char *formula = (ordered[map->op][map->part] ? ordered : formulas)[map->op][map->part];
     const bool is_narrow = !is_real && !only_moves && !spi_webgpu.has_int64;
     const char *estimate = is_narrow && map->out->dtype == SP_I64 ? estimates[map->op] : NULL;
     const int64_t run = in_vectors ? 4 : 1;
@@ -101,7 +106,7 @@ static void map(const spk_map *map) {
         IN_TYPED(types[3], in3, views[3].memory), U32(count, count), U32(last, views[0].ndim - 1),
         VEC4S(sizes, sizes, SP_MAX_AXES / 4), VEC4S(strides, strides[0], SP_MAX_AXES),
         VEC4S(constants, constants[0], SPK_OPERANDS), CONST(RUN, run), FLAG(REAL, is_real), FLAG(MOVES, only_moves),
-        FLAG(DIVIDES, map->op == SPK_OP_div), TEXT(FORMULA, only_moves ? moves[map->op] : formulas[map->op][map->part]),
+        FLAG(DIVIDES, map->op == SPK_OP_div), TEXT(FORMULA, only_moves ? moves[map->op] : formula),
         TEXT(STORE, access[0]), TEXT(LOAD_A, access[1]), TEXT(LOAD_B, access[2]), TEXT(LOAD_G, access[3]),
         FLAG(CHECKS, estimate), FLAG(PICKS, map->part == SPK_VALUE && picks[map->op]), TEXT(ESTIMATE, estimate),
         is_narrow ? STATE(spi_state_on(SP_WEBGPU)) : (spk_argument){0},
