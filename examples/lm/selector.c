@@ -95,7 +95,8 @@ static sp_tensor *attention_weights(attention_inputs in, sp_tensor *rows, sp_ten
     sp_scope scope = sp_scope_open();
     sp_use_grad(false);
     const int64_t batch = sp_size(in.q, 0), heads = sp_size(in.q, 1), keys = sp_size(in.k, 2);
-    sp_tensor *q = sp_mul_scalar(sp_index_select(in.q, 2, rows), in.scale);
+    sp_tensor *q = sp_index_select(sp_transpose(in.q, 1, 2), 1, rows);  // as it lies, which spares a copy
+    q = sp_mul_scalar(sp_transpose(q, 1, 2), in.scale);
     q = sp_reshape(q, SP_SHAPE(batch, sp_size(in.k, 1), -1, sp_size(q, 3)));  // a group's heads, one below the other
     sp_tensor *scores = sp_reshape(sp_matmul(q, sp_transpose(in.k, 2, 3)), SP_SHAPE(batch, heads, -1, keys));
     sp_tensor *mask = sp_cast(sp_where(is_seen, sp_number(0), sp_number(-INFINITY)), sp_dtype_of(scores));

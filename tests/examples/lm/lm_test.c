@@ -129,6 +129,13 @@ START_TEST(selection_matches) {
 }
 END_TEST
 
+// A GPU draws several tokens ahead, which must stop where the positions are used up. The model has 64.
+START_TEST(a_text_past_the_positions_is_that_of_the_cpu) {
+    must_run(SELECTORS("blocks") "rm m/generation_config.json && for d in cpu %s; do lm generate --device $d --model m --greedy "
+             "--tokens 101 a >$d; done && cmp cpu %s && test $(wc -c <cpu) -gt 100", device(), device());
+}
+END_TEST
+
 #define SPARSIFY "lm sparsify --model m --text sample.txt --context 48 --held-out 97 "
 
 // The text has 77 tokens, so every step is on the same window.
@@ -284,6 +291,7 @@ void add_tests(void) {
     add_cpu_and_cuda_test(bf16_weights_give_the_same_text, 1);
     add_device_test(adapters_alone_train_and_are_merged, 1);
     add_device_test(selection_matches, COUNT(SELECTIONS));
+    add_gpu_test(a_text_past_the_positions_is_that_of_the_cpu, 1);
     add_device_test(selectors_learn_and_are_saved, 2);
     add_device_test(sparsify_reports_the_held_out_perplexities, 1);
     add_device_test(model_and_selectors_train_together, 2 * COUNT(SELECTIONS));
