@@ -96,6 +96,7 @@ void *spi_stream_of(sp_device device) {
     if (spi_drivers[device]->stream_new) {
         bool refused = spi_allocation_fails && spi_allocation_fails(true);
         own->stream = refused ? sp_fail("out of memory for a stream") : spi_drivers[device]->stream_new();
+        if (own->stream) spi_guard_process_exit();
     }
     own->entered = own->stream || !spi_drivers[device]->stream_new;
     return own->stream;

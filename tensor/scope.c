@@ -178,8 +178,25 @@ void sp_use_deterministic(bool on) { thread.settings.deterministic = on; }
 
 static pthread_key_t exit_key;
 
-static void leave_thread(void *unused) {
-    (void)unused;
+// A thread may end while the process does, as a library's workers do. It must then keep away from the devices'
+// runtimes.
+static pthread_rwlock_t exit_lock = PTHREAD_RWLOCK_INITIALIZER;
+static bool process_is_ending;
+
+static void end_process(void) {
+    pthread_rwlock_wrlock(&exit_lock);
+    process_is_ending = true;
+    pthread_rwlock_unlock(&exit_lock);
+}
+
+static void watch_process(void) { (void)atexit(end_process); }
+
+void spi_guard_process_exit(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_process);
+}
+
+static void free_thread(void) {
     thread.settings.stream = NULL;  // the program may have destroyed it
     thread.settings.allocator = NULL;
     release_down_to(0);
@@ -190,6 +207,13 @@ static void leave_thread(void *unused) {
     thread.depth = 0;
     spi_pools_leave();
     spi_devices_leave();
+}
+
+static void leave_thread(void *unused) {
+    (void)unused;
+    pthread_rwlock_rdlock(&exit_lock);
+    if (!process_is_ending) free_thread();
+    pthread_rwlock_unlock(&exit_lock);
 }
 
 static void create_exit_key(void) { pthread_key_create(&exit_key, leave_thread); }

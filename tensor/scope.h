@@ -41,6 +41,8 @@ size_t spi_scope_names(char *text, size_t capacity);
 
 // Arranges for the thread's scopes, pools and streams to be freed when it ends.
 void spi_thread_enter(void);
+// Call once a device's runtime has started: no thread then frees anything after that runtime's exit handler has begun.
+void spi_guard_process_exit(void);
 // A number from 1 up that no other thread has had.
 uint64_t spi_thread_id(void);
 
