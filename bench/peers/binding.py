@@ -23,6 +23,9 @@ def dsa(workload: str, batch: int, tokens: int, topk: int, steps_a_run: int = 0)
         with torch.no_grad():
             measure(workload, f"{batch}x{tokens} forward", "spool_torch", forward, 10, steps_a_run)
     measure(workload, f"{batch}x{tokens}", "spool_torch", both, 10, steps_a_run)
+    if GPU:  # each backward pass otherwise wakes a thread of PyTorch's, and waits to be woken by it
+        with torch.autograd.set_multithreading_enabled(False):
+            measure(workload, f"{batch}x{tokens}", "spool_torch, backward on the same thread", both, 10, steps_a_run)
 
 
 def mla(shape: str, queries: int, keys: int, width: int, topk: int) -> None:
@@ -42,7 +45,7 @@ if __name__ == "__main__":
     argparse.ArgumentParser(description=__doc__, parents=[FLAGS]).parse_args()
     set_up()
     torch.set_default_device(None)  # that mode would come between every call and PyTorch
-    dsa("tiny", 1, 16, 8, 200)
+    dsa("tiny", 1, 16, 8, 100)
     if GPU:
         dsa("dsa", 8, 4096, 64)
         mla("64 heads 4096x8192 top 2048", 4096, 8192, 576, 2048)

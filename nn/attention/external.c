@@ -6,7 +6,7 @@ _Thread_local const spi_external_pass *spi_external;
 
 bool spi_room_to_save(spi_room room, sp_shape shape, sp_dtype dtype, sp_tensor **x) {
     const sp_tensor *lent = spi_external ? spi_external->rooms[room] : NULL;
-    if (!lent || spi_checked_numel(shape) > sp_numel(lent) / (int64_t)sp_dtype_size(dtype)) {
+    if (!lent || spi_checked_numel(shape) > (int64_t)(spi_bytes_of(lent) / sp_dtype_size(dtype))) {
         *x = sp_empty(shape, dtype);
         return false;
     }

@@ -11,7 +11,7 @@
 typedef enum { SPI_FOR_SELECTION, SPI_FOR_KERNEL, SPI_FOR_SELECTOR_LOSS, SPI_ROOMS } spi_room;
 
 typedef struct {
-    sp_tensor *rooms[SPI_ROOMS];  // NULL, or contiguous bytes, aligned as new tensors are
+    sp_tensor *rooms[SPI_ROOMS];  // NULL, or contiguous, and aligned as new tensors are
     sp_tensor *draws;             // for dropout: see spk_weight_dropout
     bool waits;                   // for the check of given indices, as that library reads nothing back through this one
     bool is_backward;             // the call's float results are then good only for their gradients

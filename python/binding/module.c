@@ -5,7 +5,7 @@
 #include "nn/grid/grid.h"
 
 // The inputs and results that can have gradients come first.
-enum { INPUTS = 10, GRADIENTS = 6, RESULTS = 6, UPSTREAMS = 3 };
+enum { INPUTS = 10, GRADIENTS = 6, RESULTS = 7, UPSTREAMS = 3 };
 enum { Q, K, V, SQ, SK, SW };
 enum { OUT, LSE, LOSS };
 
@@ -148,14 +148,19 @@ static int run_op(pass *p, const char *name, PyObject *arguments) {
 
 // ---- The passes ----
 
-// The rooms lie end to end in `saved`.
-static void lend_rooms(pass *p, sp_tensor *saved, const int64_t bytes[SPI_ROOMS]) {
-    for (int64_t room = 0, start = 0; saved && room < SPI_ROOMS; start += bytes[room++]) {
-        if (bytes[room]) p->external.rooms[room] = sp_slice(sp_contiguous(saved), 0, start, start + bytes[room]);
+// The first two rooms lie end to end in saved[0]. Atomic sums differ from run to run, so the loss's gradients lie
+// apart, where PyTorch's checks compare them as floats.
+static void lend_rooms(pass *p, sp_tensor *const saved[2], const int64_t bytes[SPI_ROOMS]) {
+    for (int64_t room = 0, start = 0; saved[0] && room < SPI_FOR_SELECTOR_LOSS; start += bytes[room++]) {
+        if (bytes[room]) p->external.rooms[room] = sp_slice(sp_contiguous(saved[0]), 0, start, start + bytes[room]);
     }
+    if (saved[1]) p->external.rooms[SPI_FOR_SELECTOR_LOSS] = sp_contiguous(saved[1]);
 }
 
-// forward(name, context, arguments, bytes of each room, waits) -> the op's results, and what it saved or None.
+// Kernels leave gaps, and a custom op's results must follow from its inputs.
+static sp_tensor *zeroed(int64_t bytes) { return bytes ? sp_full(SP_SHAPE(bytes), 0, SP_U8) : NULL; }
+
+// forward(name, context, arguments, bytes of each room, waits) -> the op's results, and the two that it saved.
 static PyObject *forward(PyObject *module, PyObject *tuple) {
     (void)module;
     const char *name;
@@ -166,15 +171,14 @@ static PyObject *forward(PyObject *module, PyObject *tuple) {
     if (!PyArg_ParseTuple(tuple, "sOO(lll)p", &name, &context, &arguments, &bytes[0], &bytes[1], &bytes[2], &waits) ||
         !call_begin(&p.call, context))
         return NULL;
-    // Zeros, since kernels leave gaps, and a custom op's results must follow from its inputs.
-    const int64_t total = bytes[0] + bytes[1] + bytes[2];
-    sp_tensor *saved = total ? sp_full(SP_SHAPE(total), 0, SP_U8) : NULL;
+    sp_tensor *saved[] = {zeroed(bytes[0] + bytes[1]), zeroed(bytes[SPI_FOR_SELECTOR_LOSS])};
     lend_rooms(&p, saved, bytes);
     p.external.waits = waits;
     p.wanted = (bytes[SPI_FOR_KERNEL] ? 1 << Q : 0) | (bytes[SPI_FOR_SELECTOR_LOSS] ? 1 << SQ : 0);
     const int count = run_op(&p, name, arguments);
-    p.results[count] = saved;
-    return call_end(&p.call, count + 1, p.results, p.like);
+    p.results[count] = saved[0];
+    p.results[count + 1] = saved[1];
+    return call_end(&p.call, count + 2, p.results, p.like);
 }
 
 static void find_gradients(pass *p, sp_tensor **upstreams, sp_tensor **gradients) {
@@ -199,7 +203,7 @@ static void find_gradients(pass *p, sp_tensor **upstreams, sp_tensor **gradients
     }
 }
 
-// backward(name, context, arguments, bytes of each room, (out, lse, saved, 3 upstreams, wanted, is_latent))
+// backward(name, context, arguments, bytes of each room, (out, lse, 2 saved, 3 upstreams, wanted, is_latent))
 static PyObject *backward(PyObject *module, PyObject *tuple) {
     (void)module;
     const char *name;
@@ -209,10 +213,10 @@ static PyObject *backward(PyObject *module, PyObject *tuple) {
     if (!PyArg_ParseTuple(tuple, "sOO(lll)O", &name, &context, &arguments, &bytes[0], &bytes[1], &bytes[2], &rest) ||
         !call_begin(&p.call, context))
         return NULL;
-    sp_tensor *saved, *upstreams[UPSTREAMS], *gradients[GRADIENTS] = {NULL};
-    if (PyArg_ParseTuple(rest, "O&O&O&O&O&O&ip", read_tensor, &p.external.out, read_tensor, &p.external.lse,
-                         read_tensor, &saved, read_tensor, &upstreams[0], read_tensor, &upstreams[1], read_tensor,
-                         &upstreams[2], &p.wanted, &p.is_latent)) {
+    sp_tensor *saved[2], *upstreams[UPSTREAMS], *gradients[GRADIENTS] = {NULL};
+    if (PyArg_ParseTuple(rest, "O&O&O&O&O&O&O&ip", read_tensor, &p.external.out, read_tensor, &p.external.lse,
+                         read_tensor, &saved[0], read_tensor, &saved[1], read_tensor, &upstreams[0], read_tensor,
+                         &upstreams[1], read_tensor, &upstreams[2], &p.wanted, &p.is_latent)) {
         lend_rooms(&p, saved, bytes);
         if (run_op(&p, name, arguments) && !sp_error()) find_gradients(&p, upstreams, gradients);
     }

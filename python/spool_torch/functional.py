@@ -91,7 +91,7 @@ def sparse_attention(
     inputs = q, k, v, sq, sk, sw, scores, indices, *_bounds(q, key_start, key_end)
     returns = return_lse, return_loss, return_indices, return_weights
     saves = _saves(q, k, v, sq, sk, sw) if return_loss else _saves(q, k, v)
-    out, lse, loss, chosen, weights, _ = ops.sparse_attention.call(
+    out, lse, loss, chosen, weights, _, _ = ops.sparse_attention.call(
         q.device, *inputs, topk, recent, sinks, key_block, causal, scale, *returns, saves
     )
     return DsaResult(out, loss, chosen, lse, weights) if any(returns) else out
@@ -146,7 +146,7 @@ class GridPlan(nn.Module):
         return plan
 
     def _fill(self, cells: int, builder: str, *arguments: Any) -> None:
-        table, _ = native.call(native.forward, builder, torch.device("cpu"), arguments, shapes.NO_ROOMS, False)
+        table = native.call(native.forward, builder, torch.device("cpu"), arguments, shapes.NO_ROOMS, False)[0]
         self.cells = cells
         self.register_buffer("table", table, persistent=False)
 

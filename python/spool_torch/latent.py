@@ -3,7 +3,8 @@
 from torch import Tensor
 
 VIEWS = {
-    f"{x}Backward0" for x in ("Slice", "Split", "SplitWithSizes", "Select", "Transpose", "Permute", "View", "Unsqueeze")
+    f"{x}Backward0"
+    for x in ("Alias", "Slice", "Split", "SplitWithSizes", "Select", "Transpose", "Permute", "View", "Unsqueeze")
 }
 
 

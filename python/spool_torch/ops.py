@@ -1,6 +1,6 @@
 """The custom ops, torch.ops.spool, with their gradients and casts.
 
-An op's last argument says whether a backward pass may follow, and its last result holds what was saved for that.
+An op's last argument says whether a backward pass may follow, and its last two results hold what was saved for that.
 """
 
 import functools
@@ -72,11 +72,13 @@ class Op:
     ) -> None:
         self.name, self.results, self.rooms, self.sources, self.cast = name, results, rooms, sources, cast
         self.tensors, self.is_sparse = parameters.count("Tensor"), name == "sparse_attention"
-        self.op = define(name, f"{parameters}, bool saves", count + 1, self.forward, self.fake_forward)
+        self.op = define(name, f"{parameters}, bool saves", count + 2, self.forward, self.fake_forward)
         for device, key in ("cpu", "AutocastCPU"), ("cuda", "AutocastCUDA"):
             LIBRARY.impl(name, functools.partial(self.under_autocast, device), key)
         if sources:
-            parameters += "".join(f", Tensor? {x}" for x in ("out", "lse", "saved", "grad0", "grad1", "grad2"))
+            parameters += "".join(
+                f", Tensor? {x}" for x in ("out", "lse", "saved", "saved_gradients", "grad0", "grad1", "grad2")
+            )
             parameters += ", int wanted, bool is_latent"
             self.backward_op = define(f"_{name}_backward", parameters, GRADIENTS, self.backward, self.fake_backward)
             torch.library.register_autograd(self.op, self.gradients, setup_context=self.save, lib=LIBRARY)
@@ -97,14 +99,20 @@ class Op:
         waits = self.is_sparse and arguments[INDICES] is not None and device.type == "cuda"
         waits = waits and not torch.cuda.is_current_stream_capturing()
         rooms = self.rooms(*arguments) if saves else NO_ROOMS
-        return native.call(native.forward, self.name, device, arguments, rooms, waits)
+        results = native.call(native.forward, self.name, device, arguments, rooms, waits)
+        return (*results[:-1], results[-1].view(shapes.sum_dtype(*arguments[:3]))) if rooms[2] else results
 
     def fake_forward(self, *arguments: Any) -> Results:
-        size = sum(self.rooms(*arguments[:-1])) if arguments[-1] else 0
-        return *self.results(*arguments[:-1]), arguments[0].new_empty(size, dtype=torch.uint8) if size else None
+        q, (selection, kernel, loss) = arguments[0], self.rooms(*arguments[:-1]) if arguments[-1] else NO_ROOMS
+        saved = q.new_empty(selection + kernel, dtype=torch.uint8) if selection + kernel else None
+        gradients = None
+        if loss:
+            real = shapes.sum_dtype(*arguments[:3])
+            gradients = q.new_empty(loss // real.itemsize, dtype=real)
+        return *self.results(*arguments[:-1]), saved, gradients
 
     def backward(self, *arguments: Any) -> Results:
-        arguments, rest = arguments[:-8], arguments[-8:]
+        arguments, rest = arguments[:-9], arguments[-9:]
         return native.call(native.backward, self.name, arguments[0].device, arguments, self.rooms(*arguments), rest)
 
     def fake_backward(self, *arguments: Any) -> Results:
@@ -121,10 +129,10 @@ class Op:
             wanted |= (x is not None and x.requires_grad) << i
         ctx.wanted, ctx.is_latent = wanted, self.is_sparse and is_first_features(inputs[V], inputs[K])
         ctx.set_materialize_grads(False)
-        sources = zip(output, (*self.sources, 0, 0, 0), strict=False)
+        sources = zip(output, (*self.sources, 0, 0, 0, 0), strict=False)
         ctx.mark_non_differentiable(*[x for x, bits in sources if x is not None and not wanted & bits])
         kept = (None, None) if self.name == "grid_memory" else output[:2]
-        ctx.save_for_backward(*inputs[: self.tensors], *kept, output[-1])
+        ctx.save_for_backward(*inputs[: self.tensors], *kept, *output[-2:])
 
     def gradients(self, ctx: Any, *upstreams: Tensor | None) -> Results:
         if torch.is_grad_enabled():
@@ -135,7 +143,7 @@ class Op:
         wanted = ctx.wanted & reached & ~(ctx.is_latent << V)
         saved, upstreams = ctx.saved_tensors, (*upstreams[: len(self.sources)], None)[:3]
         backward = self.backward if is_unwatched(saved[:1] + upstreams) else self.backward_op
-        found = backward(*saved[:-3], *ctx.options, *saved[-3:], *upstreams, wanted, ctx.is_latent)
+        found = backward(*saved[:-4], *ctx.options, *saved[-4:], *upstreams, wanted, ctx.is_latent)
         return *found, *[None] * (self.tensors + len(ctx.options) + 1 - GRADIENTS)
 
     def autocast(self, device: str, arguments: tuple[Any, ...]) -> tuple[Any, ...]:

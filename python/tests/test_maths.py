@@ -109,16 +109,22 @@ class Negated(torch.autograd.Function):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("form", ["slice", "whole", "detached", "negated"])
+@pytest.mark.parametrize("form", ["slice", "whole", "full slice", "detached", "negated"])
 def test_values_that_view_the_keys(device: str, dtype: torch.dtype, form: str) -> None:
     scores = torch.randn(1, 8, 300, device=device)
 
     def heads(q: Tensor, latent: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         k, v = latent[:, None], latent[..., :128][:, None]
-        return q, k, {"slice": v, "whole": k, "detached": v.detach(), "negated": Negated.apply(v)}[form]
+        return (
+            q,
+            k,
+            {"slice": v, "whole": k, "full slice": k[..., :192], "detached": v.detach(), "negated": Negated.apply(v)}[
+                form
+            ],
+        )
 
     inputs = leaves(device, dtype, (1, 64, 8, 192), (1, 300, 192))
-    assert spool_torch.latent.is_first_features(*heads(*inputs)[:0:-1]) == (form in ("slice", "whole"))
+    assert spool_torch.latent.is_first_features(*heads(*inputs)[:0:-1]) == (form not in ("detached", "negated"))
     assert_matches_f64(
         lambda *x: spool_torch.sparse_attention(*heads(*x), scores=scores, topk=256),
         lambda *x: reference.dsa_attention(*heads(*x), scores, 256),
