@@ -85,8 +85,9 @@ double measure(const bench_line *line, const bench_options *options) {
     line->prepare(&m.state, options);
     if (options->gpu && options->dtype == SP_F32) sp_use_mixed_precision(false);
     if (options->graph && !line->slow) m.graph = sp_step_new(call_step, &m);
+    if (m.graph) sp_reset_peak_bytes(sp_current_device());  // what a replay uses is allocated while it is captured
     time_steps(&m, line->slow ? 1 : WARMUP_STEPS);
-    sp_reset_peak_bytes(sp_current_device());
+    if (!m.graph) sp_reset_peak_bytes(sp_current_device());
     double seconds = median_seconds(&m, options->gpu);
 
     printf("{\"workload\": \"%s\", \"shape\": \"%s\", \"peer\": \"%s\", ", line->workload, line->shape, line->peer);
@@ -96,8 +97,7 @@ double measure(const bench_line *line, const bench_options *options) {
     } else {
         printf("\"ms\": %.4f", 1e3 * seconds);
         if (line->floor_seconds > 0) printf(", \"roofline\": %.3f", line->floor_seconds / seconds);
-        // What a replay uses was allocated while it was captured, before the peak was reset.
-        if (options->gpu && !m.graph) printf(", \"mib\": %zu", sp_peak_bytes(sp_current_device()) >> 20);
+        if (options->gpu) printf(", \"mib\": %zu", sp_peak_bytes(sp_current_device()) >> 20);
     }
     printf("}\n");
     fflush(stdout);
