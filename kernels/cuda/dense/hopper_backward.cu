@@ -281,7 +281,6 @@ __device__ __forceinline__ void sum_key_gradients_overlapped(S &shared, const Pr
         auto find_weights = [&] {
             unsigned now = turn % S::kQueryBuffers;
             start_dot_rows(ds, v, group_row, shared.dout[now]);
-            hide_scores(s, shared, p, job, turn, warp);
             for_elements(s, [&](int i, int e) {
                 s[i][e] = exp2_approx(fmaf(s[i][e], factor, -shared.terms[now].log_sum[lane_column(i) + e % 2]));
             });
@@ -301,6 +300,7 @@ __device__ __forceinline__ void sum_key_gradients_overlapped(S &shared, const Pr
         shared.key_ring.await_data(n);
         start_scores(turn);
         await_product<0>(s);
+        hide_scores(s, shared, p, job, turn, warp);
         find_weights();
         while (job.advance(p)) {
             unsigned now = turn % S::kQueryBuffers;
@@ -309,8 +309,9 @@ __device__ __forceinline__ void sum_key_gradients_overlapped(S &shared, const Pr
             find_ds();
             await_product<0>(s);
             pin(dv);
+            // Its branches come first, so that the assembler can spread the products among the exponentials.
+            hide_scores(s, shared, p, job, ++turn, warp);
             start_add_weighted_rows(dk, rounded_ds, shared.q[now]);
-            turn++;
             find_weights();
             pin(dk), pin(rounded_ds);
             shared.query_ring.release(turn - 1);
