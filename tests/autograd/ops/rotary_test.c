@@ -49,6 +49,18 @@ START_TEST(angles_stay_exact_at_a_million_positions) {
 }
 END_TEST
 
+// The CPU leaves angles from 2^23 on to libm. With frequencies that are powers of two, they are exact.
+START_TEST(far_angles_are_reduced_exactly) {
+    sp_rotary_options options = sp_rotary_options_defaults(4);
+    options.first = FIRST;
+    options.frequencies = sp_from_array((float[]){1, 0.25F}, SP_SHAPE(2), SP_F32);
+    const int64_t positions[TOKENS] = {3, (1 << 23) - 8, (1 << 23) - 7, 1LL << 40, -(1LL << 51)};
+    options.positions = sp_from_array(positions, SP_SHAPE(1, TOKENS), SP_I64);
+    sp_tensor *x = sp_cast(sp_randn(SP_SHAPE(BATCH, TOKENS, 4)), _i ? SP_F64 : SP_F32);
+    assert_close(sp_rotary_with(x, options), rotated_in_loops(x, options, 1), tolerance_of(sp_dtype_of(x)));
+}
+END_TEST
+
 START_TEST(bad_positions_and_frequencies_are_refused) {
     sp_tensor *x = sp_randn(SP_SHAPE(BATCH, 3, TOKENS, 8));
     sp_rotary_options options = sp_rotary_options_defaults(8);
@@ -66,5 +78,6 @@ END_TEST
 
 void add_tests(void) {
     add_device_test(angles_stay_exact_at_a_million_positions, 24);
+    add_cpu_test(far_angles_are_reduced_exactly, 2);
     add_cpu_test(bad_positions_and_frequencies_are_refused, 1);
 }

@@ -1,4 +1,4 @@
-// The CPU's products of bf16 factors: each method and its edges, in every layout, against a plain loop.
+// The CPU's products: each method and its edges, in every layout, against a plain loop.
 #include <math.h>
 #include <omp.h>
 #include <stdlib.h>
@@ -25,6 +25,9 @@ static const struct {
     {1, 19, 70, 801},
     {1, 790, 20, 3},
     {2, 20, 30, 0},
+    // For f32: several stretches of a packed a, and a long k that threads share.
+    {1, 301, 140, 270},
+    {1, 20, 33, 900},
 };
 
 // Quarters: their products and sums are exact in f32.
@@ -33,11 +36,11 @@ static sp_tensor *quarters(sp_shape shape, sp_dtype dtype) {
 }
 
 // Inside a frame of NaN, and aligned only to an element.
-static sp_tensor *draw_factor(int64_t batch, int64_t rows, int64_t columns, bool column_major) {
-    if (column_major) return sp_transpose(draw_factor(batch, columns, rows, false), 1, 2);
-    sp_tensor *x = sp_slice(sp_slice(sp_full(SP_SHAPE(batch, rows + 1, columns + 3), NAN, SP_BF16), 1, 0, rows), 2, 1,
-                            columns + 1);
-    sp_copy_into(x, quarters(sp_shape_of(x), SP_BF16));
+static sp_tensor *draw_factor(int64_t batch, int64_t rows, int64_t columns, bool column_major, sp_dtype dtype) {
+    if (column_major) return sp_transpose(draw_factor(batch, columns, rows, false, dtype), 1, 2);
+    sp_tensor *x =
+        sp_slice(sp_slice(sp_full(SP_SHAPE(batch, rows + 1, columns + 3), NAN, dtype), 1, 0, rows), 2, 1, columns + 1);
+    sp_copy_into(x, quarters(sp_shape_of(x), dtype));
     return x;
 }
 
@@ -60,7 +63,8 @@ START_TEST(products_are_exact_before_one_rounding) {
     const int64_t batch = SIZES[_i].batch, m = SIZES[_i].m, n = SIZES[_i].n, k = SIZES[_i].k;
     for (int layout = 0; layout < 4; layout++) {
         omp_set_num_threads(1 + (layout + _i) % 3);
-        sp_tensor *a = draw_factor(batch, m, k, layout & 1), *b = draw_factor(batch, k, n, layout & 2);
+        sp_tensor *a = draw_factor(batch, m, k, layout & 1, SP_BF16),
+                  *b = draw_factor(batch, k, n, layout & 2, SP_BF16);
         sp_tensor *want = plain_product(a, b);
         assert_close(sp_matmul(a, b), sp_cast(want, SP_BF16), 0);
         for (int narrow = 0; narrow < 2; narrow++) {
@@ -70,6 +74,21 @@ START_TEST(products_are_exact_before_one_rounding) {
             spi_multiply(a, b, bias, out, out);
             assert_close(out, total, 0);
         }
+    }
+}
+END_TEST
+
+START_TEST(an_addend_is_read_where_it_lies_or_in_place) {
+    const int64_t batch = SIZES[_i].batch, m = SIZES[_i].m, n = SIZES[_i].n, k = SIZES[_i].k;
+    for (int layout = 0; layout < 4; layout++) {
+        omp_set_num_threads(1 + (layout + _i) % 3);
+        sp_tensor *a = draw_factor(batch, m, k, layout & 1, SP_F32), *b = draw_factor(batch, k, n, layout & 2, SP_F32);
+        sp_tensor *addend = quarters(SP_SHAPE(batch, m, n), SP_F32), *out = sp_full(SP_SHAPE(batch, m, n), NAN, SP_F32);
+        sp_tensor *want = sp_add(plain_product(a, b), addend), *bias = quarters(SP_SHAPE(n), SP_F32);
+        spi_multiply(a, b, NULL, addend, out);
+        assert_close(out, want, 0);
+        spi_multiply(a, b, bias, addend, addend);
+        assert_close(addend, sp_add(want, bias), 0);
     }
 }
 END_TEST
@@ -88,5 +107,6 @@ END_TEST
 
 void add_tests(void) {
     add_cpu_test(products_are_exact_before_one_rounding, sizeof SIZES / sizeof *SIZES);
+    add_cpu_test(an_addend_is_read_where_it_lies_or_in_place, sizeof SIZES / sizeof *SIZES);
     add_cpu_test(weights_are_not_copied, 2);
 }
