@@ -13,7 +13,7 @@ SPK_BEGIN
 typedef struct {
     spi_memory draws;   // NULL for no dropout, or i64 [B H Nq + Nk]: the rows', then the keys'
     int32_t threshold;  // -2^31 + p 2^32
-    double factor;      // of the kept weights
+    double factor;      // of the kept weights; 0 for no dropout
 } spk_weight_dropout;
 
 SPI_SHARED uint32_t spk_dropout_word(int64_t draw) { return 2 * (uint32_t)draw + 1; }

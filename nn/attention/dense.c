@@ -118,6 +118,7 @@ spk_path spi_dense_path(const spi_heads *heads, const spi_visibility *seen, sp_a
     problem.heads = spi_heads_outline(heads, views);
     problem.mask = expanded(options.mask, &problem.heads, &mask_view);
     if (options.mask) mask_view.dtype = kernel_mask_dtype(options.mask, heads->dtype);
+    problem.dropout.factor = options.dropout > 0;  // a path is chosen without the draws
     const spk_dense_kernels *kernels = spk_kernels_for(views->device, views->dtype).dense;
     return kernels ? kernels->path(&problem) : SPI_NO_KERNEL;
 }

@@ -179,7 +179,7 @@ auto attend_for(const spk_heads &heads) { return heads.q->dtype == SP_F32 ? atte
 
 // A single query sees every key under causal too.
 bool decoding_accepts(const spk_dense_problem &problem) {
-    return !problem.mask && !problem.dropout.draws.buffer && accepts(problem.heads, problem.heads.k->size[2]);
+    return !problem.mask && problem.dropout.factor == 0 && accepts(problem.heads, problem.heads.k->size[2]);
 }
 
 void decode_attention(const spk_dense_problem &problem) {

@@ -93,8 +93,9 @@ static void attend(const edge *e, sp_tensor *const *given, sp_dtype dtype, sp_te
         options.mask = x[MASK], options.lse = &results[LSE], options.dropout = e->dropout;
         results[OUT] = sp_attention_with(x[Q], x[K], x[V], options);
         const char *path = sp_attention_executor(x[Q], x[K], x[V], options).reason;
+        const bool decodes = e->queries == 1 && !e->dropout && strstr(path, "one query a block");
         if (sp_current_device() == SP_CUDA && dtype == SP_BF16 && gpu_reaches(80, 0))
-            ck_assert_msg(strstr(path, "on the tensor cores"), "took \"%s\"", path);
+            ck_assert_msg(decodes || strstr(path, "on the tensor cores"), "took \"%s\"", path);
     }
     // The log-sum-exp's gradient is as large as sum(dO O), from which it is taken.
     sp_tensor *dout = sp_cast(draw_coarse(sp_shape_of(results[OUT])), dtype);
