@@ -2,8 +2,6 @@
 
 #include <stdlib.h>
 
-#define HINT_NOISE 0.7  // less than in training: rash guesses cost more loops than slow ones
-
 // The boards that the network is working on. Row i of each tensor is the puzzle of slots[i].
 typedef struct {
     int64_t count;
@@ -23,7 +21,7 @@ loop_extras extras_of_loop(const model *m, solver_options options, int64_t try_n
     if (!m->config.takes_hints) return (loop_extras){0};
     const uint64_t seed = rng_new((uint64_t)options.seed, (uint64_t)try_number).state;
     sp_set_random_state((sp_random_state){.seed = seed, .draws = (uint64_t)loop});
-    return (loop_extras){.hint = sp_mul_scalar(sp_randn(SP_SHAPE(1, CELLS, 9)), HINT_NOISE)};
+    return (loop_extras){.hint = sp_randn(SP_SHAPE(1, CELLS, 9))};
 }
 
 sp_tensor *boards_to_tensor(const board *boards, int64_t count) {

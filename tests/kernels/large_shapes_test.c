@@ -125,13 +125,12 @@ static results norms(int which, sp_dtype dtype) {
     sp_tensor *y = sp_empty(shape, y_dtype), *dy = random_input(shape, y_dtype);
     sp_tensor *dweight = random_input(row, sums), *dbias = random_input(row, sums);
     sp_tensor *weight = random_input(row, sums), *bias = odd ? NULL : random_input(row, sums);
-    spk_normalisation norm = {&x->view,
-                              weight->view.memory,
-                              spi_memory_of(bias),
-                              !odd,
-                              1e-5,
-                              sp_empty(SP_SHAPE(shape.size[0], SPK_NORM_STATISTICS), sums)->view.memory,
-                              {NULL, 0}};
+    spk_normalisation norm = {.x = &x->view,
+                              .weight = weight->view.memory,
+                              .bias = spi_memory_of(bias),
+                              .centred = !odd,
+                              .eps = 1e-5,
+                              .statistics = sp_empty(SP_SHAPE(shape.size[0], SPK_NORM_STATISTICS), sums)->view.memory};
     spk_kernels_for(device, x_dtype).norm->forward(&norm, &y->view);
     spk_kernels_for(device, x_dtype)
         .norm->backward(&norm, &dy->view, (spk_gradient){dx->view.memory, odd},

@@ -39,6 +39,7 @@ bool launch_early(void (*kernel)(Params...), dim3 grid, dim3 block, Args... args
         cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
         early.val.programmaticStreamSerializationAllowed = 1;
         cudaLaunchConfig_t config = {grid, block, 0, static_cast<cudaStream_t>(sp_stream()), &early, 1};
+        spi_activity()->launches++;
         return cuda_ok(cudaLaunchKernelEx(&config, kernel, args...), "kernel launch");
     }
 #endif
