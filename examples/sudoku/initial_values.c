@@ -7,7 +7,6 @@
 
 // At the start, where a digit's vector has a root mean square of 1:
 #define PLACE_SCALE 0.6   // that of a place's vector
-#define STATE_SCALE 4     // that of the state, which the puzzle would drown in a few loops if they were equal
 #define HINT_SCALE 0.4    // that of the vector of a hinted digit
 #define PEER_LOGIT 4      // what a shared row, column or box adds to a logit of the attention and of the selector
 #define RANDOM_SHARE 0.3  // of the random values that queries and keys keep
@@ -58,10 +57,10 @@ void model_set_initial_values(const model *m) {
     sp_scope scope = sp_scope_open();
     sp_use_grad(false);
     sp_tensor *digits = sp_module_get(m->root, "digit.weight");
-    if (m->place) {
-        set_places(m, digits);
-        scale(sp_module_get(m->root, "norm.weight"), STATE_SCALE);
-        scale(sp_module_get(m->root, "head.weight"), 1.0 / STATE_SCALE);
+    if (m->place) set_places(m, digits);
+    if (m->config.state_scale > 1) {
+        scale(sp_module_get(m->root, "norm.weight"), m->config.state_scale);
+        scale(sp_module_get(m->root, "head.weight"), 1 / m->config.state_scale);
     }
     if (m->hint_proj) {  // a hint starts as a faint clue
         sp_tensor *clues = sp_transpose(sp_slice(digits, 0, 1, SP_END), 0, 1);

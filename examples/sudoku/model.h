@@ -18,9 +18,10 @@ enum { HEADS = 4, MAX_HIDDEN = 4096, MAX_BLOCKS = 16 };
 typedef struct {
     int mixer;
     int64_t hidden, blocks;
-    int64_t topk;       // the cells that each cell attends to, for MIX_DSA
-    int64_t key_heads;  // of keys and values, for MIX_DSA; they divide HEADS
-    bool takes_hints;   // see trainer.h
+    int64_t topk;        // the cells that each cell attends to, for MIX_DSA
+    int64_t key_heads;   // of keys and values, for MIX_DSA; they divide HEADS
+    double state_scale;  // the state's root mean square at the start; 0 for 1. Above that, the puzzle drowns it less.
+    bool takes_hints;    // see trainer.h
 } model_config;
 
 // A DSA block is whole. The other two mixers are put together here, with a norm before them and an MLP after.

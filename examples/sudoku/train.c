@@ -13,16 +13,16 @@ static const struct {
     recipe recipe;
 } presets[] = {
     // clang-format off
-    {{.hidden = 64, .blocks = 1, .topk = 32, .key_heads = 1},  // small
+    {{.hidden = 64, .blocks = 1, .topk = 32, .key_heads = 1, .state_scale = 1},  // small
      {.batch = 16, .loops = 8, .carries = 1, .revealed = 0.5, .dense_share = 0.3,
       .rate = 8e-3, .optimizer = OPTIMIZER_MUON}},
-    {{.hidden = 128, .blocks = 2, .topk = 32, .key_heads = 1},  // large
+    {{.hidden = 128, .blocks = 2, .topk = 32, .key_heads = 1, .state_scale = 1},  // large
      {.batch = 256, .loops = 8, .carries = 4, .revealed = 0.5, .dense_share = 0.1,
       .rate = 2e-3, .optimizer = OPTIMIZER_ADAMW}},
-    {{.hidden = 64, .blocks = 4, .topk = 32, .key_heads = 4},  // quick
-     {.batch = 16, .loops = 2, .carries = 4, .revealed = 0.3, .selector_loops = 1,
+    {{.hidden = 64, .blocks = 2, .topk = 32, .key_heads = 4, .state_scale = 4},  // quick
+     {.batch = 16, .loops = 4, .carries = 2, .revealed = 0.5, .selector_loops = 1,
       .rate = 5e-3, .optimizer = OPTIMIZER_MUON}},
-    {{.hidden = 128, .blocks = 4, .topk = 32, .key_heads = 4},  // best
+    {{.hidden = 128, .blocks = 4, .topk = 32, .key_heads = 4, .state_scale = 4},  // best
      {.batch = 256, .loops = 2, .carries = 16, .revealed = 0.5, .selector_loops = 1, .hint = 0.3,
       .rate = 2.5e-3, .optimizer = OPTIMIZER_MUON}},
     // clang-format on
@@ -64,6 +64,8 @@ static bool read_options(options *o, int argc, char **argv, int *status) {
         {"--topk", "N", "cells that each cell attends to, for dsa", .integer = &o->model.topk, .min = 1, .max = CELLS},
         {"--key-heads", "N", "1, 2 or 4 heads of keys and values, for dsa", .integer = &o->model.key_heads, .min = 1,
          .max = HEADS},
+        {"--state-scale", "X", "the state's size at the start, where a digit's is 1", .real = &o->model.state_scale,
+         .min = 1, .max = 100},
         {"--batch", "N", "boards in a step, on each rank", .integer = &o->recipe.batch, .min = 1, .max = 1e6},
         {"--loops", "N", "loops in a step", .integer = &o->recipe.loops, .min = 1, .max = 1e4},
         {"--carries", "N", "about how many steps a board gets", .integer = &o->recipe.carries, .min = 1, .max = 1e6},

@@ -117,8 +117,8 @@ void trainer_init(trainer *t, const model *m, recipe r, const puzzle_set *puzzle
         const sp_tensor *parameter = sp_module_parameter(m->root, i);
         if (sp_ndim(parameter) == 2 && strstr(sp_module_parameter_key(m->root, i), "mixers."))
             sp_optimizer_use_muon(t->optimizer, parameter);
-        else
-            sp_optimizer_tune(t->optimizer, parameter, 1, 0);  // decay would shrink the state
+        else if (m->config.state_scale > 1)
+            sp_optimizer_tune(t->optimizer, parameter, 1, 0);  // decay would undo that scale
     }
     t->captured_step = sp_step_new(captured_step, t);
     t->boards = sp_empty(SP_SHAPE(r.batch, 2, CELLS), SP_I32);
