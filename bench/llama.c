@@ -38,7 +38,7 @@ static sp_tensor *layer_forward(const llama_layer *layer, sp_tensor *x) {
     sp_attention_options causal = sp_attention_options_defaults();
     causal.causal = true;
     sp_tensor *qkv[3];
-    sp_linear_forward_many((sp_linear *[]){layer->q, layer->k, layer->v}, 3,
+    sp_linear_forward_many(3, (sp_linear *[]){layer->q, layer->k, layer->v},
                            sp_rms_norm_forward_autocast(layer->norm1, x), qkv);
     sp_tensor *q = sp_rotary(sp_split_heads(qkv[0], HEADS), WIDTH, 0, 1e5);
     sp_tensor *k = sp_rotary(sp_split_heads(qkv[1], KV_HEADS), WIDTH, 0, 1e5);

@@ -75,7 +75,7 @@ sp_tensor *sp_linear_forward_onto(const sp_linear *layer, sp_tensor *x, sp_tenso
     return sp_scope_return(scope, spi_apply_linear_onto(residual, x, affine_of(layer)));
 }
 
-bool sp_linear_forward_many(sp_linear *const *layers, int count, sp_tensor *x, sp_tensor **outputs) {
+bool sp_linear_forward_many(int count, sp_linear *const *layers, sp_tensor *x, sp_tensor **outputs) {
     spi_check_count("linear: count", count, 1);
     if (spi_check_pointer(outputs, "linear: the array for the outputs"))
         spi_check_pointer(layers, "linear: the list of layers");

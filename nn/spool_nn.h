@@ -83,7 +83,7 @@ sp_tensor *sp_linear_forward(const sp_linear *layer, sp_tensor *x);
 // residual + linear(x): in one pass, if the residual has the result's shape.
 sp_tensor *sp_linear_forward_onto(const sp_linear *layer, sp_tensor *x, sp_tensor *residual);
 // outputs[i] = layers[i](x), which casts x once, and may run them in one kernel. All are NULL on failure.
-bool sp_linear_forward_many(sp_linear *const *layers, int count, sp_tensor *x, sp_tensor **outputs);
+bool sp_linear_forward_many(int count, sp_linear *const *layers, sp_tensor *x, sp_tensor **outputs);
 // residual + down(activation(gate(x)) * up(x)), or with no gate, residual + down(activation(up(x))). The residual may
 // be NULL too. sp_silu with a gate (SwiGLU), and sp_gelu and sp_gelu_tanh without, run inside the products' kernels.
 sp_tensor *sp_feed_forward(const sp_linear *gate, const sp_linear *up, const sp_linear *down,

@@ -38,7 +38,7 @@ static sp_tensor *adapted(const projection *p, sp_tensor *x, sp_tensor *y) {
 void project(const projection *p, int count, sp_tensor *x, sp_tensor **outputs) {
     sp_linear *linears[3] = {0};
     for (int i = 0; i < count; i++) linears[i] = p[i].linear;
-    sp_linear_forward_many(linears, count, operand_for(p->dtype, x), outputs);
+    sp_linear_forward_many(count, linears, operand_for(p->dtype, x), outputs);
     for (int i = 0; i < count; i++) outputs[i] = adapted(&p[i], x, outputs[i]);
 }
 

@@ -68,8 +68,8 @@ static sp_dsa_result return_result(sp_scope scope, sp_dsa_result result) {
 
 // The first Linear is of the queries' tokens, and the rest of the keys', which may be the same.
 static void project(sp_linear *const *linears, int count, sp_tensor *queries, sp_tensor *keys, sp_tensor **outputs) {
-    sp_linear_forward_many(linears, keys == queries ? count : 1, queries, outputs);
-    if (keys != queries) sp_linear_forward_many(linears + 1, count - 1, keys, outputs + 1);
+    sp_linear_forward_many(keys == queries ? count : 1, linears, queries, outputs);
+    if (keys != queries) sp_linear_forward_many(count - 1, linears + 1, keys, outputs + 1);
 }
 
 // Row n of x is at position first + n, unless there are positions.

@@ -79,8 +79,8 @@ sp_tensor *sp_multihead_forward_with(const sp_multihead *layer, sp_tensor *x, sp
     // With the cast outside the projections, their gradients for x are summed in bf16, which halves the bytes.
     sp_linear *const projections[] = {self->q_proj, self->k_proj, self->v_proj};
     sp_tensor *qkv[3];
-    sp_linear_forward_many(projections, options.context ? 1 : 3, sp_autocast(x), qkv);
-    if (options.context) sp_linear_forward_many(projections + 1, 2, sp_autocast(options.context), qkv + 1);
+    sp_linear_forward_many(options.context ? 1 : 3, projections, sp_autocast(x), qkv);
+    if (options.context) sp_linear_forward_many(2, projections + 1, sp_autocast(options.context), qkv + 1);
     sp_tensor *q = sp_split_heads(qkv[0], config->n_heads);
     sp_tensor *k = sp_split_heads(qkv[1], config->n_kv_heads);
     sp_tensor *v = sp_split_heads(qkv[2], config->n_kv_heads);

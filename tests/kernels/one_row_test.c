@@ -24,7 +24,7 @@ START_TEST(one_row_matches_a_loop) {
     sp_linear *layers[] = {sp_linear_new(NULL, "a", in, 37), sp_linear_new_without_bias(NULL, "b", in, MOST_OUTPUTS),
                            sp_linear_new(NULL, "c", in, 6)};
     sp_tensor *x = sp_randn(SP_SHAPE(1, in)), *outputs[3];
-    sp_linear_forward_many(layers, 3, x, outputs);
+    sp_linear_forward_many(3, layers, x, outputs);
     for (int i = 0; i < 3; i++) assert_close(outputs[i], plain_linear(layers[i], x), bf16 ? 8e-3 : 1e-5);
     assert_close(sp_linear_forward_onto(layers[0], x, residual), sp_add(residual, plain_linear(layers[0], x)),
                  bf16 ? 8e-3 : 1e-5);

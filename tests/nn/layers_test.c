@@ -40,11 +40,11 @@ START_TEST(many_linears_of_one_input) {
         layers[i] = sp_linear_new(model, (char[]){(char)('a' + i), 0}, WIDTH, 8 + 4 * i);
         want[i] = plain_linear(x, weight_of(layers[i], "weight"), weight_of(layers[i], "bias"));
     }
-    ck_assert(sp_linear_forward_many(layers, count, x, got));
+    ck_assert(sp_linear_forward_many(count, layers, x, got));
     compare(sp_concat((sp_tensors){count, got}, -1), sp_concat((sp_tensors){count, want}, -1), x, model);
 
     layers[count - 1] = sp_linear_new(model, "too_wide", WIDTH + 1, 8);
-    assert_refused(sp_linear_forward_many(layers, count, x, got), "too_wide: linear: an input of [2, 5, 16]");
+    assert_refused(sp_linear_forward_many(count, layers, x, got), "too_wide: linear: an input of [2, 5, 16]");
     ck_assert_ptr_null(got[0]);
 }
 END_TEST

@@ -68,7 +68,7 @@ START_TEST(linears_that_share_an_input_are_exact) {
     for (int i = 0; i < results; i++) want[i] = in_f64(layers[i % count], sp_slice(x, 1, 8, SP_END));
     sp_use_mixed_precision(true);
     sp_tensor *rounded = sp_slice(sp_autocast(x), 1, 8, SP_END);
-    for (int i = 0; i < results; i += count) sp_linear_forward_many(layers, count, rounded, got + i);
+    for (int i = 0; i < results; i += count) sp_linear_forward_many(count, layers, rounded, got + i);
     compare(sp_concat((sp_tensors){results, got}, 1), sp_concat((sp_tensors){results, want}, 1), x, layers, 0);
 }
 END_TEST
