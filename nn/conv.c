@@ -73,8 +73,7 @@ static sp_module *norm_new(sp_module *parent, const char *name, const char *kind
     sp_scope scope = sp_scope_open_named(kind);
     check_groups("channels", channels, fields.groups);
     spi_check_real("eps", fields.options.eps, 0);
-    if (!(fields.options.momentum >= 0 && fields.options.momentum <= 1))
-        sp_fail("momentum is %g, but must be from 0 to 1", fields.options.momentum);
+    spi_check_zero_to_one("momentum", fields.options.momentum);
     sp_scope_close(scope);
     sp_module *module = sp_error() ? NULL : sp_layer_new(parent, name, kind, sizeof fields);
     if (!module) return NULL;

@@ -34,6 +34,10 @@ struct sp_module {
     max_align_t fields[];  // a layer's own
 };
 
+static inline bool spi_present_module(const sp_module *module, const char *what) {
+    return spi_present_object(module, "a module", what);
+}
+
 // Lists a tensor in this module alone, and not in those above it.
 bool spi_list_entry(sp_module *module, const char *key, sp_tensor *value, bool is_parameter);
 // Gives a leaf what a parameter has: its key, which is `name` below `module` (which may be NULL), and a cached cast.
@@ -45,9 +49,5 @@ int spi_parameter_position(const sp_module *module, const sp_tensor *parameter);
 
 // Gives the module a parameter, uniform within 1 / sqrt(in).
 sp_tensor *spi_add_uniform(sp_module *module, const char *name, sp_shape shape, int64_t in);
-
-// These are false, with an error that names the field, for a value that is too small or not finite.
-bool spi_check_count(const char *field, int64_t value, int64_t least);
-bool spi_check_real(const char *field, double value, double least);
 
 #endif

@@ -69,7 +69,7 @@ static void redirect_fields(const cloning *work, sp_module *copy) {
 sp_module *sp_module_clone(const sp_module *module) {
     sp_scope scope = sp_scope_open_named("module_clone");
     cloning work = {.root = module};
-    if (spi_present_object(module, "a module", "the module"))
+    if (spi_present_module(module, "the module"))
         work.tensors = spk_scratch(SP_CPU, (size_t)module->entry_count * sizeof(sp_tensor *));
     for (int i = 0; !sp_error() && work.tensors && i < module->entry_count; i++) {
         if (module->entries[i].is_repeat) continue;
@@ -107,7 +107,7 @@ static void take_memory(sp_tensor *x, const sp_tensor *from) {
 
 // All is converted before anything is replaced.
 static void convert_entries(sp_module *module, const sp_device *device, const sp_dtype *dtype) {
-    if (!spi_present_object(module, "a module", "the module") || !sp_invalidate_steps("moving a module")) return;
+    if (!spi_present_module(module, "the module") || !sp_invalidate_steps("moving a module")) return;
     sp_use_grad(false);
     struct {
         sp_tensor *value, *grad;
@@ -157,8 +157,8 @@ static void check_same_entries(const sp_module *average, const sp_module *source
 bool sp_module_average(sp_module *average, const sp_module *source, double decay) {
     sp_scope scope = sp_scope_open_named("module_average");
     sp_use_grad(false);
-    if (!(decay >= 0 && decay <= 1)) sp_fail("the decay is %g, but must be from 0 to 1", decay);
-    if (spi_present_object(average, "a module", "the average") && spi_present_object(source, "a module", "the source"))
+    spi_check_zero_to_one("the decay", decay);
+    if (spi_present_module(average, "the average") && spi_present_module(source, "the source"))
         check_same_entries(average, source);
     for (int i = 0; !sp_error() && i < average->entry_count; i++) {
         spi_entry entry = average->entries[i];

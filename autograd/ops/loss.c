@@ -73,7 +73,7 @@ sp_tensor *sp_bce_with_logits(sp_tensor *logits, sp_tensor *target, sp_reduction
 static sp_tensor *row_sums(sp_tensor *x) { return sp_unsqueeze(sp_sum(x, -1), -1); }
 
 // The sum over the classes of `shares` times half of -log softmax(x).
-static sp_tensor *half_surprise(sp_tensor *x, sp_tensor *peak, sp_tensor *half_log_sum, sp_tensor *shares) {
+static sp_tensor *half_nll(sp_tensor *x, sp_tensor *peak, sp_tensor *half_log_sum, sp_tensor *shares) {
     sp_tensor *gaps = row_sums(sp_mul(spi_binary(SPK_OP_half_gap, peak, x), shares));
     return sp_add(gaps, sp_mul(half_log_sum, row_sums(shares)));
 }
@@ -86,7 +86,7 @@ static sp_tensor *against_probabilities(sp_tensor *x, sp_tensor *target, sp_cros
         shares = sp_lerp(shares, sp_number(1 / (double)classes), sp_number(options.label_smoothing));
     sp_tensor *factor = sp_number(2 * share_of(options.reduction, sp_numel(peak)));
     shares = sp_mul(shares, options.weight ? sp_mul(options.weight, factor) : factor);
-    return reduced(sp_squeeze(half_surprise(x, peak, half_log_sum, shares), -1), options.reduction);
+    return reduced(sp_squeeze(half_nll(x, peak, half_log_sum, shares), -1), options.reduction);
 }
 
 static sp_tensor *against_classes(sp_tensor *x, sp_tensor *target, sp_cross_entropy_options options) {
@@ -108,7 +108,7 @@ static sp_tensor *against_classes(sp_tensor *x, sp_tensor *target, sp_cross_entr
                                sp_mul(own_weight, sp_mul_scalar(factor, 1 - options.label_smoothing)));
     if (options.label_smoothing) {
         sp_tensor *shares = sp_mul(weights, sp_mul_scalar(factor, options.label_smoothing / (double)classes));
-        losses = sp_add(losses, half_surprise(x, peak, half_log_sum, shares));
+        losses = sp_add(losses, half_nll(x, peak, half_log_sum, shares));
     }
     losses = reduced(sp_squeeze(sp_where(counts, losses, zero), -1), options.reduction);
     return options.reduction == SP_REDUCE_MEAN ? sp_where(is_empty, sp_number(NAN), losses) : losses;
@@ -123,9 +123,7 @@ static bool check_cross_entropy(const sp_tensor *logits, const sp_tensor *target
         return sp_fail("logits of %s and %s targets of %s: wanted i64 classes [...], or probabilities [..., classes]",
                        SPI_SHAPE_TEXT(logits), sp_dtype_name(target->view.dtype), SPI_SHAPE_TEXT(target));
     }
-    if (!(options.label_smoothing >= 0 && options.label_smoothing <= 1))
-        return sp_fail("label_smoothing is %g, but must be from 0 to 1", options.label_smoothing);
-    return check_reduction(options.reduction) &&
+    return spi_check_zero_to_one("label_smoothing", options.label_smoothing) && check_reduction(options.reduction) &&
            (!options.weight || sp_check_shape(options.weight, "the weight", SP_SHAPE(sp_size(logits, -1))));
 }
 

@@ -1,9 +1,7 @@
 // LayerNorm and RMSNorm.
-#include <math.h>
-
+#include "kernels/norm.h"
 #include "autograd/ops/operands.h"
 #include "autograd/ops/plain.h"
-#include "kernels/norm.h"
 
 enum { X, WEIGHT, BIAS };
 
@@ -64,8 +62,8 @@ static bool check_per_feature(const sp_tensor *vector, const char *what, const s
 static bool check_arguments(const sp_tensor *x, const sp_tensor *weight, const sp_tensor *bias, double eps) {
     if (!spi_check_float(x, "the input")) return false;
     if (!x->view.ndim) return sp_fail("the input has no axis");
-    if (!(eps >= 0 && isfinite(eps))) return sp_fail("eps is %g, but must be finite and at least 0", eps);
-    return check_per_feature(weight, "weight", x) && check_per_feature(bias, "bias", x);
+    return spi_check_real("eps", eps, 0) && check_per_feature(weight, "weight", x) &&
+           check_per_feature(bias, "bias", x);
 }
 
 sp_tensor *spi_normalise(bool centred, sp_tensor *x, sp_tensor *weight, sp_tensor *bias, double eps, bool autocast) {

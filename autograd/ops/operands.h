@@ -9,6 +9,7 @@
 #include "kernels/pointwise.h"
 #include "kernels/table.h"
 #include "spool_ops.h"
+#include "tensor/checks.h"
 
 // Opens a scope for a function made of recorded ops, on the device of x. Errors name that function, and not those ops.
 // Check sp_error() before using x.
@@ -37,7 +38,7 @@ static inline bool spi_is_scalar_axis(const sp_tensor *x, int axis) {
     return x && !sp_ndim(x) && (axis == 0 || axis == -1);
 }
 
-// A row of the table that has no public call, as a recorded op.
+// An entry of kernels/pointwise_ops.h that has no public call, as a recorded op.
 sp_tensor *spi_binary(spk_pointwise_op op, sp_tensor *a, sp_tensor *b);
 // x in the dtype in which it is summed: f32, or f64 for f64.
 static inline sp_tensor *spi_widened(sp_tensor *x) { return sp_cast(x, spi_sum_dtype(sp_dtype_of(x))); }

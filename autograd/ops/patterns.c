@@ -5,7 +5,7 @@
 
 sp_tensor *sp_linspace(double start, double stop, int64_t count) {
     sp_scope scope = spi_scope_open_opaque("linspace");
-    if (count < 0) sp_fail("the count is %" PRId64 ", but must be at least 0", count);
+    spi_check_count("the count", count, 0);
     sp_dtype dtype = spi_current_settings()->dtype;
     sp_use_dtype(spi_holds_dtype(sp_current_device(), SP_F64) ? SP_F64 : SP_F32);
     sp_tensor *fractions = sp_div(sp_arange(0, count, 1), sp_integer(count > 1 ? count - 1 : 1));
@@ -25,7 +25,7 @@ sp_tensor *sp_uniform(sp_shape shape, double low, double high) {
 
 sp_tensor *sp_one_hot(sp_tensor *index, int64_t classes) {
     sp_scope scope = spi_composite_begin("one_hot", index);
-    if (classes < 0) sp_fail("there are %" PRId64 " classes, but must be at least 0", classes);
+    spi_check_count("the number of classes", classes, 0);
     index = sp_unsqueeze(index, -1);
     if (!index) return sp_scope_return(scope, NULL);
     sp_shape shape = sp_shape_of(index);

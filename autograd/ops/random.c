@@ -85,7 +85,7 @@ static sp_tensor *dropped(sp_tensor *x, sp_tensor *key, double p) {
 
 sp_tensor *sp_dropout(sp_tensor *x, double p, bool training) {
     sp_scope scope = spi_composite_begin("dropout", x);
-    if (!(p >= 0 && p <= 1)) sp_fail("p is %g, but must be from 0 to 1", p);
+    spi_check_zero_to_one("p", p);
     if (spi_check_float(x, "the input") && training && p > 0) {
         sp_tensor *key = sp_randint(SP_NO_AXES, INT64_MIN, INT64_MAX);
         x = spi_is_image(x) ? spi_as_images(dropped(spi_channels_to_end(x), key, p)) : dropped(x, key, p);

@@ -209,8 +209,7 @@ sp_tensor *sp_slice_scatter(sp_tensor *x, sp_tensor *source, int axis, int64_t s
     if (!spi_present(source, "the source")) return sp_op_end(op, NULL);
     sp_op_add_input(op, source->is_number ? NULL : source);
     spi_note_bytes((const int64_t[]){axis, start, stop, step}, 4 * sizeof(int64_t));
-    if (spi_axis(axis, x->view.ndim) < 0 || step < 1)
-        return spi_op_fail(op, "the step is %" PRId64 ", but must be at least 1", step);
+    if (spi_axis(axis, x->view.ndim) < 0 || !spi_check_count("the step", step, 1)) return sp_op_end(op, NULL);
     sp_tensor *out = sp_clone(x);
     spi_store(sp_slice_step(out, axis, start, stop, step), source, false);
     sp_op_set_attributes(op, &(slice){axis, start, stop, step}, sizeof(slice));

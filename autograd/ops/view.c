@@ -156,7 +156,7 @@ sp_tensor *sp_slice_step(sp_tensor *x, int axis, int64_t start, int64_t stop, in
     if (!op) return NULL;
     spi_view view = x->view;
     axis = spi_axis(axis, view.ndim);
-    if (axis < 0 || step < 1) return spi_op_fail(op, "the step is %" PRId64 ", but must be at least 1", step);
+    if (axis < 0 || !spi_check_count("the step", step, 1)) return sp_op_end(op, NULL);
     start = clamped_bound(start, view.size[axis]);
     stop = clamped_bound(stop, view.size[axis]);
     view.size[axis] = stop > start ? (stop - start - 1) / step + 1 : 0;

@@ -1,7 +1,6 @@
 // The decoding cache. Its length lives on the device, where a replayed step moves it on, and the host keeps a copy.
+#include "autograd/ops/operands.h"
 #include "kernels/index.h"
-#include "kernels/table.h"
-#include "nn/module.h"
 #include "spool_attention.h"
 #include "tensor/watch.h"
 

@@ -5,7 +5,6 @@
 
 #include "nn/attention/external.h"
 #include "nn/attention/reference.h"
-#include "nn/module.h"
 
 enum { MASK_INPUT = SPI_V + 1, RANGES_INPUT, DRAWS_INPUT };
 enum { SAVED_MASK = SPI_LSE + 1, SAVED_LOG_SUMS, SAVED_RANGES, SAVED_DRAWS };
@@ -136,11 +135,9 @@ sp_tensor *spi_dense_attention(const spi_heads *heads, const spi_visibility *see
 static bool check_call(sp_tensor *q, sp_tensor *k, sp_tensor *v, sp_attention_options *options, spi_heads *heads,
                        spi_visibility *seen) {
     if (!spi_present(v, "v") || !spi_check_heads(q, k, v, options->scale, heads) ||
-        !spi_check_count("cpu_tile", options->cpu_tile, 1)) {
+        !spi_check_count("cpu_tile", options->cpu_tile, 1) || !spi_check_zero_to_one("dropout", options->dropout)) {
         return false;
     }
-    if (!(options->dropout >= 0 && options->dropout <= 1))
-        return sp_fail("dropout is %g, but must be from 0 to 1", options->dropout);
     *seen = (spi_visibility){heads->batch, heads->queries, heads->keys, options->causal, NULL};
     if (!spi_apply_key_ranges(seen, options->key_start, options->key_end)) return false;
     sp_tensor *mask = options->mask;

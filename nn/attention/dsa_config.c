@@ -1,11 +1,12 @@
 // A DSA block's config: its defaults, its limits, its counts and its JSON.
+#include <inttypes.h>
 #include <jansson.h>
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
 
-#include "nn/module.h"
 #include "spool_attention.h"
+#include "tensor/checks.h"
+#include "tensor/tensor.h"
 #include "tensor/text.h"
 
 typedef enum { COUNT, REAL, SWITCH } field_type;

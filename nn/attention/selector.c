@@ -5,7 +5,6 @@
 #include "kernels/select.h"
 #include "nn/attention/external.h"
 #include "nn/attention/reference.h"
-#include "nn/module.h"
 
 // ---- Checks ----
 

@@ -35,9 +35,7 @@ static bool put(json_t *table, const char *name, json_t *value) {
 }
 
 static bool add_tensor(sp_archive *archive, const char *name, sp_tensor *x) {
-    if (!spi_present_object(archive, "an archive", "the archive") || !spi_present(name, "the name") ||
-        !spi_present(x, "the tensor"))
-        return false;
+    if (!spi_present_archive(archive) || !spi_present(name, "the name") || !spi_present(x, "the tensor")) return false;
     if (strcmp(name, SPI_METADATA_KEY) == 0) return sp_fail("the name \"%s\" is reserved", name);
     if (spi_archive_position(archive, name) >= 0) return sp_fail("the name \"%s\" is used twice", name);
     sp_tensor *value = sp_detach(x);  // so that the archive keeps no graph alive
@@ -58,31 +56,26 @@ bool sp_archive_add(sp_archive *archive, const char *name, sp_tensor *x) {
 }
 
 bool sp_archive_has(const sp_archive *archive, const char *name) {
-    return spi_present_object(archive, "an archive", "the archive") && spi_present(name, "the name") &&
-           spi_archive_position(archive, name) >= 0;
+    return spi_present_archive(archive) && spi_present(name, "the name") && spi_archive_position(archive, name) >= 0;
 }
 
 sp_tensor *sp_archive_get(const sp_archive *archive, const char *name) {
-    if (!spi_present_object(archive, "an archive", "the archive") || !spi_present(name, "the name")) return NULL;
+    if (!spi_present_archive(archive) || !spi_present(name, "the name")) return NULL;
     int position = spi_archive_position(archive, name);
     return position >= 0 ? archive->tensors[position].value : sp_fail("archive_get: no tensor is named \"%s\"", name);
 }
 
-int sp_archive_count(const sp_archive *archive) {
-    return spi_present_object(archive, "an archive", "the archive") ? archive->count : 0;
-}
+int sp_archive_count(const sp_archive *archive) { return spi_present_archive(archive) ? archive->count : 0; }
 
 const char *sp_archive_name(const sp_archive *archive, int position) {
-    if (!spi_present_object(archive, "an archive", "the archive")) return NULL;
+    if (!spi_present_archive(archive)) return NULL;
     if (position < 0 || position >= archive->count)
         return sp_fail("archive_name: position %d, but there are %d tensors", position, archive->count);
     return archive->tensors[position].name;
 }
 
 static bool set_text(sp_archive *archive, const char *name, const char *text) {
-    if (!spi_present_object(archive, "an archive", "the archive") || !spi_present(name, "the name") ||
-        !spi_present(text, "the text"))
-        return false;
+    if (!spi_present_archive(archive) || !spi_present(name, "the name") || !spi_present(text, "the text")) return false;
     if (strcmp(name, SPI_VERSION_KEY) == 0) return sp_fail("the name \"%s\" is reserved", name);
     return put(archive->texts, name, json_string(text));
 }
@@ -95,6 +88,6 @@ bool sp_archive_set_text(sp_archive *archive, const char *name, const char *text
 }
 
 const char *sp_archive_text(const sp_archive *archive, const char *name) {
-    if (!spi_present_object(archive, "an archive", "the archive") || !spi_present(name, "the name")) return NULL;
+    if (!spi_present_archive(archive) || !spi_present(name, "the name")) return NULL;
     return json_string_value(json_object_get(archive->texts, name));
 }

@@ -26,6 +26,10 @@ struct sp_archive {
     json_t *texts;      // name -> string
 };
 
+static inline bool spi_present_archive(const sp_archive *archive) {
+    return spi_present_object(archive, "an archive", "the archive");
+}
+
 // The place of a name in `tensors`, or -1.
 int spi_archive_position(const sp_archive *archive, const char *name);
 

@@ -34,9 +34,7 @@ sp_save_options sp_save_options_defaults(void) { return (sp_save_options){.compr
 
 bool sp_archive_save_with(const sp_archive *archive, const char *path, sp_save_options options) {
     // Synchronising reports a bad index that the GPU met earlier, while the old file is still there.
-    if (!spi_present_object(archive, "an archive", "the archive") || !spi_present(path, "the path") ||
-        !sp_synchronize())
-        return false;
+    if (!spi_present_archive(archive) || !spi_present(path, "the path") || !sp_synchronize()) return false;
     sp_scope scope = sp_scope_open_named(path);
     const bool is_npz = ends_with(path, ".npz");
     if (options.compress && !is_npz) sp_fail("only a file whose name ends in .npz can be compressed");

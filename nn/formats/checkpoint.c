@@ -14,8 +14,8 @@ const char *spi_prefixed(const char *prefix, const char *key) {
 }
 
 bool sp_archive_add_module(sp_archive *archive, const char *prefix, const sp_module *module) {
-    if (!spi_present_object(archive, "an archive", "the archive") || !spi_present(prefix, "the prefix") ||
-        !spi_present_object(module, "a module", "the module"))
+    if (!spi_present_archive(archive) || !spi_present(prefix, "the prefix") ||
+        !spi_present_module(module, "the module"))
         return false;
     sp_scope scope = sp_scope_open();
     for (int i = 0, count = module->entry_count; i < count && !sp_error(); i++) {
@@ -139,9 +139,8 @@ sp_restore_options sp_restore_options_defaults(void) { return (sp_restore_option
 
 bool spi_archive_restore(const sp_archive *archive, sp_module *module, sp_restore_options options,
                          const char *const *run_prefixes) {
-    if (!spi_present_object(archive, "an archive", "the archive") ||
-        !spi_present_object(module, "a module", "the module") || !spi_present(options.prefix, "the prefix") ||
-        !spi_check_outside_step("a load"))
+    if (!spi_present_archive(archive) || !spi_present_module(module, "the module") ||
+        !spi_present(options.prefix, "the prefix") || !spi_check_outside_step("a load"))
         return false;
     sp_scope scope = sp_scope_open();
     sp_use_grad(false);
@@ -170,7 +169,7 @@ bool sp_archive_restore_module(const sp_archive *archive, sp_module *module, sp_
 }
 
 bool sp_module_load(sp_module *module, const char *path) {
-    if (!spi_present_object(module, "a module", "the module")) return false;
+    if (!spi_present_module(module, "the module")) return false;
     sp_scope scope = sp_scope_open();
     const sp_archive *archive = sp_archive_load_with(path, (sp_load_options){.keep_dtypes = true});
     if (archive) sp_scope_open_named(path);

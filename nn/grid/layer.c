@@ -1,8 +1,9 @@
 // The layer around grid memory.
+#include <inttypes.h>
 #include <math.h>
 
 #include "nn/grid/grid.h"
-#include "nn/module.h"
+#include "tensor/checks.h"
 
 #define KIND "grid_layer"
 
@@ -41,7 +42,7 @@ sp_grid_layer *sp_grid_layer_new(sp_module *parent, const char *name, sp_grid_la
         self->o_proj = sp_linear_new(module, "o_proj", config.n_heads * config.value_dim, config.hidden);
         const double logit = log(config.initial_decay / (1 - config.initial_decay));
         self->decay_logit = sp_module_add_parameter(
-            module, "decay_logit", sp_full(SP_SHAPE(config.n_heads), logit, spi_current_settings()->dtype));
+            module, "decay_logit", sp_full(SP_SHAPE(config.n_heads), logit, sp_current_settings().dtype));
         if (!parent) sp_keep(module);
     }
     sp_scope_close(scope);

@@ -1,7 +1,9 @@
 // Plans for grid memory: who reads whom, listed from both ends.
 #include "nn/grid/grid.h"
 
-#include "nn/module.h"
+#include <inttypes.h>
+
+#include "tensor/checks.h"
 
 // Cells and edges are numbered in 32 bits.
 enum { MOST_ITEMS = INT32_MAX - 1 };

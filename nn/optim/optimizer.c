@@ -31,7 +31,7 @@ static const sp_dtype parameter_dtypes[] = {SP_F32, SP_F64};
 
 // Makes their device the current one.
 static bool check_parameters(const sp_module *module) {
-    if (!spi_present_object(module, "a module", "the module")) return false;
+    if (!spi_present_module(module, "the module")) return false;
     for (int i = 0; i < sp_module_parameter_count(module); i++) {
         const spi_view *view = &sp_module_parameter(module, i)->view;
         const char *key = sp_module_parameter_key(module, i);

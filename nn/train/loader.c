@@ -1,9 +1,12 @@
 // Batches of shuffled rows.
+#include <inttypes.h>
 #include <stdlib.h>
 
 #include "kernels/random.h"
-#include "nn/module.h"
 #include "spool_data.h"
+#include "spool_ops.h"
+#include "tensor/checks.h"
+#include "tensor/tensor.h"
 
 struct sp_loader {
     spi_object object;

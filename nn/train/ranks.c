@@ -173,7 +173,7 @@ static void broadcast_tensor(sp_tensor *x) {
 
 bool sp_ranks_broadcast(sp_module *module) {
     sp_scope scope = sp_scope_open_named("ranks_broadcast");
-    if (spi_present_object(module, "a module", "the module") && spi_check_outside_step("a broadcast") && job.joined &&
+    if (spi_present_module(module, "the module") && spi_check_outside_step("a broadcast") && job.joined &&
         spi_collective_begin()) {
         int64_t others = count_other_layouts(module);
         for (int i = 0; i < module->entry_count && !others && !sp_error(); i++) {

@@ -188,8 +188,7 @@ static void exchange_gradients(exchange *e, sp_tensor *loss) {
 }
 
 bool sp_ranks_backward(sp_module *module, sp_tensor *loss) {
-    if (!spi_present_object(module, "a module", "ranks_backward: the module") || !spi_ranks_have_joined())
-        return sp_backward(loss);
+    if (!spi_present_module(module, "ranks_backward: the module") || !spi_ranks_have_joined()) return sp_backward(loss);
     sp_scope scope = sp_scope_open_named("ranks_backward");
     exchange e = {0};
     if (plan(&e, module) && spi_collective_begin()) {

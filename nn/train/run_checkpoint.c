@@ -20,8 +20,8 @@ static const char *rank_key(int rank, const char *key) {
 }
 
 static bool check_arguments(const sp_archive *archive, const sp_run *run) {
-    return spi_present_object(archive, "an archive", "the archive") && spi_present(run, "the run") &&
-           spi_present_object(run->model, "a module", "the run's model");
+    return spi_present_archive(archive) && spi_present(run, "the run") &&
+           spi_present_module(run->model, "the run's model");
 }
 
 // ---- Saving ----

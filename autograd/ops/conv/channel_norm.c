@@ -1,6 +1,4 @@
 // Batch norm and group norm.
-#include <math.h>
-
 #include "autograd/modes/recompute.h"
 #include "autograd/ops/channels_last.h"
 #include "autograd/ops/operands.h"
@@ -15,8 +13,8 @@ static bool check_per_channel(const sp_tensor *vector, const char *what, const s
 static bool check_norm(const sp_tensor *x, const sp_tensor *weight, const sp_tensor *bias, double eps) {
     if (!spi_check_float(x, "the input")) return false;
     if (x->view.ndim < 2) return sp_fail("the input is %s, but must be [B, C, ...]", SPI_SHAPE_TEXT(x));
-    if (!(eps >= 0 && isfinite(eps))) return sp_fail("eps is %g, but must be finite and at least 0", eps);
-    return check_per_channel(weight, "the weight", x) && check_per_channel(bias, "the bias", x);
+    return spi_check_real("eps", eps, 0) && check_per_channel(weight, "the weight", x) &&
+           check_per_channel(bias, "the bias", x);
 }
 
 static int64_t pixels_of(const sp_tensor *x) { return spi_product(x->view.size + 2, x->view.ndim - 2); }
@@ -180,7 +178,7 @@ static void check_buffer(const sp_tensor *buffer, const char *what, const sp_ten
 }
 
 static bool check_options(const sp_tensor *x, const sp_batch_norm_options *o) {
-    if (!(o->momentum >= 0 && o->momentum <= 1)) return sp_fail("momentum is %g, but must be from 0 to 1", o->momentum);
+    if (!spi_check_zero_to_one("momentum", o->momentum)) return false;
     if (!o->running_mean != !o->running_var || (!o->training && !o->running_mean))
         return sp_fail("wanted both running_mean and running_var, or in training neither");
     if (o->training && x->view.size[0] * pixels_of(x) == 1)
