@@ -57,6 +57,7 @@ static sp_tensor *softmax(const char *name, sp_tensor *x, softmax_form form) {
     sp_op *op = sp_op_begin(name, softmax_backward, SP_TENSORS(x));
     if (!op) return NULL;
     spi_check_float(x, "the input");
+    spi_note_arguments(form.axis);
     form.worked_axis = axis_to_work_along(x, form.axis);
     sp_tensor *swapped = spi_for_kernel(sp_transpose(x, form.axis, form.worked_axis));
     sp_tensor *y = sp_empty(sp_shape_of(swapped), sp_dtype_of(swapped));

@@ -295,7 +295,6 @@ static bool join_by_rows(sp_tensors parts, int axis, sp_tensor *out) {
         views[i] = (i < parts.count ? parts.items[i] : out)->view;
         spi_view_set_contiguous(&views[i], SP_SHAPE(rows, spi_view_numel(&views[i]) / rows));
     }
-    spi_note_arguments(axis);
     kernels->join(views, parts.count, &views[parts.count]);
     return true;
 }
@@ -320,6 +319,7 @@ static sp_tensor *join(const char *name, sp_tensors parts, int axis, bool stacke
         }
         dtype = spi_promote(dtype, parts.items[i]->view.dtype);
     }
+    spi_note_arguments(how.axis);
     sp_tensor *out = spi_empty_like(shape, dtype, parts);
     int64_t start = 0;
     bool is_joined = join_by_rows(parts, how.axis, out);

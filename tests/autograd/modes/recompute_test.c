@@ -54,7 +54,7 @@ typedef struct {
     sp_tensor *tensors[2];
 } surroundings;
 
-enum { USES = 20 };
+enum { USES = 22 };
 
 // [1, 4, 4] -> [1, 4, 4]
 static sp_tensor *use_surroundings(sp_tensor *x, const surroundings *s) {
@@ -83,6 +83,8 @@ static sp_tensor *use_surroundings(sp_tensor *x, const surroundings *s) {
         case 16: return dense.causal = i, sp_attention_with(x, x, x, dense);
         case 17: return sparse.scale = 1 + i, sp_dsa_attention_with(x, x, x, sparse).out;
         case 18: return sp_dropout(x, 0.2 + 0.3 * i, true);
+        case 19: return sp_slice(sp_slice(sp_softmax(sp_repeat(x, SP_SHAPE(1, 4, 4)), 1 + i), 1, 0, 4), 2, 0, 4);
+        case 20: return x = sp_select(x, 1, 0), sp_stack(SP_TENSORS(x, x, x, x), 1 + i);
         default: plain = sp_zeros(sp_shape_of(x)); return sp_copy_into(plain, outside), sp_mul(x, plain);
     }
 }
