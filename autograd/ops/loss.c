@@ -101,7 +101,7 @@ static sp_tensor *against_classes(sp_tensor *x, sp_tensor *target, sp_cross_entr
     sp_tensor *divisor = options.reduction == SP_REDUCE_MEAN ? sp_sum(own_weight, SP_ALL_AXES) : one;
     sp_tensor *is_empty = sp_eq(divisor, zero), *factor = sp_div(sp_integer(2), sp_where(is_empty, one, divisor));
 
-    sp_tensor *peak = spi_finite_peak(x, -1), *picked = sp_gather(x, -1, target);
+    sp_tensor *peak = spi_finite_peak(x, -1), *picked = sp_where(counts, sp_gather(x, -1, target), peak);
     sp_tensor *sum = sp_where(counts, row_sums(spi_binary(SPK_OP_exp_gap, x, peak)), one);
     sp_tensor *half_log_sum = sp_mul_scalar(sp_log(sum), 0.5);
     sp_tensor *losses = sp_mul(sp_add(spi_binary(SPK_OP_half_gap, peak, picked), half_log_sum),

@@ -138,6 +138,7 @@ static bool check_room(const sp_cache *cache, const part *p) {
 // Of all blocks that the appended tokens can be in, wherever they start.
 static void renew_means(const sp_cache *cache, const part *p) {
     sp_scope scope = sp_scope_open();
+    spi_current_settings()->nan_search = false;  // the free places may hold NaN, which is masked below
     int64_t all_blocks = sp_size(p->means, -2), width = sp_size(p->means, -1), capacity = sp_size(p->tokens, -2);
     int64_t count = spi_min((p->appended + 2 * p->key_block - 2) / p->key_block, all_blocks);
     sp_tensor *size = sp_integer(p->key_block), *end = sp_add(cache->length, sp_integer(p->appended));

@@ -98,7 +98,8 @@ sp_tensor *spi_reference_select(const spi_selector *selector, sp_tensor *scores)
 static sp_tensor *selector_loss(const sp_dsa_options *options, sp_tensor *target, sp_tensor *mask) {
     sp_tensor *scores = sp_mul_scalar(spi_reference_scores(options), 1 / sqrt((double)sp_size(options->sq, -1)));
     sp_tensor *log_p = sp_log_softmax(hide_unless(is_not_hidden(mask), sp_add(scores, mask)), -1);
-    sp_tensor *log_ratio = sp_where(sp_gt(target, sp_number(0)), sp_sub(sp_log(target), log_p), sp_number(0));
+    sp_tensor *counts = sp_gt(target, sp_number(0)), *zero = sp_number(0);  // 0 log 0 is 0
+    sp_tensor *log_ratio = sp_sub(sp_where(counts, sp_log(target), zero), sp_where(counts, log_p, zero));
     sp_tensor *sum = sp_sum(sp_mul(target, log_ratio), SP_ALL_AXES);
     return sp_mul_scalar(sum, 1 / (double)spi_max(1, sp_size(target, 0) * sp_size(target, 1)));
 }

@@ -4,7 +4,7 @@
 #include "tests/support/support.h"
 
 // Where a GPU's late report has come too.
-#define assert_fault(text)                                        \
+#define assert_reported(text)                                     \
     do {                                                          \
         ck_assert_msg(!sp_synchronize(), "nothing was reported"); \
         assert_error(text);                                       \
@@ -23,7 +23,7 @@ START_TEST(only_nans_and_infinities_are_refused) {
         sp_check_finite(sp_select(x, 1, 0), "the first column");
         sp_check_finite(sp_select(x, 1, 1), "the second column");
         sp_check_finite(x, "the whole");
-        assert_fault("the second column is not finite");
+        assert_reported("the second column is not finite");
     }
 }
 END_TEST
@@ -34,7 +34,7 @@ typedef struct {
     sp_tensor *weight, *input;
 } trainer;
 
-// The loss is sqrt(weight * input): a negative input spoils the loss, and a zero the gradient alone.
+// The loss is sqrt(weight * input): a negative input makes the loss NaN, and a zero the gradient alone.
 static void learn(void *context) {
     trainer *t = context;
     sp_tensor *loss = sp_sqrt(sp_mul(t->weight, t->input));
@@ -51,7 +51,7 @@ static trainer new_trainer(void) {
     return t;
 }
 
-START_TEST(a_replayed_step_stops_before_the_weights_are_spoilt) {
+START_TEST(a_replayed_step_stops_before_the_weights_change) {
     trainer t = new_trainer();
     sp_step *step = sp_step_new(learn, &t);
     for (int i = 0; i < 3; i++) sp_step_run(step);
@@ -61,7 +61,7 @@ START_TEST(a_replayed_step_stops_before_the_weights_are_spoilt) {
     sp_step_run(step);
     sp_copy_into(t.input, sp_number(1));
     sp_step_run(step);
-    assert_fault(_i ? "the gradient is not finite" : "the loss is not finite");
+    assert_reported(_i ? "the gradient is not finite" : "the loss is not finite");
     ck_assert_double_eq(sp_item(t.weight), before);
     ck_assert_double_eq(sp_item(sp_module_get(sp_optimizer_state(t.optimizer), "weight.step")), 3);
 
@@ -94,9 +94,36 @@ START_TEST(the_search_passes_masks_and_unfilled_memory) {
 }
 END_TEST
 
+START_TEST(the_search_passes_what_the_librarys_own_functions_mask) {
+    sp_tensor *stale = sp_full(SP_SHAPE(1, 2, 1), NAN, SP_F32);
+    sp_linear *layer = sp_linear_new(NULL, "layer", 1, 1);
+    sp_cache *cache = sp_cache_new(layer, 1, &(sp_shape){3, {1, 2, 1}});
+    ck_assert(sp_cache_pool(cache, 0, 2) && sp_cache_append(cache, layer, 0, stale) && sp_cache_truncate(cache, 0));
+    sp_use_nan_search(true);
+    assert_close(sp_cache_append(cache, layer, 0, VALUES(SP_SHAPE(1, 1, 1), 3)), VALUES(SP_SHAPE(1, 1, 1), 3), 0);
+
+    // The first class is masked, and the second row ignored.
+    sp_tensor *logits = leaf_copy(VALUES(SP_SHAPE(2, 3), -INFINITY, 1, 1, -INFINITY, 1, 2));
+    sp_cross_entropy_options sum = sp_cross_entropy_options_defaults();
+    sum.reduction = SP_REDUCE_SUM;
+    sp_tensor *loss = sp_cross_entropy_with(logits, sp_cast(VALUES(SP_SHAPE(2), 1, SP_IGNORE), SP_I64), sum);
+    assert_close(loss, VALUES(SP_NO_AXES, log(2)), 1e-6);
+    ck_assert_msg(sp_backward(loss), "%s", sp_error());
+
+    sp_use_executor(SP_REFERENCE);
+    sp_tensor *x = leaf_copy(sp_randn(SP_SHAPE(2, 4, 2)));
+    sp_dsa_options options = sp_dsa_options_defaults(2);
+    options.sq = options.sk = x;
+    options.causal = true;
+    options.key_start = sp_integer(1);
+    ck_assert_msg(sp_backward(sp_dsa_selector_loss(x, x, options)), "%s", sp_error());
+}
+END_TEST
+
 void add_tests(void) {
     add_device_test(only_nans_and_infinities_are_refused, SP_BF16 + 1);
-    add_device_test(a_replayed_step_stops_before_the_weights_are_spoilt, 2);
+    add_device_test(a_replayed_step_stops_before_the_weights_change, 2);
     add_device_test(the_search_names_the_first_op_even_in_a_captured_step, 2);
     add_device_test(the_search_passes_masks_and_unfilled_memory, 1);
+    add_device_test(the_search_passes_what_the_librarys_own_functions_mask, 1);
 }
