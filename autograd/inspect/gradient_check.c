@@ -30,8 +30,8 @@ static double value_at(const subject *subject, sp_tensor *element, double positi
     return value;
 }
 
-static void compare(const subject *subject, int input) {
-    sp_tensor *x = subject->inputs[input], *grad = sp_grad(x);
+static void compare(const subject *subject, int input, sp_tensor *grad) {
+    sp_tensor *x = subject->inputs[input];
     for (int64_t i = 0; i < sp_numel(x) && !sp_error(); i++) {
         sp_scope scope = sp_scope_open();
         sp_tensor *element = sp_select(sp_reshape(sp_detach(x), SP_SHAPE(-1)), 0, i);
@@ -55,20 +55,28 @@ bool sp_check_grad(sp_tensor *(*function)(sp_tensor *const *inputs, void *contex
     if (!function) sp_fail("the function is NULL");
     if (inputs.count < 1 || !inputs.items) sp_fail("there is no input");
     subject subject = {function, context, NULL, sp_get_random_state()};
-    if (!sp_error()) subject.inputs = spk_scratch(SP_CPU, (size_t)inputs.count * sizeof(sp_tensor *));
+    if (!sp_error()) subject.inputs = spk_scratch(SP_CPU, 2 * (size_t)inputs.count * sizeof(sp_tensor *));
     if (subject.inputs) {
+        sp_tensor **checked = subject.inputs + inputs.count;  // the float inputs, and then their gradients
+        int count = 0;
         sp_use_grad(true);
         sp_use_mixed_precision(false);
         sp_use_dtype(SP_F64);
         for (int i = 0; i < inputs.count; i++) {
             sp_tensor *x = inputs.items[i];
-            bool checked = x && spi_present(x, "an input") && spi_is_float(x->view.dtype) && !x->is_number;
-            subject.inputs[i] = checked ? sp_set_requires_grad(sp_clone(sp_cast(sp_detach(x), SP_F64)), true) : x;
+            bool is_float = x && spi_present(x, "an input") && spi_is_float(x->view.dtype) && !x->is_number;
+            subject.inputs[i] = x;
+            if (is_float)
+                subject.inputs[i] = checked[count++] =
+                    sp_set_requires_grad(sp_clone(sp_cast(sp_detach(x), SP_F64)), true);
         }
         sp_tensor *value = sp_error() ? NULL : weighted_output(&subject);
-        if (sp_requires_grad(value)) sp_backward(value);
+        sp_gradients_options options = {.allow_unused = true};
+        bool has_grads =
+            count && sp_requires_grad(value) &&
+            sp_gradients(SP_TENSORS(value), (sp_tensors){0}, (sp_tensors){count, checked}, checked, options);
         for (int i = 0; i < inputs.count && !sp_error(); i++) {
-            if (subject.inputs[i] != inputs.items[i]) compare(&subject, i);
+            if (subject.inputs[i] != inputs.items[i]) compare(&subject, i, has_grads ? *checked++ : NULL);
         }
     }
     sp_scope_close(scope);

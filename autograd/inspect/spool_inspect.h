@@ -12,7 +12,8 @@ SP_PUBLIC_BEGIN
 bool sp_print(FILE *stream, sp_tensor *x);
 
 // Compares the gradients of `function` with central finite differences, on f64 copies of the float inputs, for every
-// input element. Returns false on a mismatch, with an error that names the input, the element and both values.
+// input element. Returns false on a mismatch, with an error that names the input, the element and both values. No
+// leaf's gradient changes.
 bool sp_check_grad(sp_tensor *(*function)(sp_tensor *const *inputs, void *context), sp_tensors inputs, void *context);
 
 // The graph behind x in Graphviz's dot language: ops, leaves and shapes. Returned text belongs to the current scope.

@@ -207,6 +207,15 @@ static void recompute_backward(sp_op *op) {
     sp_op_add_grad(op, 0, sp_grad(x));
 }
 
+static sp_tensor *times_weight(sp_tensor *const *x, void *weight) { return sp_mul(x[0], weight); }
+
+START_TEST(the_gradient_check_leaves_other_gradients_alone) {
+    sp_tensor *weight = one_two_three();
+    ck_assert_msg(sp_check_grad(times_weight, SP_TENSORS(sp_ones(SP_SHAPE(3))), weight), "%s", sp_error());
+    ck_assert_ptr_null(sp_grad(weight));
+}
+END_TEST
+
 START_TEST(a_backward_pass_can_start_inside_another) {
     sp_tensor *x = one_two_three(), *weight = leaf_copy(VALUES(SP_SHAPE(3), 2, 3, 4)), *before = sp_mul(x, weight);
     sp_op *op = sp_op_begin("recompute", recompute_backward, SP_TENSORS(before));
@@ -304,4 +313,5 @@ void add_tests(void) {
     add_cpu_test(the_tape_is_drawn_with_names_as_text, 1);
     add_device_test(the_profiler_counts_calls_while_it_runs, 1);
     add_device_test(the_profiler_counts_launches_bytes_and_waits, 1);
+    add_device_test(the_gradient_check_leaves_other_gradients_alone, 1);
 }
