@@ -37,7 +37,8 @@ static void add(sp_tensor **sum, sp_tensor *grad, const spi_edge *input) {
 
 static void add_to_leaf(sp_tensor *x, sp_tensor *sum) {
     if (spi_current_grad(x)) {
-        add_to(&spi_leaf_of(x)->grad, sum, x->view.dtype);
+        // A leaf's gradient stays contiguous, so it must not take an image's layout.
+        add_to(&spi_leaf_of(x)->grad, spi_is_image(sum) ? sp_contiguous(sum) : sum, x->view.dtype);
     } else if (!sp_error()) {
         // Clipping writes to a leaf's gradient, so it is a copy unless nothing else holds it.
         if (!spi_is_private(sum) || sum->view.dtype != x->view.dtype) sum = spi_copy_as(sum, x->view.dtype);

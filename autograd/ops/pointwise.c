@@ -248,7 +248,7 @@ sp_tensor *sp_lerp(sp_tensor *start, sp_tensor *end, sp_tensor *weight) {
     if (sp_error()) return sp_op_end(op, NULL);
     sp_dtype dtype = result_dtype(result_dtype(start, end) == start->view.dtype ? start : end, weight);
     if (!spi_is_float(dtype)) dtype = spi_current_settings()->dtype;
-    sp_tensor *out = sp_empty(shape, dtype);
+    sp_tensor *out = spi_empty_like(shape, dtype, SP_TENSORS(start, end, weight));
     run_map(SPK_OP_lerp, SPK_VALUE, dtype, out, SP_TENSORS(start, end, weight));
     sp_op_save(op, sp_op_wants_grad(op, 2) ? start : NULL);
     sp_op_save(op, sp_op_wants_grad(op, 2) ? end : NULL);

@@ -153,6 +153,7 @@ START_TEST(a_chain_never_transposes) {
     const network net = network_new();
     sp_tensor *x = watched(sp_conv_forward(net.stem, net.x));
     sp_tensor *y = watched(sp_gelu(watched(sp_mul(sp_randn(SP_SHAPE(2, 4, 1, 1)), x))));
+    y = watched(sp_lerp(x, y, sp_number(0.5)));
     y = watched(sp_where(sp_gt(y, sp_number(0)), y, sp_mul_scalar(x, 0.1)));
     y = watched(sp_cast(watched(sp_cast(watched(sp_add(x, y)), SP_BF16)), SP_F32));
     y = watched(sp_pad(watched(sp_dropout(y, 0.5, true)), SP_SHAPE(1, -1), SP_PAD_CONSTANT, 1));
@@ -169,6 +170,16 @@ START_TEST(other_pointwise_results_stay_contiguous) {
 }
 END_TEST
 
+START_TEST(the_gradient_of_a_leaf_stays_contiguous) {
+    sp_tensor *x = leaf_copy(sp_ones(SP_SHAPE(2, 3, 4, 4)));
+    for (int pass = 1; pass <= 2; pass++) {  // the second cannot add in place, as this scope holds the first gradient
+        sp_backward(sp_sum(sp_avg_pool(x, 2), SP_ALL_AXES));
+        ck_assert(sp_is_contiguous(sp_grad(x)));
+        assert_close(sp_grad(x), sp_full(sp_shape_of(x), pass / 4.0, SP_F32), 0);
+    }
+}
+END_TEST
+
 void add_tests(void) {
     add_device_test(parameters_are_pytorchs, 1);
     add_cpu_test(a_refused_layer_leaves_no_trace, 1);
@@ -176,4 +187,5 @@ void add_tests(void) {
     add_cpu_test(running_out_of_memory, 1);
     add_device_test(a_chain_never_transposes, 1);
     add_cpu_test(other_pointwise_results_stay_contiguous, 1);
+    add_device_test(the_gradient_of_a_leaf_stays_contiguous, 1);
 }
