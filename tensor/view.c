@@ -157,10 +157,16 @@ static void swap_axes(spi_view *view, int axis, int other_axis) {
     view->stride[other_axis] = stride;
 }
 
-// Expanding is the only way to make a view that overlaps itself, and it leaves a stride of zero.
+// Each axis must step past all that those of smaller strides reach. That is exact for the views that ops make, while
+// imported strides that interleave count as an overlap.
 bool spi_view_overlaps_itself(const spi_view *view) {
     for (int axis = 0; axis < view->ndim; axis++) {
-        if (view->size[axis] > 1 && view->stride[axis] == 0) return spi_view_numel(view) > 0;
+        int64_t reach = 0;
+        for (int inner = 0; inner < view->ndim; inner++) {
+            if (inner != axis && view->stride[inner] <= view->stride[axis])
+                reach += (view->size[inner] - 1) * view->stride[inner];
+        }
+        if (view->size[axis] > 1 && view->stride[axis] <= reach) return spi_view_numel(view) > 0;
     }
     return false;
 }

@@ -132,7 +132,7 @@ sp_tensor *sp_to_device(sp_tensor *x, sp_device device) {
 
 const char *spi_write_obstacle(const sp_tensor *x) {
     if (x->is_number) return "the destination is a plain number";
-    if (spi_view_overlaps_itself(&x->view)) return "the destination overlaps itself: it was expanded";
+    if (spi_view_overlaps_itself(&x->view)) return "the destination overlaps itself, as an expanded tensor does";
     if ((x->tape && !spi_leaf_of(x)) || __atomic_load_n(&x->storage->computed_tensors, __ATOMIC_RELAXED)) {
         return "the destination is or views a recorded result; to write to part of a leaf, detach it first";
     }

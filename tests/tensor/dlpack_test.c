@@ -49,6 +49,18 @@ START_TEST(an_import_has_any_strides_and_copies_only_negative_ones) {
 }
 END_TEST
 
+// As a sliding window over one row has them.
+START_TEST(strides_that_overlap_are_read_but_not_written) {
+    static DLManagedTensor windows, transposed;
+    windows = matrix((int64_t[]){1, 1}, 0);
+    transposed = matrix((int64_t[]){1, 2}, 0);
+    sp_tensor *x = sp_from_dlpack(&windows);
+    assert_refused(sp_copy_into(x, sp_number(0)), "overlaps itself");
+    assert_close(x, VALUES(SP_SHAPE(2, 3), 0, 1, 2, 1, 2, 3), 0);
+    ck_assert(sp_copy_into(sp_from_dlpack(&transposed), x));
+}
+END_TEST
+
 START_TEST(read_only_memory_is_never_written) {
     static DLManagedTensorVersioned managed;
     managed = (DLManagedTensorVersioned){{1, 0}, NULL, count_versioned, 0, matrix(NULL, 0).dl_tensor};
@@ -153,6 +165,7 @@ void add_tests(void) {
     add_cpu_test(running_out_of_memory_deletes_once_or_never, 5);
     add_device_test(an_export_outlives_its_scope, 8);
     add_device_test(no_elements_and_no_axes_cross, 1);
+    add_device_test(strides_that_overlap_are_read_but_not_written, 1);
 }
 
 #else
