@@ -58,6 +58,10 @@ static sp_shape result_shape(const sp_linear *layer, const sp_tensor *x) {
     return shape;
 }
 
+static sp_dtype result_dtype(spi_affine linear, sp_tensor *x) {
+    return spi_product_dtype(SP_TENSORS(x, linear.weight, linear.bias));
+}
+
 // Whether the product's own pass can add the residual.
 static bool can_fuse(const sp_tensor *residual, sp_shape result) {
     return spi_present(residual, "the residual") && spi_same_shape(sp_shape_of(residual), result);
@@ -79,12 +83,12 @@ bool sp_linear_forward_many(int count, sp_linear *const *layers, sp_tensor *x, s
     spi_check_count("linear: count", count, 1);
     if (spi_check_pointer(outputs, "linear: the array for the outputs"))
         spi_check_pointer(layers, "linear: the list of layers");
-    for (int first = 0; first < count && !sp_error(); first += SPK_MOST_LINEARS) {
+    for (int first = 0, together = 0; first < count && !sp_error(); first += together) {
         spi_affine linears[SPK_MOST_LINEARS];
-        int together = (int)spi_min(count - first, SPK_MOST_LINEARS);
-        for (int i = 0; i < together; i++) {
-            result_shape(layers[first + i], x);
-            linears[i] = affine_of(layers[first + i]);
+        for (together = 0; together < spi_min(count - first, SPK_MOST_LINEARS); together++) {
+            result_shape(layers[first + together], x);
+            linears[together] = affine_of(layers[first + together]);
+            if (result_dtype(linears[together], x) != result_dtype(linears[0], x)) break;
         }
         spi_apply_linears(x, together, linears, outputs + first);
     }

@@ -68,7 +68,8 @@ static void plain_form(const sp_op *op, sp_tensor *const *inputs, sp_tensor **ou
 
 sp_tensor *spi_cross_entropy_in_chunks(sp_tensor *x, spi_affine linear, sp_tensor *target, int64_t most_logits) {
     sp_dtype dtype = spi_product_dtype(SP_TENSORS(x, linear.weight, linear.bias));
-    if (x && !spk_kernels_for(sp_device_of(x), spi_sum_dtype(dtype)).softmax) {
+    bool are_probabilities = target && spi_is_float(sp_dtype_of(target));  // and as large as all the logits anyway
+    if (are_probabilities || (x && !spk_kernels_for(sp_device_of(x), spi_sum_dtype(dtype)).softmax)) {
         sp_scope scope = sp_scope_open();
         return sp_scope_return(scope, sp_cross_entropy(sp_apply_linear(x, linear.weight, linear.bias), target));
     }

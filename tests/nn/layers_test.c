@@ -49,6 +49,18 @@ START_TEST(many_linears_of_one_input) {
 }
 END_TEST
 
+START_TEST(many_linears_keep_their_own_dtypes) {
+    sp_linear *layers[4];
+    sp_tensor *x = sp_randn(SP_SHAPE(2, 3)), *got[4];
+    for (int i = 0; i < 4; i++) layers[i] = sp_linear_new(NULL, "linear", 3, 2);
+    ck_assert(sp_module_cast(sp_module_of(layers[1]), SP_F64) && sp_linear_forward_many(4, layers, x, got));
+    for (int i = 0; i < 4; i++) {
+        ck_assert_int_eq(sp_dtype_of(got[i]), i == 1 ? SP_F64 : SP_F32);
+        assert_close(got[i], plain_linear(x, weight_of(layers[i], "weight"), weight_of(layers[i], "bias")), 1e-6);
+    }
+}
+END_TEST
+
 static sp_tensor *squared_relu(sp_tensor *x) { return sp_pow(sp_relu(x), sp_number(2)); }
 
 // The residual has the result's shape, or is one row.
@@ -240,4 +252,5 @@ void add_tests(void) {
     add_device_test(a_programs_own_attention_decodes_with_a_cache, 1);
     add_device_test(an_error_names_the_innermost_layer, 1);
     add_cpu_test(each_of_many_parameters_is_found, 1);
+    add_cpu_test(many_linears_keep_their_own_dtypes, 1);
 }

@@ -259,6 +259,9 @@ START_TEST(the_loss_of_a_linear_equals_its_ops) {
     sp_backward(sp_mul_scalar(sp_add(got, want), -3));
     assert_close(got, want, tolerance_of(dtype));
     for (int i = 0; i < 3; i++) assert_close(sp_grad(in[i]), sp_grad(exact[i]), tolerance_of(dtype));
+    sp_tensor *probabilities = sp_softmax(sp_randn(SP_SHAPE(2, 7, CLASSES)), -1);
+    assert_close(sp_cross_entropy_of_linear(in[0], in[1], in[2], probabilities),
+                 sp_cross_entropy(sp_apply_linear(exact[0], exact[1], exact[2]), probabilities), tolerance_of(dtype));
 
     ck_assert(
         isnan(sp_item(sp_cross_entropy_of_linear(sp_slice(in[0], 0, 0, 0), in[1], NULL, sp_slice(target, 0, 0, 0)))));
