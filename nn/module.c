@@ -119,16 +119,14 @@ bool spi_list_entry(sp_module *module, const char *key, sp_tensor *value, bool i
         !spi_grow(&module->parameters, (size_t)module->parameter_count, sizeof(int)) ||
         !enter(&module->entry_by_key, key, position))
         return false;
-    spi_entry entry = {json_object_iter_key(json_object_iter_at(module->entry_by_key, key)),
-                       value,
-                       is_parameter,
-                       first >= 0,
-                       first >= 0 ? first : position,
-                       first >= 0 ? module->entries[first].parameter : -1};
-    if (is_parameter && !entry.is_repeat) module->parameters[entry.parameter = module->parameter_count++] = position;
+    bool is_repeat = first >= 0;
+    if (!is_repeat) first = position;
+    key = json_object_iter_key(json_object_iter_at(module->entry_by_key, key));
     sp_retain(value);
-    module->entries[module->entry_count++] = entry;
-    return entry.is_repeat || enter(&module->entry_by_tensor, key_for(value).text, position);
+    module->entries[module->entry_count++] = (spi_entry){key, value, is_repeat, first, .parameter = -1};
+    spi_entry *entry = &module->entries[first];
+    if (is_parameter && entry->parameter < 0) module->parameters[entry->parameter = module->parameter_count++] = first;
+    return is_repeat || enter(&module->entry_by_tensor, key_for(value).text, position);
 }
 
 static sp_tensor *add_entry(sp_module *module, const char *name, sp_tensor *value, bool is_parameter) {

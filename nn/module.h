@@ -11,10 +11,9 @@
 typedef struct {
     const char *key;  // as seen from the module that lists it
     sp_tensor *value;
-    bool is_parameter;
     bool is_repeat;  // a later key of a tied tensor
     int first;       // the position of the tensor's first entry
-    int parameter;   // the tensor's position among the parameters, or -1
+    int parameter;   // in that entry, the tensor's position among the parameters; else -1
 } spi_entry;
 
 // A module lists its own entries and those of all below it.

@@ -35,7 +35,7 @@ static sp_tensor *clone_entry(spi_entry entry) {
     sp_tensor *copy = sp_clone(sp_detach(entry.value));
     if (!spi_leaf_of(entry.value) || !sp_set_requires_grad(copy, true)) return copy;
     spi_leaf_of(copy)->wants_grad = sp_requires_grad(entry.value);
-    if (entry.is_parameter) spi_mark_parameter(copy, NULL, entry.key);
+    if (entry.parameter >= 0) spi_mark_parameter(copy, NULL, entry.key);
     return copy;
 }
 
@@ -44,11 +44,12 @@ static sp_module *clone_tree(cloning *work, const sp_module *module, sp_module *
     if (!copy) return NULL;
     memcpy(copy->fields, module->fields, module->field_bytes);
     add_counterpart(work, module, sizeof *module + module->field_bytes, copy);
+    for (int i = 0; i < module->child_count; i++) clone_tree(work, module->children[i], copy);
     for (int i = 0; i < module->entry_count && !sp_error(); i++) {
         spi_entry entry = module->entries[i];
-        spi_list_entry(copy, entry.key, work->tensors[spi_first_entry_of(work->root, entry.value)], entry.is_parameter);
+        spi_list_entry(copy, entry.key, work->tensors[spi_first_entry_of(work->root, entry.value)],
+                       entry.parameter >= 0);
     }
-    for (int i = 0; i < module->child_count; i++) clone_tree(work, module->children[i], copy);
     return copy;
 }
 
@@ -165,11 +166,10 @@ bool sp_module_average(sp_module *average, const sp_module *source, double decay
         if (entry.is_repeat) continue;
         sp_scope step = sp_scope_open();
         sp_tensor *value = sp_module_get(source, entry.key);
-        if (entry.is_parameter && decay > 0) {
-            // As a step towards the source, so that equal values, such as a frozen parameter's, stay as they are.
+        if (entry.parameter >= 0 && decay > 0) {
             sp_dtype dtype = spi_sum_dtype(entry.value->view.dtype);
             value = sp_cast(sp_to_device(value, entry.value->view.device), dtype);
-            value = sp_add(entry.value, sp_mul_scalar(sp_sub(value, entry.value), 1 - decay));
+            value = sp_lerp(entry.value, value, sp_number(1 - decay));
         }
         sp_copy_into(entry.value, value);
         sp_scope_close(step);

@@ -76,7 +76,8 @@ bool sp_run_save(const sp_run *run, const char *path);
 // Loads it in place, step and progress too, and sets the random state; after a failure nothing has changed. Every rank
 // reads the file. A rank that the saved run lacked keeps its rank_state, and gets sp_rank_seed of rank 0's seed.
 bool sp_run_load(sp_run *run, const char *path);
-// The same to and from an archive. Only that of rank 0 is complete.
+// The same to and from an archive. Only that of rank 0 is complete. A second optimiser's state, or an average of the
+// model, can go beside the run under a prefix such as "__run__.average.", which the run's own load passes over.
 bool sp_archive_add_run(sp_archive *archive, const sp_run *run);
 bool sp_archive_restore_run(const sp_archive *archive, sp_run *run);
 

@@ -58,19 +58,23 @@ static void destroy_optimizer(void *object) {
     sp_release(optimizer->state);
 }
 
+static sp_tensor *add_state(const sp_optimizer *optimizer, const member *m, const char *name, sp_tensor *value) {
+    const spi_key *key = spi_own(spi_key_new(m->key, name));
+    return key ? sp_module_add_buffer(optimizer->state, key->text, value) : NULL;
+}
+
 // All state is made here and none in a step, which may be captured.
 static member member_new(const sp_optimizer *optimizer, int position, double weight_decay) {
     member new = {sp_module_parameter_key(optimizer->module, position),
                   sp_module_parameter(optimizer->module, position), .rate_scale = 1, .weight_decay = weight_decay};
-    sp_module *state = sp_module_new(optimizer->state, new.key);
     sp_use_dtype(step_dtype(new.value));
     sp_shape shape = sp_shape_of(new.value);
-    new.step = sp_module_add_buffer(state, "step", sp_full(SP_NO_AXES, 0, SP_I64));
+    new.step = add_state(optimizer, &new, "step", sp_full(SP_NO_AXES, 0, SP_I64));
     if (optimizer->rule.adamw) {
-        new.first_moment = sp_module_add_buffer(state, "exp_avg", sp_zeros(shape));
-        new.second_moment = sp_module_add_buffer(state, "exp_avg_sq", sp_zeros(shape));
+        new.first_moment = add_state(optimizer, &new, "exp_avg", sp_zeros(shape));
+        new.second_moment = add_state(optimizer, &new, "exp_avg_sq", sp_zeros(shape));
     } else if (optimizer->rule.beta1 != 0) {
-        new.first_moment = sp_module_add_buffer(state, "momentum_buffer", sp_zeros(shape));
+        new.first_moment = add_state(optimizer, &new, "momentum_buffer", sp_zeros(shape));
     }
     return new;
 }

@@ -21,7 +21,8 @@ static const char *rank_key(int rank, const char *key) {
 
 static bool check_arguments(const sp_archive *archive, const sp_run *run) {
     return spi_present_archive(archive) && spi_present(run, "the run") &&
-           spi_present_module(run->model, "the run's model");
+           spi_present_module(run->model, "the run's model") &&
+           (!run->rank_state || spi_present_module(run->rank_state, "the run's rank_state"));
 }
 
 // ---- Saving ----

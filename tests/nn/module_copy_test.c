@@ -152,6 +152,15 @@ START_TEST(an_average_moves_parameters_once_and_copies_buffers) {
 }
 END_TEST
 
+START_TEST(an_average_of_finite_values_is_finite) {
+    sp_module *average = sp_module_new(NULL, "average"), *model = sp_module_new(NULL, "model");
+    sp_tensor *mean = sp_module_add_parameter(average, "weight", sp_full(SP_SHAPE(1), 3e38, SP_F32));
+    sp_module_add_parameter(model, "weight", sp_full(SP_SHAPE(1), -3e38, SP_F32));
+    sp_module_average(average, model, 0.75);
+    assert_close(mean, VALUES(SP_SHAPE(1), 1.5e38), 1e-6);
+}
+END_TEST
+
 static void clone_and_cast(void *model) {
     sp_module_average(sp_module_clone(model), model, 0.5);
     sp_module_cast(model, SP_F64);
@@ -174,4 +183,5 @@ void add_tests(void) {
     add_device_test(no_cached_cast_goes_stale, 1);
     add_device_test(an_average_moves_parameters_once_and_copies_buffers, 1);
     add_cpu_test(survives_the_failure_of_any_allocation, 1);
+    add_device_test(an_average_of_finite_values_is_finite, 1);
 }

@@ -184,6 +184,24 @@ START_TEST(each_parameter_is_stepped_by_its_own_rules) {
 }
 END_TEST
 
+START_TEST(a_parameter_may_have_any_name_and_be_a_buffer_too) {
+    sp_module *model = sp_module_new(NULL, "model");
+    sp_tensor *rate = add_pair(model, "learning_rate");
+    sp_tensor *tied =
+        sp_module_add_parameter(model, "tied", sp_module_add_buffer(model, "buffer", sp_ones(SP_SHAPE(2))));
+    ck_assert_int_eq(sp_module_parameter_count(model), 2);
+    sp_optimizer *optimizer = sp_sgd_new(model, sp_sgd_defaults(0.5));
+    sp_backward(total(sp_add(rate, tied)));
+    sp_optimizer_step(optimizer);
+    assert_close(rate, VALUES(SP_SHAPE(2), 0.5, -2.5), 0);
+    assert_close(tied, VALUES(SP_SHAPE(2), 0.5, 0.5), 0);
+    ck_assert_double_eq(sp_item(sp_module_get(sp_optimizer_state(optimizer), "learning_rate.step")), 1);
+    sp_module_add_buffer(sp_module_new(model, "a.b"), "c", sp_zeros(SP_NO_AXES));
+    add_pair(sp_module_new(model, "a"), "b");
+    ck_assert_int_eq(sp_module_parameter_count(sp_module_clone(model)), 3);
+}
+END_TEST
+
 START_TEST(a_step_is_a_write_that_the_tape_and_the_bf16_copy_notice) {
     sp_use_mixed_precision(_i);
     sp_module *model = sp_module_new(NULL, "model");
@@ -268,4 +286,5 @@ void add_tests(void) {
     add_cpu_test(bad_configs_are_refused_by_field, 1);
     add_device_test(clipping_scales_all_gradients_together, 1);
     add_cpu_test(schedules_have_their_shapes, 1);
+    add_device_test(a_parameter_may_have_any_name_and_be_a_buffer_too, 1);
 }

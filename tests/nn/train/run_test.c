@@ -105,6 +105,25 @@ START_TEST(parts_of_a_run_load_alone) {
 }
 END_TEST
 
+START_TEST(a_run_passes_over_what_a_program_adds_under_its_prefix) {
+    trainer saved = new_trainer(false, 1), second = new_trainer(false, 2), t = new_trainer(false, 3);
+    train_until(&second, 2);
+    sp_restore_options options = sp_restore_options_defaults();
+    options.prefix = "__run__.second.";
+    sp_archive *archive = sp_archive_new();
+    sp_archive_add_run(archive, &saved.run);
+    sp_archive_add_module(archive, options.prefix, second.run.model);
+    ck_assert_msg(sp_archive_restore_run(archive, &t.run), "%s", sp_error());
+    assert_close(sp_module_parameter(t.run.model, 1), sp_module_parameter(saved.run.model, 1), 0);
+    ck_assert_msg(sp_archive_restore_module(archive, t.run.model, options), "%s", sp_error());
+    assert_close(sp_module_parameter(t.run.model, 1), sp_module_parameter(second.run.model, 1), 0);
+
+    t.run.rank_state = (sp_module *)t.run.optimizer;
+    assert_refused(sp_archive_restore_run(archive, &t.run), "rank_state is an optimiser");
+    assert_refused(sp_archive_add_run(sp_archive_new(), &t.run), "rank_state is an optimiser");
+}
+END_TEST
+
 // ---- The kept file of each format version ----
 
 // Two ranks wrote the file. They made three steps of AdamW, at a rate of 0.25 with no decay, on gradients of 2 and -4.
@@ -172,4 +191,5 @@ void add_tests(void) {
     add_device_test(parts_of_a_run_load_alone, 1);
     add_device_test(format_version_1_loads, 1);
     add_cpu_test(the_file_is_whole_at_any_moment, 1);
+    add_device_test(a_run_passes_over_what_a_program_adds_under_its_prefix, 1);
 }
