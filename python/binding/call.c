@@ -5,11 +5,12 @@
 
 #include "tensor/tensor.h"
 
-static PyObject *make_capsule;
+static PyObject *make_capsule, *address_of, *new_result, *byte_dtype;  // see native.py
 
-PyObject *connect_to_torch(PyObject *module, PyObject *to_dlpack) {
+PyObject *connect_to_torch(PyObject *module, PyObject *parts) {
     (void)module;
-    make_capsule = Py_NewRef(to_dlpack);
+    if (!PyArg_ParseTuple(parts, "OOOO", &make_capsule, &address_of, &new_result, &byte_dtype)) return NULL;
+    Py_INCREF(parts);  // for good
     return Py_NewRef(Py_None);
 }
 
@@ -40,8 +41,9 @@ static void keep_exception(call *self) {
 static void *allocate(size_t bytes, void *context) {
     call *self = context;
     if (self->paused) PyEval_RestoreThread(self->paused);
-    PyObject *storage = PyObject_CallFunction(self->new_storage, "n", (Py_ssize_t)bytes);
-    PyObject *address = storage ? PyObject_CallMethod(storage, "data_ptr", NULL) : NULL;
+    const Py_ssize_t size = (Py_ssize_t)((bytes + 7) / 8 * 8);  // which any dtype can view
+    PyObject *storage = PyObject_CallFunction(self->empty_strided, "(n)(i)O", size, 1, byte_dtype);
+    PyObject *address = storage ? PyObject_CallFunctionObjArgs(address_of, storage, NULL) : NULL;
     void *memory = address && PyDict_SetItem(self->storages, address, storage) == 0 ? PyLong_AsVoidPtr(address) : NULL;
     if (!memory) keep_exception(self);
     Py_XDECREF(address);
@@ -90,8 +92,8 @@ static PyObject *to_python(call *self, sp_tensor *result, const sp_tensor *like)
         PyObject *storage = x ? take_storage(self, sp_data(x)) : NULL;
         if (!storage) continue;
         const spi_view *view = &x->view;
-        return PyObject_CallFunction(self->new_tensor, "NiNN", storage, (int)view->dtype,
-                                     tuple_of(view->size, view->ndim), tuple_of(view->stride, view->ndim));
+        return PyObject_CallFunction(new_result, "NiNN", storage, (int)view->dtype, tuple_of(view->size, view->ndim),
+                                     tuple_of(view->stride, view->ndim));
     }
     return NULL;
 }
@@ -102,8 +104,7 @@ bool call_begin(call *self, PyObject *context) {
     int on_gpu, deterministic, threads;
     unsigned long long stream;
     *self = (call){0};
-    if (!PyArg_ParseTuple(context, "OOpKpi", &self->new_storage, &self->new_tensor, &on_gpu, &stream, &deterministic,
-                          &threads) ||
+    if (!PyArg_ParseTuple(context, "OpKpi", &self->empty_strided, &on_gpu, &stream, &deterministic, &threads) ||
         !(self->storages = PyDict_New()))
         return false;
     self->scope = sp_scope_open();

@@ -10,10 +10,10 @@
 #include "spool.h"
 
 typedef struct {
-    PyObject *new_storage, *new_tensor;  // borrowed: see native.py
-    PyObject *storages;                  // by their addresses: those in use that no result has yet
-    PyObject *exception[3];              // the first that a callable raised
-    PyThreadState *paused;               // while the GIL is released
+    PyObject *empty_strided;  // borrowed: PyTorch's, for the call's device
+    PyObject *storages;       // tensors of bytes, by their addresses: those in use that no result has yet
+    PyObject *exception[3];   // the first that a callable raised
+    PyThreadState *paused;    // while the GIL is released
     sp_scope scope;
 } call;
 
@@ -29,7 +29,7 @@ void call_release_gil(call *self);
 // the result.
 PyObject *call_end(call *self, int count, sp_tensor **results, sp_tensor *const *like);
 
-// The module's `connect(to_dlpack)`.
-PyObject *connect_to_torch(PyObject *module, PyObject *to_dlpack);
+// The module's `connect(to_dlpack, data_ptr, new_result, uint8)`.
+PyObject *connect_to_torch(PyObject *module, PyObject *parts);
 
 #endif

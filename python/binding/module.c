@@ -5,7 +5,7 @@
 #include "nn/grid/grid.h"
 
 // The inputs and results that can have gradients come first.
-enum { INPUTS = 10, GRADIENTS = 6, RESULTS = 7, UPSTREAMS = 3 };
+enum { INPUTS = 10, GRADIENTS = 6, RESULTS = 6, UPSTREAMS = 3 };
 enum { Q, K, V, SQ, SK, SW };
 enum { OUT, LSE, LOSS };
 
@@ -148,37 +148,34 @@ static int run_op(pass *p, const char *name, PyObject *arguments) {
 
 // ---- The passes ----
 
-// The first two rooms lie end to end in saved[0]. Atomic sums differ from run to run, so the loss's gradients lie
-// apart, where PyTorch's checks compare them as floats.
-static void lend_rooms(pass *p, sp_tensor *const saved[2], const int64_t bytes[SPI_ROOMS]) {
-    for (int64_t room = 0, start = 0; saved[0] && room < SPI_FOR_SELECTOR_LOSS; start += bytes[room++]) {
-        if (bytes[room]) p->external.rooms[room] = sp_slice(sp_contiguous(saved[0]), 0, start, start + bytes[room]);
-    }
-    if (saved[1]) p->external.rooms[SPI_FOR_SELECTOR_LOSS] = sp_contiguous(saved[1]);
+// The first two rooms lie end to end in `saved`. Atomic sums differ from run to run, so the loss's gradients lie apart,
+// where PyTorch's checks compare them as floats.
+static bool lend_rooms(pass *p, PyObject *tuple) {
+    sp_tensor *saved, *gradients, **rooms = p->external.rooms;
+    int64_t split;
+    if (!PyArg_ParseTuple(tuple, "O&O&l", read_tensor, &saved, read_tensor, &gradients, &split)) return false;
+    if (saved && split) rooms[SPI_FOR_SELECTION] = sp_slice(sp_contiguous(saved), 0, 0, split);
+    if (saved && split < sp_numel(saved)) rooms[SPI_FOR_KERNEL] = sp_slice(sp_contiguous(saved), 0, split, SP_END);
+    if (gradients) rooms[SPI_FOR_SELECTOR_LOSS] = sp_contiguous(gradients);
+    return true;
 }
 
-// Kernels leave gaps, and a custom op's results must follow from its inputs.
-static sp_tensor *zeroed(int64_t bytes) { return bytes ? sp_full(SP_SHAPE(bytes), 0, SP_U8) : NULL; }
-
-// forward(name, context, arguments, bytes of each room, waits) -> the op's results, and the two that it saved.
+// forward(name, context, arguments, (2 saved, the bytes of the selection), waits) -> the op's results
 static PyObject *forward(PyObject *module, PyObject *tuple) {
     (void)module;
     const char *name;
-    PyObject *context, *arguments;
-    int64_t bytes[SPI_ROOMS];
-    int waits;
+    PyObject *context, *arguments, *rooms;
+    int waits, count = 0;
     pass p = {0};
-    if (!PyArg_ParseTuple(tuple, "sOO(lll)p", &name, &context, &arguments, &bytes[0], &bytes[1], &bytes[2], &waits) ||
-        !call_begin(&p.call, context))
+    if (!PyArg_ParseTuple(tuple, "sOOOp", &name, &context, &arguments, &rooms, &waits) || !call_begin(&p.call, context))
         return NULL;
-    sp_tensor *saved[] = {zeroed(bytes[0] + bytes[1]), zeroed(bytes[SPI_FOR_SELECTOR_LOSS])};
-    lend_rooms(&p, saved, bytes);
-    p.external.waits = waits;
-    p.wanted = (bytes[SPI_FOR_KERNEL] ? 1 << Q : 0) | (bytes[SPI_FOR_SELECTOR_LOSS] ? 1 << SQ : 0);
-    const int count = run_op(&p, name, arguments);
-    p.results[count] = saved[0];
-    p.results[count + 1] = saved[1];
-    return call_end(&p.call, count + 2, p.results, p.like);
+    if (lend_rooms(&p, rooms)) {
+        sp_tensor *const *lent = p.external.rooms;
+        p.external.waits = waits;
+        p.wanted = (lent[SPI_FOR_KERNEL] ? 1 << Q : 0) | (lent[SPI_FOR_SELECTOR_LOSS] ? 1 << SQ : 0);
+        count = run_op(&p, name, arguments);
+    }
+    return call_end(&p.call, count, p.results, p.like);
 }
 
 static void find_gradients(pass *p, sp_tensor **upstreams, sp_tensor **gradients) {
@@ -203,28 +200,26 @@ static void find_gradients(pass *p, sp_tensor **upstreams, sp_tensor **gradients
     }
 }
 
-// backward(name, context, arguments, bytes of each room, (out, lse, 2 saved, 3 upstreams, wanted, is_latent))
+// backward(name, context, arguments, rooms as above, (out, lse, 3 upstreams, wanted, is_latent)) -> the gradients
 static PyObject *backward(PyObject *module, PyObject *tuple) {
     (void)module;
     const char *name;
-    PyObject *context, *arguments, *rest;
-    int64_t bytes[SPI_ROOMS];
+    PyObject *context, *arguments, *rooms, *rest;
     pass p = {.external.is_backward = true};
-    if (!PyArg_ParseTuple(tuple, "sOO(lll)O", &name, &context, &arguments, &bytes[0], &bytes[1], &bytes[2], &rest) ||
-        !call_begin(&p.call, context))
+    if (!PyArg_ParseTuple(tuple, "sOOOO", &name, &context, &arguments, &rooms, &rest) || !call_begin(&p.call, context))
         return NULL;
-    sp_tensor *saved[2], *upstreams[UPSTREAMS], *gradients[GRADIENTS] = {NULL};
-    if (PyArg_ParseTuple(rest, "O&O&O&O&O&O&O&ip", read_tensor, &p.external.out, read_tensor, &p.external.lse,
-                         read_tensor, &saved[0], read_tensor, &saved[1], read_tensor, &upstreams[0], read_tensor,
-                         &upstreams[1], read_tensor, &upstreams[2], &p.wanted, &p.is_latent)) {
-        lend_rooms(&p, saved, bytes);
-        if (run_op(&p, name, arguments) && !sp_error()) find_gradients(&p, upstreams, gradients);
-    }
+    sp_tensor *upstreams[UPSTREAMS], *gradients[GRADIENTS] = {NULL};
+    if (lend_rooms(&p, rooms) &&
+        PyArg_ParseTuple(rest, "O&O&O&O&O&ip", read_tensor, &p.external.out, read_tensor, &p.external.lse, read_tensor,
+                         &upstreams[0], read_tensor, &upstreams[1], read_tensor, &upstreams[2], &p.wanted,
+                         &p.is_latent) &&
+        run_op(&p, name, arguments) && !sp_error())
+        find_gradients(&p, upstreams, gradients);
     return call_end(&p.call, GRADIENTS, gradients, p.inputs);
 }
 
 __attribute__((visibility("default"))) PyObject *PyInit__spool_torch(void) {
-    static PyMethodDef methods[] = {{"connect", connect_to_torch, METH_O, NULL},
+    static PyMethodDef methods[] = {{"connect", connect_to_torch, METH_VARARGS, NULL},
                                     {"forward", forward, METH_VARARGS, NULL},
                                     {"backward", backward, METH_VARARGS, NULL},
                                     {0}};

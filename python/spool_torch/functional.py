@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from . import native, ops, shapes
+from . import native, ops
 
 Bound: TypeAlias = Tensor | int | None  # of the keys that a query sees; a tensor broadcasts to [B, Nq]
 
@@ -28,7 +28,10 @@ def _bounds(like: Tensor, *bounds: Bound) -> list[Tensor | None]:
 
 
 def _saves(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in tensors])
+    for x in tensors if torch.is_grad_enabled() else ():
+        if x is not None and x.requires_grad:
+            return True
+    return False
 
 
 def attention(
@@ -52,9 +55,9 @@ def attention(
     draws = None
     if dropout:  # one for each row and each key
         draws = torch.randint(-(2**30), 2**30, (math.prod(q.shape[:-1]) + k.shape[-2],), device=q.device)
-    inputs = q, k, v, mask, *_bounds(q, key_start, key_end), draws
-    results = ops.attention.call(q.device, *inputs, scale, causal, cpu_tile, dropout, lse, _saves(q, k, v, mask))
-    return results[:2] if lse else results[0]
+    arguments = q, k, v, mask, *_bounds(q, key_start, key_end), draws, scale, causal, cpu_tile, dropout, lse
+    results = ops.attention.call(q.device, arguments, _saves(q, k, v, mask))
+    return results if lse else results[0]
 
 
 def sparse_attention(
@@ -91,9 +94,8 @@ def sparse_attention(
     inputs = q, k, v, sq, sk, sw, scores, indices, *_bounds(q, key_start, key_end)
     returns = return_lse, return_loss, return_indices, return_weights
     saves = _saves(q, k, v, sq, sk, sw) if return_loss else _saves(q, k, v)
-    out, lse, loss, chosen, weights, _, _ = ops.sparse_attention.call(
-        q.device, *inputs, topk, recent, sinks, key_block, causal, scale, *returns, saves
-    )
+    arguments = *inputs, topk, recent, sinks, key_block, causal, scale, *returns
+    out, lse, loss, chosen, weights = ops.sparse_attention.call(q.device, arguments, saves)
     return DsaResult(out, loss, chosen, lse, weights) if any(returns) else out
 
 
@@ -123,7 +125,7 @@ def select(
     if rows is None:
         raise RuntimeError("dsa_select: wanted either scores, or the factors sq and sk")
     inputs = [x if x is None else x.detach() for x in (sq, sk, sw, scores)] + _bounds(rows, key_start, key_end)
-    return ops.select.call(rows.device, *inputs, topk, recent, sinks, key_block, causal, keys, False)[0]
+    return ops.select.call(rows.device, (*inputs, topk, recent, sinks, key_block, causal, keys), False)[0]
 
 
 class GridPlan(nn.Module):
@@ -146,7 +148,7 @@ class GridPlan(nn.Module):
         return plan
 
     def _fill(self, cells: int, builder: str, *arguments: Any) -> None:
-        table = native.call(native.forward, builder, torch.device("cpu"), arguments, shapes.NO_ROOMS, False)[0]
+        table = native.call(native.forward, builder, -1, arguments, (None, None, 0), False)[0]
         self.cells = cells
         self.register_buffer("table", table, persistent=False)
 
@@ -160,6 +162,5 @@ def grid_memory(
     """
     if not isinstance(decay, Tensor):
         decay = q.new_full((), decay, dtype=torch.promote_types(q.dtype, torch.float32))
-    return ops.grid_memory.call(
-        q.device, q, v, state, decay, plan.table.to(q.device), plan.cells, _saves(q, v, state, decay)
-    )[:2]
+    arguments = q, v, state, decay, plan.table.to(q.device), plan.cells
+    return ops.grid_memory.call(q.device, arguments, _saves(q, v, state, decay))

@@ -1,6 +1,5 @@
 """Calls of the C module, on PyTorch's current stream and with its memory."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,24 +19,26 @@ DTYPES = (
     torch.uint8,
 )
 
-_spool_torch.connect(torch.utils.dlpack.to_dlpack)
+# What compiled graphs make their tensors with. The public calls take two to three times as long.
+GUARDS: Any = torch._C._dynamo.guards
+
+
+def new_result(storage: Tensor, dtype: int, size: tuple[int, ...], stride: tuple[int, ...]) -> Tensor:
+    """A tensor on these bytes that autograd does not take for a view."""
+    return GUARDS._reinterpret_tensor(storage.view(DTYPES[dtype]), size, stride, 0)
+
+
+_spool_torch.connect(torch.utils.dlpack.to_dlpack, Tensor.data_ptr, new_result, torch.uint8)
 forward, backward = _spool_torch.forward, _spool_torch.backward
 
 
-@functools.cache
-def makers(device: torch.device) -> tuple[Callable[..., torch.UntypedStorage], Callable[..., Tensor], bool]:
-    def new_tensor(storage: torch.UntypedStorage, dtype: int, size: tuple[int], stride: tuple[int]) -> Tensor:
-        return torch.empty(0, dtype=DTYPES[dtype], device=device).set_(storage, 0, size, stride)
-
-    return functools.partial(torch.UntypedStorage, device=device), new_tensor, device.type == "cuda"
-
-
-def call(function: Callable[..., Any], name: str, device: torch.device, *arguments: Any) -> Any:
-    (new_storage, new_tensor, on_gpu), stream = makers(device), 0
-    if on_gpu:
-        if device.index != torch._C._cuda_getDevice():
-            with torch.cuda.device(device):
-                return call(function, name, device, *arguments)
-        stream = torch._C._cuda_getCurrentRawStream(device.index)  # the public calls take far longer
-    settings = torch.are_deterministic_algorithms_enabled(), torch.get_num_threads()
-    return function(name, (new_storage, new_tensor, on_gpu, stream, *settings), *arguments)
+def call(function: Callable[..., Any], name: str, gpu: int, *arguments: Any) -> Any:
+    """`gpu` is as Tensor.get_device gives it: -1 for the CPU."""
+    if gpu < 0:
+        place = GUARDS._empty_strided_cpu, False, 0
+    elif gpu == torch._C._cuda_getDevice():
+        place = GUARDS._empty_strided_cuda, True, torch._C._cuda_getCurrentRawStream(gpu)
+    else:
+        with torch.cuda.device(gpu):
+            return call(function, name, gpu, *arguments)
+    return function(name, (*place, torch.are_deterministic_algorithms_enabled(), torch.get_num_threads()), *arguments)

@@ -1,9 +1,11 @@
 """The custom ops, torch.ops.spool, with their gradients and casts.
 
 An op's last argument says whether a backward pass may follow, and its last two results hold what was saved for that.
+A plain eager call passes the dispatcher by, and has neither.
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -42,19 +44,32 @@ def define(name: str, parameters: str, results: int, kernel: Callable[..., Any],
     return getattr(torch.ops.spool, name).default
 
 
+def new_saved(arguments: tuple[Any, ...], rooms: Rooms, new: Callable[..., Tensor]) -> Results:
+    """The bytes of the selection and the kernel, end to end, and the selector loss's gradients."""
+    selection, kernel, loss = rooms
+    saved = new(selection + kernel, dtype=torch.uint8) if selection + kernel else None
+    if not loss:
+        return saved, None
+    real = shapes.sum_dtype(*arguments[:3])
+    return saved, new(loss // real.itemsize, dtype=real)
+
+
 class FusedAttention(torch.autograd.Function):
     """An op's node, for a call that passes the dispatcher by."""
 
     @staticmethod
     def forward(ctx: Any, call: tuple["Op", tuple[Any, ...]], *_: Tensor | None) -> Results:
-        ctx.op, arguments = call
-        results = ctx.op.forward(*arguments)
-        ctx.op.save(ctx, arguments, results)
+        op, arguments = call
+        rooms = op.rooms(*arguments)
+        saved = new_saved(arguments, rooms, arguments[Q].new_empty)
+        results = op.run(arguments, saved, rooms)
+        op.save(ctx, arguments, results, saved)
+        ctx.op, ctx.rooms = op, rooms
         return results
 
     @staticmethod
     def backward(ctx: Any, *upstreams: Tensor | None) -> Results:
-        return None, *ctx.op.gradients(ctx, *upstreams)[:GRADIENTS]
+        return None, *ctx.op.gradients(ctx, upstreams, ctx.rooms)
 
 
 class Op:
@@ -77,43 +92,44 @@ class Op:
             LIBRARY.impl(name, functools.partial(self.under_autocast, device), key)
         if sources:
             parameters += "".join(
-                f", Tensor? {x}" for x in ("out", "lse", "saved", "saved_gradients", "grad0", "grad1", "grad2")
+                f", Tensor? {x}" for x in ("saved", "saved_gradients", "out", "lse", "grad0", "grad1", "grad2")
             )
             parameters += ", int wanted, bool is_latent"
             self.backward_op = define(f"_{name}_backward", parameters, GRADIENTS, self.backward, self.fake_backward)
-            torch.library.register_autograd(self.op, self.gradients, setup_context=self.save, lib=LIBRARY)
+            torch.library.register_autograd(self.op, self.op_gradients, setup_context=self.op_save, lib=LIBRARY)
 
-    def call(self, device: torch.device, *arguments: Any) -> Any:
+    def call(self, device: torch.device, arguments: tuple[Any, ...], saves: bool) -> Any:
         if not is_unwatched(arguments[: self.tensors]):
-            return self.op(*arguments)
+            return self.op(*arguments, saves)[:-2]
         if torch.is_autocast_enabled(device.type):
             arguments = self.autocast(device.type, arguments)
-        if arguments[-1]:
+        if saves:
             return FusedAttention.apply((self, arguments), *arguments[:GRADIENTS])
-        return self.forward(*arguments)
+        return self.run(arguments, (None, None), NO_ROOMS)
+
+    def run(self, arguments: tuple[Any, ...], saved: Results, rooms: Rooms) -> Results:
+        first = arguments[3 if arguments[0] is None else 0]  # a selection has sq or scores
+        # A GPU reports a bad index only to a host that waits for it.
+        waits = self.is_sparse and arguments[INDICES] is not None and first.is_cuda
+        waits = waits and not torch.cuda.is_current_stream_capturing()
+        return native.call(native.forward, self.name, first.get_device(), arguments, (*saved, rooms[0]), waits)
 
     def forward(self, *arguments: Any) -> Results:
         arguments, saves = arguments[:-1], arguments[-1]
-        device = arguments[3 if arguments[0] is None else 0].device  # a selection has sq or scores
-        # A GPU reports a bad index only to a host that waits for it.
-        waits = self.is_sparse and arguments[INDICES] is not None and device.type == "cuda"
-        waits = waits and not torch.cuda.is_current_stream_capturing()
         rooms = self.rooms(*arguments) if saves else NO_ROOMS
-        results = native.call(native.forward, self.name, device, arguments, rooms, waits)
-        return (*results[:-1], results[-1].view(shapes.sum_dtype(*arguments[:3]))) if rooms[2] else results
+        # Kernels leave gaps, and a custom op's results must follow from its inputs.
+        saved = new_saved(arguments, rooms, arguments[Q].new_zeros) if saves else (None, None)
+        return *self.run(arguments, saved, rooms), *saved
 
     def fake_forward(self, *arguments: Any) -> Results:
-        q, (selection, kernel, loss) = arguments[0], self.rooms(*arguments[:-1]) if arguments[-1] else NO_ROOMS
-        saved = q.new_empty(selection + kernel, dtype=torch.uint8) if selection + kernel else None
-        gradients = None
-        if loss:
-            real = shapes.sum_dtype(*arguments[:3])
-            gradients = q.new_empty(loss // real.itemsize, dtype=real)
-        return *self.results(*arguments[:-1]), saved, gradients
+        arguments, saves = arguments[:-1], arguments[-1]
+        saved = new_saved(arguments, self.rooms(*arguments), arguments[Q].new_empty) if saves else (None, None)
+        return *self.results(*arguments), *saved
 
-    def backward(self, *arguments: Any) -> Results:
-        arguments, rest = arguments[:-9], arguments[-9:]
-        return native.call(native.backward, self.name, arguments[0].device, arguments, self.rooms(*arguments), rest)
+    def backward(self, *arguments: Any, rooms: Rooms | None = None) -> Results:
+        arguments, saved, rest = arguments[:-9], arguments[-9:-7], arguments[-7:]
+        split = (rooms or self.rooms(*arguments))[0]
+        return native.call(native.backward, self.name, arguments[Q].get_device(), arguments, (*saved, split), rest)
 
     def fake_backward(self, *arguments: Any) -> Results:
         return tuple(
@@ -123,28 +139,37 @@ class Op:
             for i, x in enumerate(arguments[:GRADIENTS])
         )
 
-    def save(self, ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
-        ctx.options, wanted = inputs[self.tensors : -1], 0
-        for i, x in enumerate(inputs[: min(self.tensors, GRADIENTS)]):
-            wanted |= (x is not None and x.requires_grad) << i
-        ctx.wanted, ctx.is_latent = wanted, self.is_sparse and is_first_features(inputs[V], inputs[K])
+    def save(self, ctx: Any, arguments: tuple[Any, ...], results: Results, saved: Results) -> None:
+        inputs, wanted = arguments[: self.tensors], 0
+        for i, x in enumerate(inputs[:GRADIENTS]):
+            if x is not None and x.requires_grad:
+                wanted |= 1 << i
+        sources = itertools.zip_longest(results, self.sources, fillvalue=0)
+        if constants := [x for x, bits in sources if x is not None and not wanted & bits]:
+            ctx.mark_non_differentiable(*constants)
+        ctx.state = arguments[self.tensors :], wanted, self.is_sparse and is_first_features(inputs[V], inputs[K])
         ctx.set_materialize_grads(False)
-        sources = zip(output, (*self.sources, 0, 0, 0, 0), strict=False)
-        ctx.mark_non_differentiable(*[x for x, bits in sources if x is not None and not wanted & bits])
-        kept = (None, None) if self.name == "grid_memory" else output[:2]
-        ctx.save_for_backward(*inputs[: self.tensors], *kept, *output[-2:])
+        ctx.save_for_backward(*inputs, *saved, *((None, None) if self.name == "grid_memory" else results[:2]))
 
-    def gradients(self, ctx: Any, *upstreams: Tensor | None) -> Results:
+    def gradients(self, ctx: Any, upstreams: Results, rooms: Rooms | None) -> Results:
         if torch.is_grad_enabled():
             raise RuntimeError(f"{self.name} has no second derivative in PyTorch, so create_graph=True is refused")
-        reached = 0
+        (options, wanted, is_latent), saved, reached = ctx.state, ctx.saved_tensors, 0
         for upstream, bits in zip(upstreams, self.sources, strict=False):
             reached |= 0 if upstream is None else bits
-        wanted = ctx.wanted & reached & ~(ctx.is_latent << V)
-        saved, upstreams = ctx.saved_tensors, (*upstreams[: len(self.sources)], None)[:3]
-        backward = self.backward if is_unwatched(saved[:1] + upstreams) else self.backward_op
-        found = backward(*saved[:-4], *ctx.options, *saved[-4:], *upstreams, wanted, ctx.is_latent)
-        return *found, *[None] * (self.tensors + len(ctx.options) + 1 - GRADIENTS)
+        upstreams = (*upstreams[: len(self.sources)], None)[:3]
+        arguments = *saved[:-4], *options, *saved[-4:], *upstreams, wanted & reached & ~(is_latent << V), is_latent
+        if is_unwatched(saved[:1] + upstreams):
+            return self.backward(*arguments, rooms=rooms)
+        return self.backward_op(*arguments)
+
+    # The same two, as torch.library calls them.
+    def op_save(self, ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
+        self.save(ctx, inputs[:-1], output, output[-2:])
+        ctx.input_count = len(inputs)
+
+    def op_gradients(self, ctx: Any, *upstreams: Tensor | None) -> Results:
+        return *self.gradients(ctx, upstreams, None), *[None] * (ctx.input_count - GRADIENTS)
 
     def autocast(self, device: str, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         """As in C: the factors of products are cast, scores, masks and sw are not, and grid memory runs in f32."""

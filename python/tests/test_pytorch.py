@@ -187,6 +187,13 @@ def test_a_saved_input_that_was_written_is_an_error(device: str) -> None:
         out.sum().backward()
 
 
+def test_a_result_is_no_view_and_may_be_written(device: str) -> None:
+    dense, _, *others = every_op(*inputs_on(device))
+    for x in dense, *others:
+        assert x._base is None
+        x.mul_(2)  # which autograd refuses on a view that a Function returned
+
+
 def test_ten_thousand_calls_leave_memory_flat(device: str) -> None:
     q, k, sq, sk = inputs_on(device)
 
