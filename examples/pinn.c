@@ -15,7 +15,7 @@
 
 #define VISCOSITY (0.01 / M_PI)
 
-enum { LAYERS = 5, WIDTH = 32, POINTS_IN_A_STEP = 256 };
+enum { LAYERS = 5, WIDTH = 32, POINTS_IN_A_STEP = 256, DEFAULT_SECONDS = 60 };
 enum { GRID_X = 256, GRID_T = 100 };
 
 static const double RATE = 0.02;
@@ -39,8 +39,8 @@ static network network_new(void) {
 // Points [N, 2], each an x and a t -> u [N]. The layers' share is zero at t = 0 and at both ends, so the initial and
 // the boundary conditions hold whatever the weights, and need no loss.
 static sp_tensor *solution(const network *net, sp_tensor *points) {
-    sp_tensor *x = sp_select(points, 1, 0), *t = sp_select(points, 1, 1),
-              *h = sp_linear_forward(net->layers[0], points);
+    sp_tensor *x = sp_select(points, 1, 0), *t = sp_select(points, 1, 1);
+    sp_tensor *h = sp_linear_forward(net->layers[0], points);
     for (int i = 1; i < LAYERS; i++) h = sp_linear_forward(net->layers[i], sp_tanh(h));
     sp_tensor *share = sp_mul(t, sp_sub(sp_number(1), sp_mul(x, x)));
     return sp_sub(sp_mul(share, sp_squeeze(h, 1)), sp_sin(sp_mul_scalar(x, M_PI)));
@@ -175,13 +175,13 @@ static bool solve(double seconds, int64_t steps, const char *picture) {
 }
 
 int main(int argc, char **argv) {
-    double seconds = 60;
+    double seconds = 0;
     int64_t steps = 0, seed = 0;
     const char *picture = "pinn.svg";
     int device = DEVICE_AUTO, status = 0;
     const flag flags[] = {
-        {"--seconds", "S", "how long to train", .real = &seconds, .min = 0.001, .max = 1e6},
-        {"--steps", "N", "train for so many steps instead", .integer = &steps, .min = 1, .max = 1e9},
+        {"--seconds", "S", "how long to train (default 60)", .real = &seconds, .min = 0.001, .max = 1e6},
+        {"--steps", "N", "or how many steps", .integer = &steps, .min = 1, .max = 1e9},
         {"--seed", "N", "for the weights and the points", .integer = &seed, .max = MAX_SEED},
         {"--out", "FILE", "the picture of the solution, as SVG", .text = &picture},
         DEVICE_FLAG(&device),
@@ -190,6 +190,8 @@ int main(int argc, char **argv) {
     const flag_command command = {"pinn", "[FLAG]...", "Solves Burgers' equation with a physics-informed network.",
                                   flags, NULL};
     if (!flags_read(&command, argc, argv, &status)) return status;
+    if (seconds > 0 && steps) return flags_refuse(&command, "give --seconds or --steps, not both");
+    if (seconds == 0) seconds = DEFAULT_SECONDS;
 
     sp_scope scope = command_begin(device);
     sp_use_mixed_precision(false);

@@ -162,7 +162,7 @@ static bool train(const options *o) {
         printf("epoch %2" PRId64 "  loss %.4f  held-out accuracy %.1f%%\n", epoch + 1, loss, 100 * right);
         fflush(stdout);
     }
-    return sp_module_save(net.module, o->out) && (!ferror(stdout) || sp_fail("cannot write to standard output"));
+    return sp_module_save(net.module, o->out);
 }
 
 int main(int argc, char **argv) {

@@ -18,11 +18,16 @@ static int dispatch_by_name(const char *program, const subcommand *commands, int
     return asked ? 0 : 2;
 }
 
+static bool flush_output(const char *name) {
+    if (fflush(stdout) == 0 && !ferror(stdout)) return true;
+    fprintf(stderr, "%s: cannot write to standard output: %s\n", name, strerror(errno));
+    clearerr(stdout);  // so that it is said once
+    return false;
+}
+
 int command_dispatch(const char *program, const subcommand *commands, int argc, char **argv) {
     const int status = dispatch_by_name(program, commands, argc, argv);
-    if (fflush(stdout) == 0 && !ferror(stdout)) return status;
-    fprintf(stderr, "%s: cannot write to standard output: %s\n", program, strerror(errno));
-    return 1;
+    return flush_output(program) ? status : 1;
 }
 
 sp_scope command_begin(int device) {
@@ -42,5 +47,5 @@ const char *command_settings(void) {
 int command_end(sp_scope scope, const char *name, bool ok) {
     sp_scope_close(scope);
     if (sp_error()) fprintf(stderr, "%s: %s\n", name, sp_error());
-    return ok && !sp_error() ? 0 : 1;
+    return flush_output(name) && ok && !sp_error() ? 0 : 1;
 }

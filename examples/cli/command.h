@@ -25,7 +25,8 @@ enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA, DEVICE_WEBGPU };
 sp_scope command_begin(int device);
 // Those two choices, as in "cuda, bf16".
 const char *command_settings(void);
-// Closes the scope, and prints the library's error if there is one. Returns the exit status.
+// Closes the scope, and prints the library's error or that of standard output, if there is one. Returns the exit
+// status.
 int command_end(sp_scope scope, const char *name, bool ok);
 
 #endif

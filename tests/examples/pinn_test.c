@@ -8,6 +8,8 @@
 static const shell_case cases[] = {
     {"pinn --help", 0, "--seconds"},
     {"pinn --seconds 0", 2, "--seconds"},
+    {"pinn --seconds 1 --steps 1", 2, "not both"},
+    {"pinn --device cpu --steps 1 >/dev/full", 1, "cannot write to standard output"},
     {"pinn --out nowhere/u.svg", 1, "--out nowhere/u.svg: No such file"},
     {"pinn --device cpu --seconds 0.05 >log && tail -n 1 log && grep -c '<polyline' pinn.svg", 0, "\n8\n"},
 };

@@ -68,6 +68,7 @@ static const shell_case cases[] = {
     {TRAINED "echo " CLASH " | " SOLVE "-", 1, "<stdin>:1: the clues clash"},
     {TRAINED "echo " HARD " | " SOLVE "-", 0, "unsolved\nsolved 0 of 1 boards (0.0%)"},
     {TRAINED "echo " HARD " | " SOLVE "- >/dev/full", 1, "cannot write"},
+    {TRAINED "echo " HARD " | " SOLVE "- 2>&1 >/dev/full | grep -c 'cannot write'", 0, "1\n"},
     {TRAINED "printf '# Easy\\n" EASY "' | " SOLVE "--show -", 0, "Easy\n30 clues"},
     {TRAINED "echo " EASY " | " SOLVE "--explain --cell r5c2 -", 0, "32 cells that the selector picked for r5c2"},
     {TRAIN "--generate 2 --steps 1 --model rho && echo " EASY " | " SOLVE "--explain -", 0, "no selector"},
