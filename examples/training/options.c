@@ -66,6 +66,13 @@ static void read_saved_flags(const training_options *o, const flag_command *comm
         sp_fail("%s: among its flags: %s", path, error);
 }
 
+static bool is_given(const flag *f, int argc, char **argv) {
+    for (int at = 1; at < argc; at++) {
+        if (strcspn(argv[at], "=") == strlen(f->name) && strncmp(argv[at], f->name, strlen(f->name)) == 0) return true;
+    }
+    return false;
+}
+
 bool training_read_flags(training_options *o, const flag_command *command, int argc, char **argv, int *status) {
     char kept[TRAINING_TEXT_SIZE] = "", word[128];
     if (o->resume) {
@@ -84,7 +91,8 @@ bool training_read_flags(training_options *o, const flag_command *command, int a
     for (const flag *f = command->flags; f->name; f++) {
         if (has_word(UNSAVED_FLAGS, f->name) || !format_flag(f, word, sizeof word)) continue;
         add_word(o->saved_flags, word);
-        if (o->resume && !has_word(kept, word)) add_word(o->changes, word);
+        // A flag that is newer than the checkpoint is no change.
+        if (o->resume && !has_word(kept, word) && is_given(f, argc, argv)) add_word(o->changes, word);
     }
     if (o->seconds > 0 && o->steps) {
         *status = flags_refuse(command, o->resume ? "a resumed run keeps to --seconds or to --steps"

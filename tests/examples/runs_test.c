@@ -48,6 +48,9 @@ END_TEST
 
 static const shell_case released[] = {
     {"sudoku train --device $DEVICE --out w --resume " FORMAT_1 "sudoku.safetensors", 0, "w after 4 steps"},
+    {"sudoku train --device $DEVICE --out w --resume " FORMAT_1 "sudoku.safetensors", 0, "after step 2\n"},
+    {"sudoku train --device $DEVICE --out w --revealed=0.25 --resume " FORMAT_1 "sudoku.safetensors", 0,
+     "after step 2, now with --revealed=0.25\n"},
     {"printf %081d 0 | sudoku solve --device $DEVICE --tries 1 --loops 1 - --weights " FORMAT_1 "sudoku.safetensors", 0,
      "solved 0 of 1"},
     {TEXT_FILE "text train --device $DEVICE t --resume " FORMAT_1 "text.safetensors", 0, "after step 2\nstep      4 "},
