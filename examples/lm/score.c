@@ -30,9 +30,9 @@ static bool score(const language_model *lm, const options *o) {
     if (!language_model_check_context(lm, context)) return false;
     sp_tensor *tokens = encode_file(&lm->vocabulary, o->text, o->encoding);
     const int64_t count = sp_numel(language_model_check_tokens(lm, tokens, input_name(o->text)));
-    if (count < 2) return sp_fail("%s: too short: scoring takes at least 2 tokens", o->text);
+    if (count < 2) return sp_fail("%s: too short: scoring takes at least 2 tokens", input_name(o->text));
     if (o->logits && count > context + 1)
-        return sp_fail("%s: it has %" PRId64 " tokens, but --logits takes at most %" PRId64, o->text, count,
+        return sp_fail("%s: it has %" PRId64 " tokens, but --logits takes at most %" PRId64, input_name(o->text), count,
                        context + 1);
 
     const double loss = language_model_loss(lm, tokens, context, o->attention);

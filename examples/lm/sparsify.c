@@ -12,7 +12,7 @@
 
 // The model's forward pass is the larger cost, so each window serves several steps of each selector.
 enum { STEPS_A_WINDOW = 3, QUERIES_A_STEP = 256, WARMUP_WINDOWS = 2 };
-enum { DEFAULT_SECONDS = 900, DEFAULT_HELD_OUT = 30000 };
+enum { DEFAULT_SECONDS = 900, DEFAULT_CONTEXT = 2048, DEFAULT_HELD_OUT = 30000 };
 
 typedef struct {
     const char *model, *text, *encoding, *out;
@@ -125,12 +125,24 @@ static void set_up_selectors(model *m, const options *o) {
     model_add_selectors(m, selector_config_for(width, o->topk, o->key_block));
 }
 
+// A checkpoint holds only the selectors, so the model that they learn from counts as data.
+static data_hash hash_of(const model *m, sp_tensor *text) {
+    uint64_t hash = hash_tensor(0, text);
+    for (int i = 0; i < m->weight_count; i++) hash = hash_tensor(hash, sp_module_parameter(m->root, i));
+    return (data_hash){.whole = hash};
+}
+
 static bool sparsify(language_model *lm, void *given) {
     options *o = given;
     sp_seed(sp_rank_seed((uint64_t)o->seed));
     if ((sp_rank() == 0 && !check_outputs(o)) || !language_model_load(lm, o->model, SP_F32) ||
         !language_model_check_context(lm, o->context))
         return false;
+    const int64_t positions = lm->model.config.positions;
+    if (!o->context) o->context = positions < DEFAULT_CONTEXT ? positions : DEFAULT_CONTEXT;
+    if (o->topk >= o->context)
+        return sp_fail("--topk must be below --context, which is %" PRId64 ", or there is nothing to choose",
+                       o->context);
     sp_tensor *text =
         language_model_check_tokens(lm, encode_file(&lm->vocabulary, o->text, o->encoding), input_name(o->text));
     if (!text) return false;
@@ -150,7 +162,7 @@ static bool sparsify(language_model *lm, void *given) {
     const training_parts parts = {
         .model = m->selectors,
         .optimizer = sp_adamw_new(m->selectors, adamw),
-        .data_hash = {hash_tokens(0, training_text)},
+        .data_hash = hash_of(m, training_text),
         .metrics = {{"loss", "loss %.4f"}},
         .every_step = o->every_step,
         .out = o->out,
@@ -172,20 +184,18 @@ static const char *complete_options(options *o) {
     if (!o->text) return "--text is needed";
     if (!o->out) return "--out is needed";
     if (o->training.seconds == 0 && !o->training.steps) o->training.seconds = DEFAULT_SECONDS;
-    if (o->topk >= o->context) return "--topk must be below --context, or there is nothing to choose";
     const bool fits = o->topk % o->key_block == 0 && o->topk >= 2 * o->key_block;
     return fits ? NULL : "--topk counts tokens, so it must be a multiple of --key-block, and at least twice that";
 }
 
 int sparsify_command(int argc, char **argv) {
-    options o = {
-        .training = TRAINING_DEFAULTS, .context = 2048, .topk = 256, .key_block = 1, .held_out = -1, .rate = 1e-3};
+    options o = {.training = TRAINING_DEFAULTS, .topk = 256, .key_block = 1, .held_out = -1, .rate = 1e-3};
     const flag flags[] = {
         MODEL_FLAG(&o.model),
         {"--text", "FILE", "long documents; - for standard input", .text = &o.text},
         ENCODING_FLAG(&o.encoding),
         {"--out", "DIR", "the folder for the model with its selectors", .text = &o.out},
-        {"--context", "N", "tokens in a window", .integer = &o.context, .min = 3, .max = 1 << 24},
+        {"--context", "N", "tokens in a window (default up to 2048)", .integer = &o.context, .min = 3, .max = 1 << 24},
         {"--topk", "N", "the tokens that a query attends to", .integer = &o.topk, .min = 2, .max = 1 << 24},
         {"--key-block", "N", "choose them in blocks of this many", .integer = &o.key_block, .min = 1, .max = 1 << 24},
         {"--seconds", "S", "how long to train, without the scoring (default 900)", .real = &o.training.seconds,

@@ -138,10 +138,10 @@ static void train_steps(trainer *t, training_loop *loop, const options *o) {
 // Fills in the sizes that depend on the device, the model and the text.
 static bool fit_windows(options *o, int64_t positions, int64_t tokens) {
     const bool gpu = sp_current_device() == SP_CUDA;
-    if (tokens < 2) return sp_fail("%s: too short: training takes at least 2 tokens", o->text);
+    if (tokens < 2) return sp_fail("%s: too short: training takes at least 2 tokens", input_name(o->text));
     if (o->context >= tokens && !o->pack) {
         return sp_fail("%s: too short for --context %" PRId64 ": its %" PRId64 " tokens allow at most %" PRId64,
-                       o->text, o->context, tokens, tokens - 1);
+                       input_name(o->text), o->context, tokens, tokens - 1);
     }
     if (!o->batch) o->batch = gpu ? 16 : 4;
     if (!o->context) {
@@ -188,7 +188,7 @@ static bool train(language_model *lm, void *given) {
     const training_parts parts = {
         .model = lm->model.root,
         .optimizer = t.optimizer,
-        .data_hash = {hash_tokens(pretrained, text), hash_token_sample(text) + pretrained},
+        .data_hash = {hash_tensor(pretrained, text), hash_token_sample(text) + pretrained},
         .metrics = {{"loss", "loss %.5f"}, {"gradient_norm", "gradient norm %.3f"}},
         .every_step = o->every_step,
         .out = o->out,

@@ -195,7 +195,7 @@ static bool train(const options *o) {
     const training_parts parts = {
         .model = m.root,
         .optimizer = t.optimizer,
-        .data_hash = {hash_tokens(hash_tokens(0, c.training), c.held_out), hash_token_sample(c.training)},
+        .data_hash = {hash_tensor(hash_tensor(0, c.training), c.held_out), hash_token_sample(c.training)},
         .metrics = {{"window", "window %6.0f"},
                     {"bits_per_byte", "bits per byte %.3f"},
                     {"selector_loss", "selector loss %.3f"}},

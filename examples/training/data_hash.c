@@ -13,20 +13,21 @@ uint64_t hash_bytes(uint64_t hash, const void *bytes, size_t count) {
     return hash;
 }
 
-// A part at a time, so that a text on the GPU needs no second copy.
-static uint64_t hash_elements(uint64_t hash, sp_tensor *tokens) {
+// A part at a time, so that a tensor on the GPU needs no second copy.
+static uint64_t hash_elements(uint64_t hash, sp_tensor *x) {
     enum { PART = 1 << 20 };
-    for (int64_t start = 0; start < sp_numel(tokens) && !sp_error(); start += PART) {
+    for (int64_t start = 0; start < sp_numel(x) && !sp_error(); start += PART) {
         sp_scope scope = sp_scope_open();
-        sp_tensor *part = sp_cast(sp_slice(tokens, 0, start, start + PART), SP_I32);
-        const int32_t *ids = sp_data(sp_contiguous(sp_to_device(part, SP_CPU)));
-        if (ids) hash = hash_bytes(hash, ids, sp_numel(part) * sizeof *ids);
+        sp_use_grad(false);
+        sp_tensor *part = sp_to_device(sp_slice(sp_reshape(x, SP_SHAPE(-1)), 0, start, start + PART), SP_CPU);
+        const void *bytes = sp_data(sp_contiguous(part));
+        if (bytes) hash = hash_bytes(hash, bytes, sp_numel(part) * sp_dtype_size(sp_dtype_of(part)));
         sp_scope_close(scope);
     }
     return hash;
 }
 
-uint64_t hash_tokens(uint64_t hash, sp_tensor *tokens) { return hash_elements(hash + sp_numel(tokens), tokens); }
+uint64_t hash_tensor(uint64_t hash, sp_tensor *x) { return hash_elements(hash + sp_numel(x), x); }
 
 uint64_t hash_token_sample(sp_tensor *tokens) {
     return hash_elements(sp_numel(tokens), sp_slice_step(tokens, 0, 0, SP_END, sp_numel(tokens) / 1000000 + 1));

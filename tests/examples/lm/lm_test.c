@@ -258,6 +258,8 @@ static const shell_case cases[] = {
     {COPY SELECTORS("blocks") GENERATE "--greedy --tokens 150 a >out && test $(wc -c <out) -gt 100", 0, ""},
 
     // Training
+    {COPY "printf '' | lm score --model m --text -", 1, "<stdin>: too short"},
+    {COPY "printf '' | " TRAIN "--text - --out o", 1, "<stdin>: too short"},
     {"lm train --text t --out o --lora 2", 2, "needs --model"},
     {COPY "printf '<|endoftext|>' >sample.txt && " TRAIN "--out o --pack", 1, "no document of at least 2 tokens"},
     {COPY
@@ -270,7 +272,10 @@ static const shell_case cases[] = {
 
     // Sparsifying
     {COPY SPARSIFY_CPU "--out m", 1, "would overwrite the input m/"},
-    {COPY SPARSIFY_CPU "--out o --topk 48", 2, "below --context"},
+    {COPY SPARSIFY_CPU "--out o --topk 48", 1, "below --context"},
+    {COPY "lm sparsify --device cpu --model m --text sample.txt --topk 16 --steps 1 --out o", 0, " 64 a step"},
+    {COPY SPARSIFY_CPU "--out o --stop-at 1 && " TRAIN "--out m && " SPARSIFY_CPU "--out o --resume o", 1,
+     "other files"},
     {COPY SPARSIFY_CPU "--out o --key-block 5", 2, "multiple of --key-block"},
     {COPY SPARSIFY_CPU "--out o --held-out 9999", 1, "too short"},
     {COPY SPARSIFY_CPU "--out a && " SPARSIFY_CPU "--out b --stop-at 1 && " SPARSIFY_CPU
