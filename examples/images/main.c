@@ -5,6 +5,7 @@
 #include <spool.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <zlib.h>
 
 #include "../cli/clock.h"
@@ -44,12 +45,15 @@ static sp_tensor *read_idx(gzFile file, const char *path, int axes) {
     return sp_scope_return(scope, values);
 }
 
-// zlib reads plain files as well as gzipped ones.
+// Unpacked copies often have a dot before "idx", and a folder under the usual name. zlib reads plain files too.
 static sp_tensor *load_idx(const char *folder, const char *set, const char *kind, int axes) {
+    static const char *const spellings[][2] = {{"-", ""}, {".", ""}, {"-", ".gz"}};
     char path[PATH_MAX];
-    for (int gzipped = 0; gzipped <= 1; gzipped++) {
-        snprintf(path, sizeof path, "%s/%s-%s-idx%d-ubyte%s", folder, set, kind, axes, gzipped ? ".gz" : "");
-        gzFile file = gzopen(path, "rb");
+    for (size_t i = 0; i < sizeof spellings / sizeof *spellings; i++) {
+        snprintf(path, sizeof path, "%s/%s-%s%sidx%d-ubyte%s", folder, set, kind, spellings[i][0], axes,
+                 spellings[i][1]);
+        struct stat info;
+        gzFile file = stat(path, &info) == 0 && !S_ISDIR(info.st_mode) ? gzopen(path, "rb") : NULL;
         if (!file) continue;
         sp_tensor *values = read_idx(file, path, axes);
         gzclose(file);

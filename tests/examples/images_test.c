@@ -52,6 +52,7 @@ static const shell_case cases[] = {
     {"images nowhere", 1, "nowhere/" IMAGES ".gz: cannot open"},
     {RUN ">plain && gzip *-ubyte && " RUN ">zipped && cut -c 8- plain >a && cut -c 8- zipped | cmp - a && cat a", 0,
      "100.0%"},
+    {"mv " IMAGES " train-images.idx3-ubyte && mkdir " IMAGES " && " RUN, 0, "100.0%"},
     {"rm t10k* && " RUN "--held-out 40", 0, "260 images of 8 x 8, 2 classes"},
     {RUN "--held-out 299", 1, "fewer than 2 images"},
     {RUN "--epochs 1000000 --seconds 0.1", 0, "test accuracy"},
