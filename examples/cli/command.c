@@ -40,8 +40,10 @@ sp_scope command_begin(int device) {
 }
 
 const char *command_settings(void) {
-    if (sp_current_device() == SP_CUDA) return sp_current_settings().mixed_precision ? "cuda, bf16" : "cuda, f32";
-    return sp_current_device() == SP_WEBGPU ? "webgpu, f32" : "cpu, f32";
+    static char text[32];
+    snprintf(text, sizeof text, "%s, %s", sp_device_name(sp_current_device()),
+             sp_current_settings().mixed_precision ? "bf16" : "f32");
+    return text;
 }
 
 int command_end(sp_scope scope, const char *name, bool ok) {

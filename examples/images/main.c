@@ -15,7 +15,7 @@
 typedef struct {
     const char *folder;
     double seconds, epochs, rate;
-    int64_t width, batch, held_out, seed;
+    int64_t hidden, batch, held_out, seed;
     bool profile;
 } options;
 
@@ -94,12 +94,12 @@ typedef struct {
     sp_linear *head;
 } network;
 
-static network network_new(sp_shape images, int64_t width, int64_t classes) {
+static network network_new(sp_shape images, int64_t hidden, int64_t classes) {
     network net = {.module = sp_module_new(NULL, "network")};
     int64_t channels = 1, rows = images.size[1], columns = images.size[2];
     for (int i = 0; i < BLOCKS; i++) {
         sp_module *block = sp_module_new(net.module, (char[]){(char)('0' + i), '\0'});
-        sp_conv_config config = sp_conv_defaults(channels, width * plan[i].widening, 3, 1, 1);
+        sp_conv_config config = sp_conv_defaults(channels, hidden * plan[i].widening, 3, 1, 1);
         config.bias = false;  // the norm would subtract it again
         channels = config.out;
         net.convs[i] = sp_conv_new(block, "conv", config);
@@ -188,7 +188,7 @@ static bool train_and_score(const options *o) {
     const double top_label = sp_item(sp_max(training.labels, 0));
     if (sp_error()) return false;
 
-    const network net = network_new(shape, o->width, (int64_t)top_label + 1);
+    const network net = network_new(shape, o->hidden, (int64_t)top_label + 1);
     if (sp_error()) return false;
     printf("%" PRId64 " images of %" PRId64 " x %" PRId64 ", %.0f classes, %" PRId64 " parameters (%s)\n", count,
            shape.size[1], shape.size[2], top_label + 1, sp_module_numel(net.module), command_settings());
@@ -200,16 +200,16 @@ static bool train_and_score(const options *o) {
 }
 
 int main(int argc, char **argv) {
-    options o = {.seconds = 180, .epochs = 15, .rate = 4e-3, .width = 32, .batch = 128};
+    options o = {.seconds = 180, .epochs = 15, .rate = 4e-3, .hidden = 32, .batch = 128};
     int device = DEVICE_AUTO, status = 0;
     flag_list folders;
     const flag flags[] = {
         {"--seconds", "S", "about how long the whole run may take", .real = &o.seconds, .min = 0.01, .max = 1e7},
         {"--epochs", "N", "the most passes over the images", .real = &o.epochs, .min = 0.01, .max = 1e6},
-        {"--width", "N", "the channels of the first block", .integer = &o.width, .min = 1, .max = 4096},
+        {"--hidden", "N", "the channels of the first block", .integer = &o.hidden, .min = 1, .max = 4096},
         {"--batch", "N", "images in a step", .integer = &o.batch, .min = 2, .max = 1e6},
         {"--lr", "RATE", "AdamW's highest learning rate", .real = &o.rate, .min = 1e-9, .max = 10},
-        {"--held-out", "N", "to choose settings: score the last N training images, and not the test file",
+        {"--held-out-images", "N", "to choose settings: score the last N training images, and not the test file",
          .integer = &o.held_out, .max = 1e9},
         {"--seed", "N", "for the weights and the batches", .integer = &o.seed, .max = MAX_SEED},
         {"--profile", NULL, "print the time and counts of the second step, by op", .on = &o.profile},

@@ -150,7 +150,7 @@ static bool sparsify(language_model *lm, void *given) {
     if (o->held_out < 0) o->held_out = tokens / 2 < DEFAULT_HELD_OUT ? tokens / 2 : DEFAULT_HELD_OUT;
     if (tokens - o->held_out < o->context) {
         return sp_fail("%s: too short: its %" PRId64 " tokens are less than --context %" PRId64
-                       " and --held-out %" PRId64,
+                       " and --held-out-tokens %" PRId64,
                        input_name(o->text), tokens, o->context, o->held_out);
     }
     sp_tensor *training_text = sp_slice(text, 0, 0, tokens - o->held_out);
@@ -201,7 +201,7 @@ int sparsify_command(int argc, char **argv) {
         {"--seconds", "S", "how long to train, without the scoring (default 900)", .real = &o.training.seconds,
          .min = 0.001, .max = 1e9},
         {"--steps", "N", "or on how many windows", .integer = &o.training.steps, .min = 1, .max = 1e12},
-        {"--held-out", "N", "the last tokens, which are only scored (default 30000, or half the text)",
+        {"--held-out-tokens", "N", "the last tokens, which are only scored (default 30000, or half the text)",
          .integer = &o.held_out, .max = 1e12},
         {"--lr", "RATE", "the peak learning rate", .real = &o.rate, .min = 1e-9, .max = 10},
         {"--every-step", NULL, "print each step's loss", .on = &o.every_step},

@@ -21,7 +21,6 @@
 #define MAX_GRADIENT_NORM 1.0
 
 enum { DEFAULT_STEPS = 100 };
-enum { AUTO_PRECISION, F32, BF16 };
 
 typedef struct {
     const char *model, *tokenizer, *text, *encoding, *out;
@@ -30,7 +29,6 @@ typedef struct {
     int64_t batch, context, warmup, seed, lora;
     double rate, weight_decay;
     bool in_order, every_step, pack, recompute;
-    int precision;
 } options;
 
 // ---- The steps ----
@@ -175,13 +173,11 @@ static bool train(language_model *lm, void *given) {
         !fit_windows(o, lm->model.config.positions, sp_numel(text)))
         return false;
 
-    const bool bf16 = o->precision == AUTO_PRECISION ? sp_current_device() == SP_CUDA : o->precision == BF16;
-    sp_use_mixed_precision(bf16);
     trainer t = trainer_new(lm, text, o);
     if (sp_error()) return false;
-    printf("training %" PRId64 " parameters on %" PRId64 " tokens, %" PRId64 " x %" PRId64 " a step (%s, %s)\n",
+    printf("training %" PRId64 " parameters on %" PRId64 " tokens, %" PRId64 " x %" PRId64 " a step (%s)\n",
            o->lora ? sp_module_numel(t.trained) : model_parameter_count(&lm->model), sp_numel(text), o->batch,
-           o->context, sp_device_name(sp_current_device()), bf16 ? "bf16" : "f32");
+           o->context, command_settings());
     if (o->pack) printf("the documents fill %" PRId64 " rows\n", sp_size(t.packed.inputs, 0));
 
     const bool pretrained = o->model != NULL;  // the default rate depends on it, so it counts as data
@@ -231,10 +227,10 @@ int train_command(int argc, char **argv) {
         {"--out", "DIR", "the folder for the result, which may be --model's", .text = &o.out},
         {"--steps", "N", "how many steps to take (default 100)", .integer = &o.training.steps, .min = 1, .max = 1e12},
         {"--seconds", "S", "or how long to train", .real = &o.training.seconds, .min = 0.001, .max = 1e9},
-        {"--batch", "N", "windows in a step, on each rank (default 16 on a GPU, 4 on the CPU)", .integer = &o.batch,
-         .min = 1, .max = 1e6},
-        {"--context", "N", "tokens in a window (default up to 1024 on a GPU, 64 on the CPU)", .integer = &o.context,
-         .min = 1, .max = 1 << 24},
+        {"--batch", "N", "windows in a step, on each rank (default 16 with CUDA, or 4)", .integer = &o.batch, .min = 1,
+         .max = 1e6},
+        {"--context", "N", "tokens in a window (default up to 1024 with CUDA, or 64)", .integer = &o.context, .min = 1,
+         .max = 1 << 24},
         {"--in-order", NULL, "take the windows one after another, not from random places", .on = &o.in_order},
         {"--pack", NULL, "fill rows with whole documents, none of which attends to another", .on = &o.pack},
         {"--recompute", NULL, "run each block again in the backward pass, to save memory", .on = &o.recompute},
@@ -247,7 +243,6 @@ int train_command(int argc, char **argv) {
         {"--every-step", NULL, "print each step's loss", .on = &o.every_step},
         {"--seed", "N", "for the windows and a new model's weights", .integer = &o.seed, .max = MAX_SEED},
         TRAINING_FLAGS(&o.training),
-        {"--precision", "auto|f32|bf16", "auto is mixed bf16 on a GPU, and f32 on the CPU", .choice = &o.precision},
         {"--tokenizer", "DIR", "for a new model; without it, a token for each byte", .text = &o.tokenizer},
         {"--blocks", "N", "of a new model (default 12)", .integer = &c->layers, .min = 1, .max = MAX_LAYERS},
         {"--hidden", "N", "of a new model (default 768)", .integer = &c->width, .min = 1, .max = 16384},

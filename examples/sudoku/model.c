@@ -38,9 +38,9 @@ static mixer mixer_new(sp_module *parent, const char *name, model_config config)
     if (config.mixer == MIX_DSA) {
         sp_dsa_config dsa = sp_dsa_defaults(hidden);
         dsa.n_heads = HEADS;
-        dsa.n_kv_heads = config.key_heads;
+        dsa.n_kv_heads = config.kv_heads;
         dsa.dsa_dim = dsa.score_dim = HEAD_WIDTH;
-        dsa.dsa_tail_dim = config.key_heads == 1 ? HEAD_WIDTH / 2 : 0;  // a key that serves all heads is wider
+        dsa.dsa_tail_dim = config.kv_heads == 1 ? HEAD_WIDTH / 2 : 0;  // a key that serves all heads is wider
         dsa.topk = config.topk;
         dsa.mlp_ratio = (double)mlp_ratio;
         return (mixer){.dsa = sp_dsa_block_new(parent, name, dsa)};

@@ -19,7 +19,7 @@ typedef struct {
     int mixer;
     int64_t hidden, blocks;
     int64_t topk;        // the cells that each cell attends to, for MIX_DSA
-    int64_t key_heads;   // of keys and values, for MIX_DSA; they divide HEADS
+    int64_t kv_heads;    // of keys and values, for MIX_DSA; they divide HEADS
     double state_scale;  // the state's root mean square at the start; 0 for 1. Above that, the puzzle drowns it less.
     bool takes_hints;    // see trainer.h
 } model_config;

@@ -39,11 +39,11 @@ static bool read_options(options *o, int argc, char **argv, int *status) {
         {"--show", NULL, "draw each puzzle beside the network's answer", .on = &o->show},
         {"--explain", NULL, "draw each board filling in, and the cells that a selector picks", .on = &o->explain},
         {"--cell", "rRcC", "whose selector to explain, as in r5c7 (default the first blank)", .text = &cell},
-        {"--batch", "N", "puzzles at once (default 32, or 2048 on a GPU)", .integer = &o->solver.batch, .min = 1,
+        {"--batch", "N", "puzzles at once (default 32, or 2048 with CUDA)", .integer = &o->solver.batch, .min = 1,
          .max = 1e6},
         ENCODING_FLAG(&o->encoding),
         DEVICE_FLAG(&o->device),
-        {"--seed", "N", "for the symmetries", .integer = &o->solver.seed, .max = MAX_SEED},
+        {"--seed", "N", "for the symmetries and the noise", .integer = &o->solver.seed, .max = MAX_SEED},
         {0},
     };
     const flag_command command = {

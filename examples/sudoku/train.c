@@ -13,16 +13,16 @@ static const struct {
     recipe recipe;
 } presets[] = {
     // clang-format off
-    {{.hidden = 64, .blocks = 1, .topk = 32, .key_heads = 1, .state_scale = 1},  // small
+    {{.hidden = 64, .blocks = 1, .topk = 32, .kv_heads = 1, .state_scale = 1},  // small
      {.batch = 16, .loops = 8, .carries = 1, .revealed = 0.5, .dense_share = 0.3,
       .rate = 8e-3, .optimizer = OPTIMIZER_MUON}},
-    {{.hidden = 128, .blocks = 2, .topk = 32, .key_heads = 1, .state_scale = 1},  // large
+    {{.hidden = 128, .blocks = 2, .topk = 32, .kv_heads = 1, .state_scale = 1},  // large
      {.batch = 256, .loops = 8, .carries = 4, .revealed = 0.5, .dense_share = 0.1,
       .rate = 2e-3, .optimizer = OPTIMIZER_ADAMW}},
-    {{.hidden = 64, .blocks = 2, .topk = 32, .key_heads = 4, .state_scale = 4},  // quick
+    {{.hidden = 64, .blocks = 2, .topk = 32, .kv_heads = 4, .state_scale = 4},  // quick
      {.batch = 16, .loops = 4, .carries = 2, .revealed = 0.5, .selector_loops = 1,
       .rate = 5e-3, .optimizer = OPTIMIZER_MUON}},
-    {{.hidden = 128, .blocks = 4, .topk = 32, .key_heads = 4, .state_scale = 4},  // best
+    {{.hidden = 128, .blocks = 4, .topk = 32, .kv_heads = 4, .state_scale = 4},  // best
      {.batch = 256, .loops = 2, .carries = 16, .revealed = 0.5, .selector_loops = 1, .hint = 0.3,
       .rate = 2.5e-3, .optimizer = OPTIMIZER_MUON}},
     // clang-format on
@@ -57,12 +57,11 @@ static bool read_options(options *o, int argc, char **argv, int *status) {
          .max = 1e8},
         {"--out", "FILE", "where the weights and the state of the run go", .text = &o->out},
         TRAINING_FLAGS(&o->training),
-        F32_FLAG(&o->training),
         {"--seed", "N", "for the weights, the puzzles and their order", .integer = &o->seed, .max = MAX_SEED},
         {"--hidden", "N", "the width of a cell's state", .integer = &o->model.hidden, .min = 1, .max = MAX_HIDDEN},
         {"--blocks", "N", "blocks in a loop", .integer = &o->model.blocks, .min = 1, .max = MAX_BLOCKS},
         {"--topk", "N", "cells that each cell attends to, for dsa", .integer = &o->model.topk, .min = 1, .max = CELLS},
-        {"--key-heads", "N", "1, 2 or 4 heads of keys and values, for dsa", .integer = &o->model.key_heads, .min = 1,
+        {"--kv-heads", "N", "1, 2 or 4 heads of keys and values, for dsa", .integer = &o->model.kv_heads, .min = 1,
          .max = HEADS},
         {"--state-scale", "X", "the state's size at the start, where a digit's is 1", .real = &o->model.state_scale,
          .min = 1, .max = 100},
@@ -89,7 +88,7 @@ static bool read_options(options *o, int argc, char **argv, int *status) {
     if (!training_read_flags(&o->training, &command, argc, argv, status)) return false;
 
     if (!o->generate && !o->data.count) *status = flags_refuse(&command, "--generate 0 needs --data");
-    if (HEADS % o->model.key_heads) *status = flags_refuse(&command, "--key-heads: wanted 1, 2 or 4");
+    if (HEADS % o->model.kv_heads) *status = flags_refuse(&command, "--kv-heads: wanted 1, 2 or 4");
     o->model.takes_hints = o->recipe.hint > 0;
     if (o->training.seconds == 0) o->training.seconds = DEFAULT_SECONDS;
     if (o->generate < 0) o->generate = o->data.count ? 0 : DEFAULT_PUZZLES;

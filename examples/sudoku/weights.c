@@ -12,7 +12,7 @@ void model_describe(const void *config, sp_archive *archive) {
     metadata_set_number(archive, "hidden", c->hidden);
     metadata_set_number(archive, "blocks", c->blocks);
     metadata_set_number(archive, "topk", c->topk);
-    if (c->key_heads > 1) metadata_set_number(archive, "key_heads", c->key_heads);
+    if (c->kv_heads > 1) metadata_set_number(archive, "kv_heads", c->kv_heads);
     if (c->takes_hints) sp_archive_set_text(archive, "takes_hints", "true");
 }
 
@@ -30,7 +30,7 @@ static bool model_from_archive(model *m, const sp_archive *archive, const char *
     config.hidden = metadata_number(archive, path, "hidden", MAX_HIDDEN);
     config.blocks = metadata_number(archive, path, "blocks", MAX_BLOCKS);
     config.topk = metadata_number(archive, path, "topk", CELLS);
-    config.key_heads = sp_archive_text(archive, "key_heads") ? metadata_number(archive, path, "key_heads", HEADS) : 1;
+    config.kv_heads = sp_archive_text(archive, "kv_heads") ? metadata_number(archive, path, "kv_heads", HEADS) : 1;
     config.takes_hints = sp_archive_text(archive, "takes_hints") != NULL;
     if (sp_error()) return false;
     *m = model_new(config);

@@ -66,7 +66,6 @@ static bool read_options(options *o, int argc, char **argv, int *status) {
         {"--out", "FILE", "where the weights and the state of the run go", .text = &o->out},
         ENCODING_FLAG(&o->encoding),
         TRAINING_FLAGS(&o->training),
-        F32_FLAG(&o->training),
         {"--seed", "N", "for the weights and the windows", .integer = &o->seed, .max = MAX_SEED},
         {"--context", "N", "bytes in a full window", .integer = &s->context, .min = 1, .max = MAX_CONTEXT},
         {"--topk", "N", "bytes that each byte attends to", .integer = &s->topk, .min = 1, .max = MAX_CONTEXT},

@@ -42,7 +42,7 @@ sp_scope training_open(const training_options *o) {
     sp_ranks_start(o->timeout);
     if (sp_rank() && !freopen("/dev/null", "w", stdout)) sp_fail("/dev/null: %s", strerror(errno));
     sp_scope scope = command_begin(o->device);
-    if (o->f32) sp_use_mixed_precision(false);
+    if (o->precision != PRECISION_AUTO) sp_use_mixed_precision(o->precision == PRECISION_BF16);
     sp_use_deterministic(o->deterministic);
     sp_use_nan_search(o->find_nan);
     return scope;

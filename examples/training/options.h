@@ -10,6 +10,7 @@
 #define CHECKPOINT_FILE "run.safetensors"
 
 enum { TRAINING_TEXT_SIZE = 4096 };
+enum { PRECISION_AUTO, PRECISION_F32, PRECISION_BF16 };
 
 typedef struct {
     // How long to train: for `steps`, or if that is 0, for `seconds`. The command has the flags and the default.
@@ -19,8 +20,8 @@ typedef struct {
     const char *resume, *log;
     int64_t stop_at, log_every;
     double save_every, timeout;
-    int device;
-    bool deterministic, find_nan, profile, f32;
+    int device, precision;
+    bool deterministic, find_nan, profile;
     const char *alias;  // NULL, or another name of the command, whose runs it resumes too
 
     // From training_read_flags:
@@ -47,8 +48,8 @@ typedef struct {
     {"--profile", NULL, "print the time and counts of the second step, by op", .on = &(o)->profile},                   \
     {"--deterministic", NULL, "repeat bit for bit on a GPU too", .on = &(o)->deterministic},                           \
     {"--timeout", "S", "the longest wait for another rank", .real = &(o)->timeout, .min = 0.1, .max = 1e9},            \
+    {"--precision", "auto|f32|bf16", "auto is mixed bf16 with CUDA, and otherwise f32", .choice = &(o)->precision},    \
     DEVICE_FLAG(&(o)->device)
-#define F32_FLAG(o) {"--f32", NULL, "no mixed precision on CUDA", .on = &(o)->f32}
 // clang-format on
 
 // For after a first flags_read, and a preset if there is one. It reads the flags of the checkpoint to resume, and then

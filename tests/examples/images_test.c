@@ -27,7 +27,7 @@ static void write_set(const char *images, const char *labels, int64_t count, int
 
 #define IMAGES "train-images-idx3-ubyte"
 #define LABELS "train-labels-idx1-ubyte"
-#define RUN "images $D --width 4 --batch 16 --lr 0.02 --epochs 3 . "
+#define RUN "images $D --hidden 4 --batch 16 --lr 0.02 --epochs 3 . "
 
 static void run_on(int64_t side, int64_t test_side, bool mislabelled, shell_case c) {
     write_set(IMAGES, LABELS, 300, side, false);
@@ -47,14 +47,14 @@ END_TEST
 #define OVERWRITE(file, at, bytes) "printf '" bytes "' | dd of=" file " bs=1 seek=" at " conv=notrunc 2>/dev/null && "
 
 static const shell_case cases[] = {
-    {"images --help", 0, "--held-out"},
+    {"images --help", 0, "--held-out-images"},
     {"images", 2, "name one folder"},
     {"images nowhere", 1, "nowhere/" IMAGES ".gz: cannot open"},
     {RUN ">plain && gzip *-ubyte && " RUN ">zipped && cut -c 8- plain >a && cut -c 8- zipped | cmp - a && cat a", 0,
      "100.0%"},
     {"mv " IMAGES " train-images.idx3-ubyte && mkdir " IMAGES " && " RUN, 0, "100.0%"},
-    {"rm t10k* && " RUN "--held-out 40", 0, "260 images of 8 x 8, 2 classes"},
-    {RUN "--held-out 299", 1, "fewer than 2 images"},
+    {"rm t10k* && " RUN "--held-out-images 40", 0, "260 images of 8 x 8, 2 classes"},
+    {RUN "--held-out-images 299", 1, "fewer than 2 images"},
     {RUN "--epochs 1000000 --seconds 0.1", 0, "test accuracy"},
     {RUN "--epochs 0.1 >/dev/full", 1, "cannot write"},
     {"cp " LABELS " " IMAGES " && " RUN, 1, IMAGES ": no IDX file of bytes with 3 axes"},

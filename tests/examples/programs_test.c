@@ -48,7 +48,7 @@ static const shell_case cases[] = {
 
     {"sudoku train --help", 0, "--dense-share"},
     {"sudoku train --model lstm", 2, "--model: got 'lstm', wanted one of dsa|dense|rho"},
-    {"sudoku train --key-heads 3", 2, "--key-heads: wanted 1, 2 or 4"},
+    {"sudoku train --kv-heads 3", 2, "--kv-heads: wanted 1, 2 or 4"},
     {"sudoku train --steps 5 --seconds 5", 2, "not both"},
     {"sudoku train --out nowhere/w", 1, "--out nowhere/w: No such file"},
     {"sudoku train --out .", 1, "--out .: Is a directory"},

@@ -24,12 +24,26 @@ START_TEST(a_resumed_run_ends_with_the_same_bytes) {
 }
 END_TEST
 
+static const shell_case precisions[] = {
+    {SUDOKU_TRAIN "--precision bf16 --steps 2", 0, "(cpu, bf16)"},
+    {TEXT_FILE TEXT_TRAIN "--precision bf16 --steps 2", 0, "(cpu, bf16)"},
+    {TEXT_FILE TEXT_TRAIN "--steps 2 --out a && " TEXT_TRAIN "--steps 2 --out b --precision bf16 && "
+                          "tail -c 9999 a >c && ! tail -c 9999 b | cmp - c",
+     0, "differ"},
+};
+
+START_TEST(every_run_takes_a_precision) {
+    use_device_in_shell();
+    assert_shell_case(precisions[_i]);
+}
+END_TEST
+
 // Two steps here, two on the CPU and two here again, against six on the CPU.
 START_TEST(a_run_goes_on_across_devices) {
     use_device_in_shell();
     assert_shell_case((shell_case){
         SUDOKU_TRAIN
-        "--f32 --steps 6 --stop-at 2 --out w --log a --log-every 1 && "
+        "--precision f32 --steps 6 --stop-at 2 --out w --log a --log-every 1 && "
         "sudoku train --device cpu --resume w --stop-at 4 --out w --log a --log-every 1 && "
         "sudoku train --device $DEVICE --resume w --out w --log a --log-every 1 && DEVICE=cpu && " SUDOKU_TRAIN
         "--steps 6 --out v --log b --log-every 1 && "
@@ -156,6 +170,7 @@ START_TEST(a_nan_stops_the_run_and_leaves_the_file) {
 END_TEST
 
 void add_tests(void) {
+    add_cpu_test(every_run_takes_a_precision, sizeof precisions / sizeof *precisions);
     add_device_test(a_resumed_run_ends_with_the_same_bytes, sizeof resumed / sizeof *resumed);
     add_device_test(a_run_goes_on_across_devices, 1);
     add_device_test(what_a_release_saved_still_opens, sizeof released / sizeof *released);

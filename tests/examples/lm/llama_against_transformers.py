@@ -45,7 +45,7 @@ class LlamaComparison(Comparison):
         self.predictions(out, load_model(out), "after --lora, the")
 
     def selectors(self) -> None:
-        out = self.save("sparsify", "--context 32 --topk 12 --held-out 33")
+        out = self.save("sparsify", "--context 32 --topk 12 --held-out-tokens 33")
         ids = self.ids[:32]
         error = torch.dist(logits_of(load_model(out), ids), logits_of(self.model, ids), torch.inf).item()
         self.report(error <= TOLERANCE, f"after sparsify, transformers has the dense model: off by at most {error:.1e}")

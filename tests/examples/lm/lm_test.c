@@ -136,12 +136,13 @@ START_TEST(a_text_past_the_positions_is_that_of_the_cpu) {
 }
 END_TEST
 
-#define SPARSIFY "lm sparsify --model m --text sample.txt --context 48 --held-out 97 "
+#define SPARSIFY "lm sparsify --model m --text sample.txt --context 48 --held-out-tokens 97 "
 
 // The text has 77 tokens, so every step is on the same window.
 START_TEST(selectors_learn_and_are_saved) {
     must_run(SPARSIFY
-             "--text documents.txt --held-out 29 --device %s --out o --topk 16 --key-block %d --steps 12 --every-step "
+             "--text documents.txt --held-out-tokens 29 --device %s --out o --topk 16 --key-block %d --steps 12 "
+             "--every-step "
              ">log && grep ^step log | "
              "sed -n '1p;$p' && for a in dense auto window; do lm score --device cpu --model o --text sample.txt "
              "--context 48 "
@@ -159,7 +160,7 @@ START_TEST(sparsify_reports_the_held_out_perplexities) {
     must_run(
         "rm -r m && mv biased m && cat sample.txt sample.txt >t && printf '<|endoftext|>' | cat - sample.txt >held && "
         "cat held >>t && lm sparsify --device %s --model m --text t --context 48 --topk 16 --steps 1 --out o "
-        "--held-out $(lm tokenize --model m --text held | wc -w) && for a in dense auto window; do "
+        "--held-out-tokens $(lm tokenize --model m --text held | wc -w) && for a in dense auto window; do "
         "lm score --device %s --model o --text held --context 48 --attention $a; done",
         device(), device());
     sp_tensor *perplexities = printed_numbers("perplexity ");
@@ -277,7 +278,7 @@ static const shell_case cases[] = {
     {COPY SPARSIFY_CPU "--out o --stop-at 1 && " TRAIN "--out m && " SPARSIFY_CPU "--out o --resume o", 1,
      "other files"},
     {COPY SPARSIFY_CPU "--out o --key-block 5", 2, "multiple of --key-block"},
-    {COPY SPARSIFY_CPU "--out o --held-out 9999", 1, "too short"},
+    {COPY SPARSIFY_CPU "--out o --held-out-tokens 9999", 1, "too short"},
     {COPY SPARSIFY_CPU "--out a && " SPARSIFY_CPU "--out b --stop-at 1 && " SPARSIFY_CPU
                        "--out b --resume b && cmp a/selectors.safetensors b/selectors.safetensors",
      0, ""},

@@ -9,7 +9,7 @@
 #include "tests/support/support.h"
 
 static model_config tiny(int mixer) {
-    return (model_config){.mixer = mixer, .hidden = 16, .blocks = 2, .topk = 24, .key_heads = 1};
+    return (model_config){.mixer = mixer, .hidden = 16, .blocks = 2, .topk = 24, .kv_heads = 1};
 }
 
 static sp_tensor *logits_after_two_loops(const model *m) {
@@ -30,7 +30,7 @@ START_TEST(the_weights_file_rebuilds_the_model) {
     char path[] = "/tmp/sudoku-weights-XXXXXX";
     close(mkstemp(path));
     model_config config = tiny(_i % 3);
-    if (_i >= 3) config.takes_hints = true, config.key_heads = HEADS;
+    if (_i >= 3) config.takes_hints = true, config.kv_heads = HEADS;
     const model saved = model_new(config);
     model loaded;
     const bool ok = model_save(&saved, path) && model_load(&loaded, path);
@@ -59,7 +59,7 @@ START_TEST(training_lowers_the_loss_in_flat_memory) {
     puzzle_set set = {0};
     ck_assert(puzzles_generate(&set, 8, 1));
     sp_use_mixed_precision(sp_current_device() == SP_CUDA);
-    const model m = model_new((model_config){.mixer = _i, .hidden = 16, .blocks = 1, .topk = 24, .key_heads = 1});
+    const model m = model_new((model_config){.mixer = _i, .hidden = 16, .blocks = 1, .topk = 24, .kv_heads = 1});
     trainer t;
     trainer_init(&t, &m,
                  (recipe){.batch = 2, .loops = 2, .carries = 2, .revealed = 0.5, .rate = 0.05, .dense_share = 0.5},
@@ -106,7 +106,7 @@ START_TEST(boards_keep_their_state_until_they_are_replaced) {
 END_TEST
 
 START_TEST(selectors_start_with_the_peers) {
-    const model m = model_new((model_config){.hidden = 128, .blocks = 1, .topk = 32, .key_heads = HEADS});
+    const model m = model_new((model_config){.hidden = 128, .blocks = 1, .topk = 32, .kv_heads = HEADS});
     const board clues = board_of(EASY);
     model_state state = model_blank_state(&m, 1);
     sp_tensor *x = model_embed(&m, boards_to_tensor(&clues, 1));
@@ -126,7 +126,7 @@ START_TEST(hints_lean_to_the_solution) {
     double losses[2];
     for (int leans = 0; leans < 2; leans++) {
         const model m =
-            model_new((model_config){.hidden = 32, .blocks = 1, .topk = 24, .key_heads = 2, .takes_hints = true});
+            model_new((model_config){.hidden = 32, .blocks = 1, .topk = 24, .kv_heads = 2, .takes_hints = true});
         trainer t;
         trainer_init(&t, &m, (recipe){.batch = 8, .loops = 1, .carries = 1, .hint = 10 * leans, .rate = 0.05}, &set, 1);
         for (int step = 0; step < 60; step++) {
