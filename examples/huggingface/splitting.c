@@ -28,7 +28,7 @@ pcre2_code *compile_pattern(const char *pattern, const char *path) {
             end = stpcpy(end, *++c == 'S' ? "[^" SPACE "]" : in_class ? SPACE : "[" SPACE "]");
             continue;
         }
-        // The library's own engine reads these as sets within a set, and PCRE2 as characters.
+        // transformers' engine reads these as sets within a set, and PCRE2 as characters.
         if (in_class && (*c == '[' || (c[0] == '&' && c[1] == '&')))
             sp_fail("%s: the pattern '%.60s' combines sets of characters, which is not supported", path, pattern);
         if (*c == '[' || *c == ']') in_class = *c == '[';

@@ -37,8 +37,8 @@ typedef struct {
     int32_t first_token;         // the one that goes before each text, or -1
     splitting splitting;
     int32_t of_byte[256];  // -1 for a byte that no token stands for
-    const json_t
-        *whole_words;  // NULL, or with ignore_merges, the ids of the words that are one token whatever the rules say
+    // NULL, or with ignore_merges, the ids of the words that are one token whatever the rules say.
+    const json_t *whole_words;
     bpe_rules rules;
 } vocabulary;
 

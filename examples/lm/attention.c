@@ -2,7 +2,6 @@
 #include "model.h"
 
 enum { CACHED_K, CACHED_V, CACHED_SK, MOST_PARTS };
-enum { WINDOW_SINKS = 4 };
 
 static int parts_of_a_block(const model *m) { return m->selectors ? CACHED_SK + 1 : CACHED_V + 1; }
 
@@ -24,7 +23,7 @@ sp_cache *model_cache_new(const model *m, int64_t capacity) {
 // A selection of nothing but forced keys.
 static sp_dsa_options window_options(int64_t keys, sp_tensor *q, sp_tensor *k) {
     sp_dsa_options options = sp_dsa_options_defaults(keys);
-    options.sinks = keys > WINDOW_SINKS ? WINDOW_SINKS : keys - 1;
+    options.sinks = keys > SINK_TOKENS ? SINK_TOKENS : keys - 1;
     options.recent = keys - options.sinks;
     options.sq = sp_zeros(SP_SHAPE(sp_size(q, 0), sp_size(q, 2), 1));
     options.sk = sp_zeros(SP_SHAPE(sp_size(k, 0), sp_size(k, 2), 1));

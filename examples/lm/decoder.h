@@ -7,8 +7,7 @@
 typedef struct {
     bool greedy;
     double temperature;
-    double repetition_penalty;  // 1, or what the logit of a token that the text holds is divided by, or if negative,
-                                // multiplied
+    double repetition_penalty;  // divides the logits of the text's tokens, or multiplies those below 0
     int64_t top_k;              // 0 for all
     int64_t choices;            // only the ids below this are drawn
 } sampling;

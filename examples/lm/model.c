@@ -89,7 +89,7 @@ sp_tensor *model_embed(const model *m, sp_tensor *tokens, pass *p) {
     return m->position_table ? sp_add(x, sp_apply_embedding(m->position_table, p->positions)) : x;
 }
 
-attention_inputs block_begin(const block *b, sp_tensor *x, const pass *p) {
+attention_inputs block_attention_inputs(const block *b, sp_tensor *x, const pass *p) {
     const model *m = b->model;
     sp_tensor *normed = m->config.architecture->norm(b->attention_norm, x), *qkv[3];
     project(&b->projections[Q_PROJ], 3, normed, qkv);
@@ -103,7 +103,7 @@ attention_inputs block_begin(const block *b, sp_tensor *x, const pass *p) {
     };
 }
 
-sp_tensor *block_finish(const block *b, sp_tensor *x, attention_inputs in, const pass *p) {
+sp_tensor *block_output(const block *b, sp_tensor *x, attention_inputs in, const pass *p) {
     const architecture *a = b->model->config.architecture;
     x = project_onto(&b->projections[O_PROJ], attend(b, in, p), x);
     return a->mlp(b, a->norm(b->mlp_norm, x), x);
@@ -114,23 +114,23 @@ static bool trains_selectors(const model *m) { return m->selectors && !m->adapte
 // `selector_loss` may be NULL.
 static sp_tensor *block_forward(const block *b, sp_tensor *x, const pass *p, sp_tensor **selector_loss) {
     sp_scope scope = sp_scope_open();
-    const attention_inputs in = block_begin(b, x, p);
+    const attention_inputs in = block_attention_inputs(b, x, p);
     if (selector_loss) sp_keep(*selector_loss = selector_sampled_loss(&b->selector, in, SELECTOR_QUERIES));
-    return sp_scope_return(scope, block_finish(b, x, in, p));
+    return sp_scope_return(scope, block_output(b, x, in, p));
 }
 
 // The same for sp_recompute. A context has to last until the backward pass, so it is the block, and the pass goes by
 // way of the inputs: x, the positions, and in packed rows key_start.
-static void run_with(pass p, sp_tensor *x, sp_tensor **outputs, const block *b) {
+static void recompute_block(pass p, sp_tensor *x, sp_tensor **outputs, const block *b) {
     outputs[0] = block_forward(b, x, &p, trains_selectors(b->model) ? &outputs[1] : NULL);
 }
 
-static void run_plain(sp_tensor *const *inputs, sp_tensor **outputs, void *b) {
-    run_with((pass){.positions = inputs[1]}, inputs[0], outputs, b);
+static void recompute_plain(sp_tensor *const *inputs, sp_tensor **outputs, void *b) {
+    recompute_block((pass){.positions = inputs[1]}, inputs[0], outputs, b);
 }
 
-static void run_packed(sp_tensor *const *inputs, sp_tensor **outputs, void *b) {
-    run_with((pass){.positions = inputs[1], .key_start = inputs[2]}, inputs[0], outputs, b);
+static void recompute_packed(sp_tensor *const *inputs, sp_tensor **outputs, void *b) {
+    recompute_block((pass){.positions = inputs[1], .key_start = inputs[2]}, inputs[0], outputs, b);
 }
 
 sp_tensor *model_states(const model *m, sp_tensor *tokens, pass p, sp_tensor **selector_loss) {
@@ -141,8 +141,8 @@ sp_tensor *model_states(const model *m, sp_tensor *tokens, pass p, sp_tensor **s
         sp_tensor *const inputs[] = {x, p.positions, p.key_start};
         sp_tensor *outputs[2] = {0};
         if (p.recompute) {
-            sp_recompute(p.key_start ? run_packed : run_plain, (sp_tensors){p.key_start ? 3 : 2, inputs}, 1 + with_loss,
-                         outputs, (void *)&m->blocks[i]);
+            sp_recompute(p.key_start ? recompute_packed : recompute_plain, (sp_tensors){p.key_start ? 3 : 2, inputs},
+                         1 + with_loss, outputs, (void *)&m->blocks[i]);
         } else {
             outputs[0] = block_forward(&m->blocks[i], x, &p, with_loss ? &outputs[1] : NULL);
         }

@@ -81,7 +81,7 @@ sp_cache *model_cache_new(const model *m, int64_t capacity);
 
 // ---- Running ----
 
-// A model without selectors is dense. The window has as many keys as they select: 4 sinks, and the latest.
+// A model without selectors is dense. The window has as many keys as they select: the sinks, and the latest.
 typedef enum { ATTEND_SELECTED, ATTEND_DENSE, ATTEND_WINDOW } attention_kind;
 
 // How tokens go through the model. {0} is the plain way.
@@ -104,10 +104,10 @@ sp_tensor *model_loss(const model *m, sp_tensor *states, sp_tensor *targets);
 
 // The parts of model_states: the embedding, and then the two halves of each block.
 sp_tensor *model_embed(const model *m, sp_tensor *tokens, pass *p);
-attention_inputs block_begin(const block *b, sp_tensor *x, const pass *p);
-sp_tensor *block_finish(const block *b, sp_tensor *x, attention_inputs in, const pass *p);
+attention_inputs block_attention_inputs(const block *b, sp_tensor *x, const pass *p);
+sp_tensor *block_output(const block *b, sp_tensor *x, attention_inputs in, const pass *p);
 
-// For block_finish -> [B, N, heads * head_width].
+// For block_output -> [B, N, heads * head_width].
 sp_tensor *attend(const block *b, attention_inputs in, const pass *p);
 
 #endif

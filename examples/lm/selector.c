@@ -4,11 +4,9 @@
 
 #include "rope.h"
 
-enum { SINKS = 4 };
-
 // A quarter of the keys are the recent ones. A query's own block may hold just itself, so that does not count as whole.
 selector_config selector_config_for(int64_t width, int64_t keys, int64_t key_block) {
-    const int64_t topk = keys / key_block, sinks = (SINKS + key_block - 1) / key_block;
+    const int64_t topk = keys / key_block, sinks = (SINK_TOKENS + key_block - 1) / key_block;
     const int64_t recent = topk < 4 ? 1 : topk / 4 + (key_block > 1);
     return (selector_config){width, key_block, topk, recent, sinks < topk - recent ? sinks : topk - recent - 1};
 }
@@ -65,7 +63,7 @@ void selector_factors(const selector *s, sp_tensor *normed, sp_tensor *positions
     *keys = rope_rotate(factors[1], s->frequencies, positions);
 }
 
-static sp_tensor *factor(const selector *s, const projection *p, sp_tensor *normed, sp_tensor *positions) {
+static sp_tensor *one_factor(const selector *s, const projection *p, sp_tensor *normed, sp_tensor *positions) {
     return rope_rotate(project_one(p, normed), s->frequencies, positions);
 }
 
@@ -110,13 +108,13 @@ sp_tensor *selector_sampled_loss(const selector *s, attention_inputs in, int64_t
     sp_scope scope = sp_scope_open();
     const selector_config *c = s->config;
     const int64_t length = sp_size(in.normed, 1), budget = c->topk * c->key_block;
-    sp_tensor *rows =
-        sp_randint(SP_SHAPE(queries), length > budget ? budget : 0, length);  // earlier ones need not choose
+    // Queries within the budget see few enough keys to need no choice.
+    sp_tensor *rows = sp_randint(SP_SHAPE(queries), length > budget ? budget : 0, length);
     sp_tensor *positions = sp_index_select(in.positions, 1, rows), *last = sp_unsqueeze(rows, 0);
     sp_tensor *first = sp_sub(last, positions), *size = sp_integer(c->key_block), *normed = sp_detach(in.normed);
 
-    sp_tensor *keys = selector_pool(s, factor(s, &s->k, normed, in.positions));
-    sp_tensor *sq = factor(s, &s->q, sp_index_select(normed, 1, rows), positions);
+    sp_tensor *keys = selector_pool(s, one_factor(s, &s->k, normed, in.positions));
+    sp_tensor *sq = one_factor(s, &s->q, sp_index_select(normed, 1, rows), positions);
     sp_tensor *scores = sp_matmul(sp_mul_scalar(sq, 1 / sqrt((double)c->width)), sp_transpose(keys, 1, 2));
     sp_tensor *is_choice = is_between(sp_add(sp_floor_div(first, size), sp_integer(c->sinks)),
                                       sp_sub(sp_floor_div(last, size), sp_integer(c->recent)), sp_size(keys, 1));

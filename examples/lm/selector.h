@@ -6,6 +6,8 @@
 
 // The widest that a GPU ranks on its tensor cores.
 enum { SELECTOR_WIDTH = 128 };
+// The first tokens of a text, which attention weighs whatever they are, so that selections and windows keep them.
+enum { SINK_TOKENS = 4 };
 
 typedef struct {
     int64_t width;  // of its queries and keys, which have one head

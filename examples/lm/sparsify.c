@@ -5,7 +5,7 @@
 #include "../cli/input.h"
 #include "../huggingface/tokenizer.h"
 #include "commands.h"
-#include "run.h"
+#include "folder_training.h"
 
 #define FINAL_RATE_FACTOR 0.05
 #define BIAS_RATE_FACTOR 10
@@ -61,9 +61,9 @@ static double take_step(const model *m, sp_optimizer *optimizer, sp_tensor *toke
     for (int i = 0; i < m->config.layers && !sp_error(); i++) {
         sp_scope scope = sp_scope_open();
         const block *b = &m->blocks[i];
-        const attention_inputs in = block_begin(b, x, &p);
+        const attention_inputs in = block_attention_inputs(b, x, &p);
         sp_keep(sum = sp_add(sum, teach(&b->selector, optimizer, in)));
-        if (i + 1 < m->config.layers) sp_swap_state(&x, block_finish(b, x, in, &p));
+        if (i + 1 < m->config.layers) sp_swap_state(&x, block_output(b, x, in, &p));
         sp_scope_close(scope);
     }
     sp_release(x);
@@ -173,7 +173,7 @@ static bool sparsify(language_model *lm, void *given) {
            sp_module_numel(m->selectors), sp_numel(training_text), o->context, command_settings());
     training_loop loop = training_begin(&o->training, parts);
     train_steps(m, &loop, training_text, o);
-    if (!end_run_and_save(&loop, lm)) return false;
+    if (!folder_training_end(&loop, lm)) return false;
     return !loop.is_rank_zero || !loop.schedule_done || o->held_out < 2 ||
            report_perplexities(lm, sp_slice(text, 0, -o->held_out, SP_END), o);
 }
@@ -218,5 +218,5 @@ int sparsify_command(int argc, char **argv) {
     if (!flags_read(&command, argc, argv, &status) || !training_read_flags(&o.training, &command, argc, argv, &status))
         return status;
     const char *problem = complete_options(&o);
-    return problem ? flags_refuse(&command, problem) : run_command(&o.training, sparsify, &o);
+    return problem ? flags_refuse(&command, problem) : folder_training_main(&o.training, sparsify, &o);
 }

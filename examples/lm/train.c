@@ -12,7 +12,7 @@
 #include "../training/windows.h"
 #include "commands.h"
 #include "documents.h"
-#include "run.h"
+#include "folder_training.h"
 
 #define FINE_TUNING_RATE 5e-5
 #define ADAPTER_RATE 5e-4
@@ -192,7 +192,7 @@ static bool train(language_model *lm, void *given) {
     };
     training_loop loop = training_begin(&o->training, parts);
     train_steps(&t, &loop, o);
-    return end_run_and_save(&loop, lm);
+    return folder_training_end(&loop, lm);
 }
 
 // Fills in the defaults that depend on other flags. Returns what is wrong with the flags, or NULL.
@@ -260,5 +260,5 @@ int train_command(int argc, char **argv) {
     if (!flags_read(&command, argc, argv, &status) || !training_read_flags(&o.training, &command, argc, argv, &status))
         return status;
     const char *problem = complete_options(&o);
-    return problem ? flags_refuse(&command, problem) : run_command(&o.training, train, &o);
+    return problem ? flags_refuse(&command, problem) : folder_training_main(&o.training, train, &o);
 }

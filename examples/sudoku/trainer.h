@@ -41,8 +41,8 @@ typedef struct {
     sp_tensor *age;     // [batch]: the steps that each board has had
     model_state state;
     sp_module *carried;  // lists what one step hands to the next, for checkpoints: the boards, ages and state
-    sp_tensor
-        *metric_sums;  // [2]: the loops' cross-entropies and the steps' shares of boards solved, summed since read
+    // [2]: the loops' cross-entropies and the steps' shares of boards solved, summed since the last read.
+    sp_tensor *metric_sums;
 } trainer;
 
 typedef struct {

@@ -1,6 +1,6 @@
-#include "run.h"
+#include "folder_training.h"
 
-int run_command(const training_options *training, training_work *work, void *options) {
+int folder_training_main(const training_options *training, training_work *work, void *options) {
     sp_scope scope = training_open(training);
     language_model lm = {0};
     const bool ok = !sp_error() && work(&lm, options);
@@ -8,7 +8,7 @@ int run_command(const training_options *training, training_work *work, void *opt
     return training_close(scope, training, ok);
 }
 
-bool end_run_and_save(training_loop *loop, const language_model *lm) {
+bool folder_training_end(training_loop *loop, const language_model *lm) {
     const char *folder = loop->parts.out;
     if (!training_end(loop) || !loop->is_rank_zero) return !sp_error();
     model_merge_adapters(&lm->model);
