@@ -24,7 +24,7 @@ typedef struct {
 } spk_cache_part;
 
 typedef struct spk_index_kernels {
-    // picked[o, c, i] = table[o, index[o, c, i], i], or zero for a bad index. Takes every dtype on both devices.
+    // picked[o, c, i] = table[o, index[o, c, i], i], or zero for a bad index. Takes every dtype on every device.
     void (*gather)(const spk_indexing *indexing);
     // table[o, index[o, c, i], i] = picked[o, c, i], in every dtype, for indices that do not repeat.
     void (*scatter)(const spk_indexing *indexing);

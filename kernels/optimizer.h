@@ -22,8 +22,8 @@ typedef struct {
     bool adamw, nesterov;
     double beta1, beta2, eps;
     spi_memory rate;  // one f64, or f32 on a device that has none
-    spi_memory
-        state;  // the spi_device_state: while its error flag is set, a step changes nothing, not even the step counts
+    // The spi_device_state. While its error flag is set, a step changes nothing, not even the step counts.
+    spi_memory state;
 } spk_update_rule;
 
 // The squares of f32 always fit f64, but those of f64 may not. From a norm taken as it comes, this gives 1, or the

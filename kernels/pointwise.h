@@ -33,7 +33,7 @@ typedef struct {
     int64_t integer;
 } spk_operand;
 
-// Unlike other kernels, a map takes every dtype on both devices: it converts each operand to T as it loads it, and the
+// Unlike other kernels, a map takes every dtype of its device: it converts each operand to T as it loads it, and the
 // result to the dtype of `out` as it stores it (bool: not zero; integers: truncated, and wrapped; bf16 and f16: to
 // nearest even).
 typedef struct {

@@ -1,5 +1,5 @@
-// Counter-based random numbers. Element i of a draw is a function of the seed, the draw's number and i alone, and both
-// devices compute it with the code below.
+// Counter-based random numbers. Element i of a draw is a function of the seed, the draw's number and i alone, and the
+// CPU and CUDA compute it with the code below.
 #ifndef SPOOL_KERNELS_RANDOM_H
 #define SPOOL_KERNELS_RANDOM_H
 

@@ -1,7 +1,6 @@
 #include "nn/module.h"
 
 #include <jansson.h>
-#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

@@ -1,4 +1,4 @@
-// The inside of a module, for the optimisers and checkpoints that list it.
+// The inside of a module, for the code that builds, copies, steps or saves one.
 #ifndef SPOOL_NN_MODULE_H
 #define SPOOL_NN_MODULE_H
 

@@ -15,7 +15,7 @@
 
 #include "spool_conv_ops.h"  // convolution, pooling, batch norm
 #include "spool_dlpack.h"    // tensors shared with other libraries
-#include "spool_inspect.h"   // the gradient check, pictures, the profiler
+#include "spool_inspect.h"   // printing, the gradient check, pictures, the profiler
 #include "spool_modes.h"     // recomputation, captured steps
 #include "spool_ops.h"       // the ops
 #include "spool_tape.h"      // gradients, custom ops

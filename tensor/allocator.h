@@ -40,8 +40,8 @@ bool spi_bypass_cache(bool on);
 // Releases the calling thread's own pools.
 void spi_pools_leave(void);
 
-// NULL, but in tests, which set it to choose the allocations that fail. It is asked before each block and each of the
-// two calls below, whether or not memory would have to be fetched.
+// NULL, except in tests, which set it to choose the allocations that fail. It is asked before each block and each of
+// the two calls below, whether or not memory would have to be fetched.
 extern bool (*spi_allocation_fails)(bool is_block);
 
 // Zeroed host memory for the library's own structs. Both record an error if memory has run out.

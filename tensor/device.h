@@ -25,8 +25,9 @@ bool spi_check_addresses(sp_device device);
 // Of each kind of device that the machine may have several of, makes the process use this one.
 void spi_choose_devices(int position);
 
+// The calling thread's current stream, made at its first use. NULL on a device without streams.
 void *spi_stream_of(sp_device device);
-// The same if the program gave it; else NULL.
+// The stream that the program gave to sp_use_stream; else NULL.
 void *spi_programs_stream(sp_device device);
 // Waits for the thread's queued work. Unlike sp_synchronize, it leaves the error flag to the program's own read-back.
 bool spi_wait_for(sp_device device);
@@ -35,14 +36,14 @@ bool spi_wait_for(sp_device device);
 bool spi_upload(sp_device device, spi_memory to, const void *host, size_t bytes);
 bool spi_download(sp_device device, void *host, spi_memory from, size_t bytes);
 
-// What a device can find wrong while the host runs ahead. The codes from SPI_FIRST_MESSAGE on each stand for one.
+// What a device can find wrong while the host runs ahead. Each code from SPI_FIRST_MESSAGE on has a text.
 enum { SPI_BAD_INDEX = 1, SPI_RANKS_LOST, SPI_FIRST_MESSAGE };
 
 // Lives in device memory, where a replayed graph sees it change.
 typedef struct {
     uint64_t seed, first_draw;  // a random kernel's draw number counts from first_draw
-    int64_t
-        error;  // the error flag: the first code since the last report, or 0. While it is set, no weight is stepped.
+    // The error flag: the first code since the last report, or 0. While it is set, no weight is stepped.
+    int64_t error;
     // A kernel that meets an index outside 0 .. limit - 1 writes it here, and goes on without touching memory for it.
     int64_t bad_index, limit;
 } spi_device_state;
@@ -54,8 +55,8 @@ typedef struct {
 spi_memory spi_state_on(sp_device device);
 // Call after a kernel that may set the error flag: the CPU reports it now, and a GPU at the next read-back.
 void spi_after_checking_kernel(sp_device device);
-// The code that is reported as this message.
 enum { SPI_DEVICE_MESSAGE_SIZE = 80 };
+// The code that is reported as this message, which must fit in that size.
 int64_t spi_error_code_for(const char *message);
 // Takes the next draw of the thread's random stream, as a number to add to first_draw.
 uint64_t spi_next_draw(sp_device device);

@@ -21,7 +21,7 @@ typedef struct {
     void *stream;                // the program's CUDA stream, or NULL for the thread's own
     struct spi_pool *allocator;  // the latest that the program gave, or NULL
     spi_key *layer;              // of the innermost layer that is running, or NULL
-    // NULL, but inside a program's step.
+    // NULL, except inside a program's step.
     struct sp_step *step;
     struct spi_watch *step_writes;
 } spi_settings;

@@ -39,7 +39,7 @@ void sp_clear_error(void);
 void *sp_fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 // ---- Ownership ----
-// An object is a tensor, or whatever a call with _new or _load in its name returns, but for a module with a parent.
+// An object is a tensor, or whatever a call with _new or _load in its name returns, except a module with a parent.
 // Text is no object. These calls work while an error is pending, and do nothing to NULL. What is made outside any scope
 // lasts as long as its thread.
 
@@ -50,8 +50,7 @@ typedef struct {
 sp_scope sp_scope_open(void);
 // The same, and "`name`: " goes before the errors that are raised inside. The name must outlive the scope.
 sp_scope sp_scope_open_named(const char *name);
-// Closes the scope and those inside it: releases what they own, and undoes their settings. Closing it
-// twice is an error.
+// Closes the scope and those inside it: releases what they own, and undoes their settings. Closing twice is an error.
 void sp_scope_close(sp_scope scope);
 // Closes the scope and hands `result` to the one around it. Returns `result`, or NULL if an error is pending.
 sp_tensor *sp_scope_return(sp_scope scope, sp_tensor *result);
@@ -81,7 +80,7 @@ typedef enum {
 void sp_use_device(sp_device device);        // where new tensors go; the CPU at first. An absent device is an error.
 void sp_use_dtype(sp_dtype dtype);           // the float dtype of new tensors and parameters; f32 at first
 void sp_use_grad(bool on);                   // off is the no-grad mode: ops record nothing
-void sp_use_mixed_precision(bool on);        // matmul and attention cast f32 inputs to bf16
+void sp_use_mixed_precision(bool on);        // matmul, convolution and attention cast f32 inputs to bf16
 void sp_use_tf32(bool on);                   // f32 matmuls on a GPU may round their inputs to 10 bits
 void sp_use_deterministic(bool on);          // GPU results repeat bit for bit; the CPU's always do, at one thread count
 void sp_use_executor(sp_executor executor);  // how the attention ops run
@@ -106,8 +105,9 @@ sp_settings sp_current_settings(void);
 bool sp_has_device(sp_device device);
 // Why not, as in "no NVIDIA driver is installed"; NULL if the device can be used. It records no error.
 const char *sp_device_unavailable_reason(sp_device device);
-sp_device sp_best_device(void);  // CUDA if the library was built with it and a GPU is present
-// CUDA, or else WebGPU unless its adapter is software, or else the CPU. WebGPU has no f64, bf16, f16 or pointers.
+sp_device sp_best_device(void);  // CUDA if it can be used, or else the CPU: both have every dtype, and pointers
+// For a program that needs no f64, bf16, f16 or pointers, which WebGPU lacks: CUDA, or else WebGPU unless its adapter
+// is software, or else the CPU.
 sp_device sp_preferred_device(void);
 sp_device sp_current_device(void);
 const char *sp_device_name(sp_device device);  // "cpu", "cuda", "webgpu"
@@ -115,10 +115,10 @@ const char *sp_device_name(sp_device device);  // "cpu", "cuda", "webgpu"
 bool sp_synchronize(void);
 // The thread's cudaStream_t, on which a custom kernel has to run; NULL without a GPU.
 void *sp_stream(void);
-// Until the current scope closes, that is the program's own stream, on the process's GPU; NULL is CUDA's default one.
-// spool orders nothing between two streams: where their work shares tensors or draws random numbers, the program does.
-// An upload waits for this stream. Memory that is wrapped meanwhile is released without a wait, while work on it may
-// still be queued there.
+// Until the current scope closes, the thread queues its work on this cudaStream_t of the program's, on the process's
+// GPU; NULL is CUDA's default stream. spool does not order two streams: where their work shares tensors or draws random
+// numbers, the program must. An upload waits for this stream. An array that is wrapped meanwhile is released without a
+// wait, while work on it may still be queued there.
 void sp_use_stream(void *stream);
 
 // A program's own source of memory. A block is for work on the stream that was current when it was allocated, and may

@@ -17,7 +17,7 @@ typedef struct spi_storage {
     uint64_t last_watch;   // the watch that noted it last; changed atomically
     uint64_t fingerprint;  // of how a recomputed function made it; else 0
     // The elements in bf16 too, for mixed precision. A parameter keeps them for the thread that made it. In other
-    // storage a kernel may have left them for the first cast to take.
+    // storage a kernel may have prepared them for the first cast to take.
     bool is_bf16_copy;     // it is, or was, such a copy
     uint64_t bf16_thread;  // 0 unless it is a parameter's
     struct spi_storage *bf16;
@@ -34,6 +34,7 @@ struct sp_tensor {
     int tape_output;
 };
 
+// A number above all earlier ones, for a storage or an op.
 uint64_t spi_next_serial(void);
 
 // A tensor of the current scope with another view of the same storage.
@@ -41,7 +42,7 @@ sp_tensor *spi_alias(const sp_tensor *x, const spi_view *view);
 // The same over any storage, with its one reference the caller's.
 sp_tensor *spi_tensor_new(spi_storage *storage, const spi_view *view);
 
-// The same for all of x, with nothing in its tape slot.
+// A view of all of x, with nothing in its tape slot. Its one reference is the caller's.
 sp_tensor *spi_detached(const sp_tensor *x);
 // Whether x, which may be NULL, is contiguous and seen by its one owner alone, who may then write to it.
 bool spi_is_private(const sp_tensor *x);

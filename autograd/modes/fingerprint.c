@@ -42,10 +42,10 @@ static void end_op(spi_fingerprinter *run, const sp_op *op) {
     for (int i = 0; i < op->output_count; i++) {
         spi_storage *storage = op->outputs[i]->storage;
         run->hash = mix_layout(run->hash, &op->outputs[i]->view);
-        // A cast may hand out a bf16 copy that an earlier op has left, which is then a tensor like any other.
-        bool was_left = storage->is_bf16_copy && spi_is_sole_owner(storage);
-        if (was_left) storage->is_bf16_copy = false;
-        if (was_left || storage->serial > op->serial) stamp(storage, run->hash);
+        // A cast may hand out a bf16 copy that an earlier op has prepared, which is then a tensor like any other.
+        bool was_prepared = storage->is_bf16_copy && spi_is_sole_owner(storage);
+        if (was_prepared) storage->is_bf16_copy = false;
+        if (was_prepared || storage->serial > op->serial) stamp(storage, run->hash);
     }
     spi_storage *written = op->output_count ? NULL : run->first_input;
     if (written && written->version != run->first_input_version && written->serial >= run->first_serial)

@@ -61,17 +61,17 @@ spi_memory spi_memory_to_write_with_bf16(sp_tensor *x, spi_memory *bf16) {
 
 // ---- Activations ----
 
-static bool can_leave_cast(const sp_tensor *x) {
+static bool can_prepare_cast(const sp_tensor *x) {
     return x && x->view.dtype == SP_F32 && !x->storage->bf16_thread && !x->storage->is_exposed && can_round_whole(x);
 }
 
-spi_memory spi_room_for_cast(sp_tensor *x) {
-    sp_tensor *copy = can_leave_cast(x) ? sp_empty(sp_shape_of(x), SP_BF16) : NULL;
+spi_memory spi_prepare_cast(sp_tensor *x) {
+    sp_tensor *copy = can_prepare_cast(x) ? sp_empty(sp_shape_of(x), SP_BF16) : NULL;
     if (copy) spi_keep_bf16(x, copy);
     return spi_memory_of(copy);
 }
 
-sp_tensor *spi_take_left_cast(const sp_tensor *x) {
-    if (!can_leave_cast(x)) return NULL;
+sp_tensor *spi_take_prepared_cast(const sp_tensor *x) {
+    if (!can_prepare_cast(x)) return NULL;
     return view_if_current(x, spi_own(__atomic_exchange_n(&x->storage->bf16, NULL, __ATOMIC_ACQ_REL)));
 }

@@ -21,8 +21,8 @@ spi_memory spi_memory_to_write_with_bf16(sp_tensor *x, spi_memory *bf16);
 
 // For a kernel that is about to write all of x: room for the same values in bf16, which the next cast of x will take
 // instead of making a pass of its own. None unless x is f32, fills its storage, and is on a device that takes bf16.
-spi_memory spi_room_for_cast(sp_tensor *x);
-// Takes what was left there; NULL if nothing was.
-sp_tensor *spi_take_left_cast(const sp_tensor *x);
+spi_memory spi_prepare_cast(sp_tensor *x);
+// Takes that copy; NULL if there is none.
+sp_tensor *spi_take_prepared_cast(const sp_tensor *x);
 
 #endif

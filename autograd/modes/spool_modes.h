@@ -19,12 +19,12 @@ bool sp_recompute(sp_recomputed_function *function, sp_tensors inputs, int outpu
                   void *context);
 
 // ---- Steps ----
-// A step is a function that a program runs again and again. On a GPU its second run is captured as a CUDA graph, which
-// later runs replay without calling it; on the CPU it is just called. So that the two agree:
+// A step is a function that a program runs again and again. On CUDA its second run is captured as a graph, which later
+// runs replay without calling it; on the other devices it is just called. So that the two agree:
 //   - Changing values enter only by copies into tensors made beforehand, and results leave the same way. The plain
 //     numbers and shapes that the function uses are taken to be fixed: after changing one, call sp_step_reset.
 //   - Gradients last for one run. The step drops those that it made.
-//   - What a replay would leave out is an error inside a step on both devices: reading back, sp_from_array, a swap of
+//   - What a replay would leave out is an error inside a step on every device: reading back, sp_from_array, a swap of
 //     state, making a module or a cache, and setting a seed, a learning rate or a topk.
 // Replays draw new random numbers, and see a new learning rate. Other settings, a changed topk, a frozen parameter or a
 // swap of state between runs make the step capture again. Gradient hooks run only when the function does.

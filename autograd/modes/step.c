@@ -1,4 +1,4 @@
-// A program's step as a graph. On a GPU the first run is an ordinary one, which loads kernels and makes whatever lasts;
+// A program's step as a graph. On CUDA the first run is an ordinary one, which loads kernels and makes whatever lasts;
 // the second is captured, with its memory from a private pool; and the rest replay that.
 #include <stdlib.h>
 

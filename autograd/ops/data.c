@@ -74,7 +74,7 @@ double sp_item(sp_tensor *x) {
 // ---- Copies ----
 
 sp_tensor *spi_copy_as(sp_tensor *x, sp_dtype dtype) {
-    sp_tensor *copy = dtype == SP_BF16 && !sp_error() ? spi_take_left_cast(x) : NULL;
+    sp_tensor *copy = dtype == SP_BF16 && !sp_error() ? spi_take_prepared_cast(x) : NULL;
     if (copy) return copy;
     copy = sp_empty(sp_shape_of(x), dtype);
     spi_store(copy, x, false);

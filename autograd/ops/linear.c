@@ -1,4 +1,5 @@
-// linear. Its inputs are x, the residual, and each Linear's weight and bias. It saves the left factor and each weight.
+// The linear op. Its inputs are x, the residual, and each Linear's weight and bias. It saves the left factor and each
+// weight.
 //
 // In an MLP the activation is no op of its own. The first op computes it, unrecorded, from its one or two results. The
 // second has those as its inputs, saves them too, and takes the activation for its left factor.
@@ -21,7 +22,7 @@ typedef struct {
     int count;
     const spi_affine *linears;
     sp_tensor *residual;           // for an op with one Linear
-    spk_pointwise_op activation;   // SPK_OP_copy, but in an MLP
+    spk_pointwise_op activation;   // SPK_OP_copy, except in an MLP
     sp_tensor **activated_output;  // the first op's
     sp_tensor *activated_x, *second_x;
 } linear_call;

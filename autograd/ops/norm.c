@@ -39,7 +39,7 @@ static void norm_backward(sp_op *op) {
     for (int input = X; input <= BIAS; input++)
         grads[input] = gradient_for(op, input, input == X ? x.dtype : spi_sum_dtype(x.dtype), &to[input]);
     // In a residual stream the next op back is a Linear.
-    if (call.mixed) norm.rounded = spi_room_for_cast(grads[X]);
+    if (call.mixed) norm.rounded = spi_prepare_cast(grads[X]);
     if (norm.rounded.buffer && !to[X].accumulate) norm.addend = spi_memory_of(take_addend(op));
     if (sp_error()) return;
     spi_view dy = spi_as_rows(upstream);
@@ -90,7 +90,7 @@ sp_tensor *spi_normalise(bool centred, sp_tensor *x, sp_tensor *weight, sp_tenso
     spi_view rows = spi_as_rows(x);
     sp_tensor *statistics = sp_empty(SP_SHAPE(rows.size[0], SPK_NORM_STATISTICS), sum_dtype);
     sp_tensor *y = sp_empty(sp_shape_of(x), spk_kernel_dtype(rows.device, dtype));
-    spi_memory rounded = spi_room_for_cast(mixed ? y : NULL);
+    spi_memory rounded = spi_prepare_cast(mixed ? y : NULL);
     if (sp_error()) return sp_op_end(op, NULL);
 
     spk_normalisation norm = {&rows, spi_memory_of(weight),   spi_memory_of(bias), centred,

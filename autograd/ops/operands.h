@@ -32,6 +32,7 @@ sp_op *spi_differentiable_op_begin(const char *name, void (*backward)(sp_op *op)
 // return a gradient that this would change.
 bool spi_is_first_features_of(const spi_edge *part, const spi_edge *whole);
 
+// False, with an error about `what`, unless x is a tensor of a float dtype.
 bool spi_check_float(const sp_tensor *x, const char *what);
 // As in PyTorch, a tensor without axes can be reduced, sorted, squeezed and transposed along axis 0 or -1.
 static inline bool spi_is_scalar_axis(const sp_tensor *x, int axis) {

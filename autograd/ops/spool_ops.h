@@ -1,8 +1,8 @@
 // The tensor ops. Programs include <spool.h>, which includes this.
 //
 // Every op takes any view, runs on the device of its inputs (two devices are an error), broadcasts as NumPy does and
-// promotes dtypes as PyTorch does. Float results carry gradients. bf16 is summed in f32. Each result belongs to the
-// current scope, and is NULL on failure. An axis that is out of range is an error.
+// promotes dtypes as PyTorch does. Float results carry gradients. bf16 and f16 are summed in f32. Each result belongs
+// to the current scope, and is NULL on failure. An axis that is out of range is an error.
 #ifndef SPOOL_OPS_H
 #define SPOOL_OPS_H
 
@@ -52,7 +52,7 @@ double sp_item(sp_tensor *x);
 bool sp_check_finite(sp_tensor *x, const char *what);
 // x as NumPy prints it. The text belongs to the current scope. It is NULL on failure, so print with sp_print.
 const char *sp_to_string(sp_tensor *x);
-// Copies into any view in place, from either device, broadcasting and casting; the tape does not record it. Refuses a
+// Copies into any view in place, from any device, broadcasting and casting; the tape does not record it. Refuses a
 // destination that overlaps itself, or that is or views a recorded result.
 bool sp_copy_into(sp_tensor *destination, sp_tensor *source);
 
@@ -60,13 +60,14 @@ bool sp_copy_into(sp_tensor *destination, sp_tensor *source);
 // the slot keeps what it had. Release the slot at the end.
 bool sp_swap_state(sp_tensor **slot, sp_tensor *next);
 
-// These four return x itself where there is nothing to change.
+// The next four return x itself where there is nothing to change.
 sp_tensor *sp_to_device(sp_tensor *x, sp_device device);
 sp_tensor *sp_cast(sp_tensor *x, sp_dtype dtype);  // floats round to nearest even, and truncate to integers
 // What matmul would cast x to: bf16 for f32 under mixed precision. A parameter's copy is kept until the parameter is
 // written, so a program's own op can take its weights this way for the price that the built-in ones pay.
 sp_tensor *sp_autocast(sp_tensor *x);
 sp_tensor *sp_contiguous(sp_tensor *x);
+
 sp_tensor *sp_clone(sp_tensor *x);  // always a contiguous copy
 
 // ---- Views: they share the storage of x ----
@@ -110,7 +111,8 @@ sp_tensor *sp_triu(sp_tensor *x, int64_t diagonal);
 // is recorded.
 sp_tensor *sp_slice_scatter(sp_tensor *x, sp_tensor *source, int axis, int64_t start, int64_t stop, int64_t step);
 
-// What two places before 1 2 3 4 get. Reflection fills fewer places than the axis has, and a circle at most as many.
+// The comments show what goes before 1 2 3 4 for an amount of 2. An amount must be below the size of its axis to
+// reflect, and at most that size to be circular.
 typedef enum {
     SP_PAD_CONSTANT,   // the value, which in the other modes must be 0
     SP_PAD_REFLECT,    // 3 2
@@ -220,7 +222,7 @@ sp_tensor *sp_argsort(sp_tensor *x, int axis, bool descending);  // i64
 sp_tensor *sp_topk(sp_tensor *x, int64_t k, int axis, sp_tensor **indices);
 
 // ---- Indexing ----
-// Indices are i32 or i64. One outside 0 .. size - 1 is an error, which a GPU reports at the next read-back.
+// Indices are u8, i32 or i64. One outside 0 .. size - 1 is an error, which a GPU reports at the next read-back.
 
 // out[i][j] = x[i][index[i][j]] for axis 1. `index` has the axes of x, and is no larger than x along the others.
 sp_tensor *sp_gather(sp_tensor *x, int axis, sp_tensor *index);
@@ -293,7 +295,7 @@ sp_cross_entropy_options sp_cross_entropy_options_defaults(void);
 sp_tensor *sp_cross_entropy_with(sp_tensor *logits, sp_tensor *target, sp_cross_entropy_options options);
 
 // sp_cross_entropy(sp_apply_linear(x, weight, bias), target) for a large vocabulary: it holds 2^28 logits at most, and
-// finds the gradients in the forward pass.
+// finds the gradients in the forward pass. With probabilities as targets it is just those two ops.
 sp_tensor *sp_cross_entropy_of_linear(sp_tensor *x, sp_tensor *weight, sp_tensor *bias, sp_tensor *target);
 
 SP_PUBLIC_END

@@ -18,7 +18,7 @@ typedef struct {
     sp_tensor *out, *lse;         // for the backward pass: [B, H, Nq, Dv], and the log-sum-exp if it was asked for
 } spi_external_pass;
 
-// NULL, but while that library's call runs.
+// NULL, except while that library's call runs.
 extern _Thread_local const spi_external_pass *spi_external;
 
 static inline bool spi_is_external_backward(void) { return spi_external && spi_external->is_backward; }

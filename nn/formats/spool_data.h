@@ -19,7 +19,7 @@ sp_load_options sp_load_options_defaults(void);
 // a file whose size does not fit its header.
 sp_tensor *sp_npy_load(const char *path);
 sp_tensor *sp_npy_load_with(const char *path, sp_load_options options);
-// Saves any view, from either device. NumPy has no bf16, so that is saved as f32. The file is replaced whole or not at
+// Saves any view, from any device. NumPy has no bf16, so that is saved as f32. The file is replaced whole or not at
 // all.
 bool sp_npy_save(sp_tensor *x, const char *path);
 
@@ -51,7 +51,7 @@ sp_loader_config sp_loader_defaults(int64_t batch);
 // It belongs to the current scope, and takes 8 bytes a row. A config that leaves an epoch no step is an error.
 sp_loader *sp_loader_new(int64_t rows, sp_loader_config config);
 int64_t sp_loader_epoch_steps(const sp_loader *loader);  // the same on every rank; 0 on failure
-// data [rows, ...], on either device -> a copy of the step's rows [batch, ...], on the current device. Steps count from
+// data [rows, ...], on any device -> a copy of the step's rows [batch, ...], on the current device. Steps count from
 // 0, on through the epochs. It is an error inside an sp_step: copy the batch into that step's inputs instead.
 sp_tensor *sp_loader_batch(sp_loader *loader, sp_tensor *data, int64_t step);
 

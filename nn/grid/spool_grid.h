@@ -11,7 +11,7 @@
 SP_PUBLIC_BEGIN
 
 // ---- Plans ----
-// A plan lists each cell's neighbours. Build it once: it belongs to the current scope, and serves either device. It is
+// A plan lists each cell's neighbours. Build it once: it belongs to the current scope, and serves any device. It is
 // copied to the current device when it is built, and to another one at its first use there.
 
 typedef struct sp_grid_plan sp_grid_plan;

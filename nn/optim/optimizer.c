@@ -1,6 +1,5 @@
 // AdamW, Muon and SGD, gradient clipping, and the schedules.
 #include <math.h>
-#include <stdlib.h>
 
 #include "autograd/modes/mixed_precision.h"
 #include "kernels/optimizer.h"

@@ -156,7 +156,6 @@ static uint64_t hash_of_layout(const sp_module *module) {
 // How many ranks have another layout than rank 0.
 static int64_t count_other_layouts(const sp_module *module) {
     uint64_t own = hash_of_layout(module), first = own;
-
     if (!spk_hosts->broadcast(&first, sizeof first)) return 0;
     int64_t others = own != first;
     return spk_hosts->begin_sum(&others, 1, SP_I64) && spk_hosts->wait() ? others : 0;

@@ -61,8 +61,7 @@ typedef struct {
     // NULL. Floats [C], which only training can do without, and an i64 without axes that counts the batches. Training
     // writes to them, though not again when sp_recompute repeats it.
     sp_tensor *running_mean, *running_var, *num_batches_tracked;
-    // NULL and false. These follow the norm in the same pass: relu(norm(x) + residual). The residual has the shape of
-    // x.
+    // NULL and false. For relu(norm(x) + residual) in the same pass; the residual has the shape of x.
     sp_tensor *residual;
     bool relu;
 } sp_batch_norm_options;
