@@ -77,10 +77,18 @@ typedef struct {
     int axis;
 } spread_along;
 
+static sp_tensor *spread_op(const char *name, sp_tensor *x, spread_along how);
+
 // The gradient is 2 (x - mean) / divisor, or for a root (x - mean) / (divisor y), which is taken as 0 where y is.
 static void spread_backward(sp_op *op) {
     const spread_along *how = sp_op_attributes(op);
     sp_tensor *x = sp_op_saved(op, 0), *y = sp_op_saved(op, 1), *g = sp_op_upstream(op, 0);
+    if (how->form.centred && how->form.root) {
+        // The gaps of a tiny x, and its y, may be denormal. Scaling it up does not change the gradient.
+        sp_tensor *is_tiny = sp_lt(sp_add(sp_abs(sp_slice(x, how->axis, 0, 1)), y), sp_number(0x1p-60));
+        x = sp_mul(x, sp_where(is_tiny, sp_number(0x1p60), sp_full(SP_NO_AXES, 1, sp_dtype_of(x))));
+        y = spread_op("std", x, *how);
+    }
     // Distances from the first element have an exact enough mean, however far x is from zero.
     if (how->form.centred) x = spi_binary(SPK_OP_half_gap, x, sp_detach(sp_slice(x, how->axis, 0, 1)));
     if (how->form.root) {

@@ -1,6 +1,5 @@
 // Optimiser steps and clipping. A thread takes EACH elements.
 #include "maths.wgsl"
-#include "vectors.wgsl"
 
 fn element(group: u32, thread: u32, j: u32) -> u32 { return (group * EACH + j) * THREADS + thread; }
 

@@ -11,6 +11,8 @@ fn is_nan(x: f32) -> bool { return (bitcast<u32>(x) & 0x7fffffffu) > 0x7f800000u
 fn is_finite(x: f32) -> bool { return (bitcast<u32>(x) & 0x7fffffffu) < 0x7f800000u; }
 // x, hidden from compilers that would reorder the sums around it. No launch has 2^31 groups.
 fn rounded_here(x: f32) -> f32 { return from_bits(bitcast<u32>(x) ^ (p.launched >> 31)); }
+// The power of two that brings a magnitude near 1. It is a normal number, as is its inverse.
+fn unit_for(size: f32) -> f32 { return from_bits((254 - clamp((bitcast<u32>(size) >> 23) & 255, 1, 253)) << 23); }
 
 // ---- Integers. An i64 is a vec2u, low word first. ----
 

@@ -67,15 +67,14 @@ static void extreme(const spk_reduction *r, bool smallest, spi_memory values, sp
 static void spread(const spk_reduction *r, spk_spread form, spi_memory out) {
     const int64_t bytes = 4 * r->outer * r->inner;
     const spi_memory peaks = spk_webgpu_scratch(bytes), means = form.centred ? spk_webgpu_scratch(bytes) : peaks;
-    reduce(r, (recipe){"f32", "max(a, b)", "abs(gap(i, first))", "out[item] = total", peaks, .centred = form.centred});
+    reduce(r, (recipe){"f32", "max(a, b)", "abs(x[i])", "out[item] = total", .out = peaks});
     if (form.centred) {
-        reduce(r, (recipe){"f32", "a + b", "gap(i, first) * unit(column)", "store_sum(total, item)", means,
-                           .peaks = peaks, .scale = 1 / (double)r->length, .centred = true});
+        reduce(r, (recipe){"f32", "a + b", "gap(i, first, column)", "store_sum(total, item)", means, .peaks = peaks,
+                           .scale = 1 / (double)r->length, .centred = true});
     }
-    reduce(r,
-           (recipe){"f32", "a + b", "squared(gap(i, first) * unit(column) - select(0, means[column], p.centred != 0))",
-                    "out[item] = spread(total, column)", out, .peaks = peaks, .means = means, .scale = 1 / form.divisor,
-                    .centred = form.centred, .root = form.root});
+    reduce(r, (recipe){"f32", "a + b", "squared(gap(i, first, column) - select(0, means[column], p.centred != 0))",
+                       "out[item] = spread(total, column)", out, .peaks = peaks, .means = means,
+                       .scale = 1 / form.divisor, .centred = form.centred, .root = form.root});
 }
 
 static void cumsum(const spk_reduction *r, bool reverse, spi_memory out) {

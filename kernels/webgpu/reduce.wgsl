@@ -11,15 +11,18 @@ fn candidate(key: vec2u, position: u32) -> vec4u {
     return vec4u(select(key, ~key, p.reverse != 0 && !is_nan_key(key)), ~position, 0);
 }
 
-// Half the distance from the first element, or from zero, which cannot overflow.
-fn gap(i: u32, first: u32) -> f32 { return x[i] / 2 - select(0, x[first] / 2, p.centred != 0); }
-// A power of two that brings the largest gap near 1.
-fn unit(column: u32) -> f32 { return from_bits((254 - clamp(bitcast<u32>(peaks[column]) >> 23, 1, 253)) << 23); }
+// The distance from the first element, or from zero. In the unit of the column's largest magnitude it neither
+// overflows nor is denormal.
+fn gap(i: u32, first: u32, column: u32) -> f32 {
+    let unit = unit_for(peaks[column]);
+    return rounded_here(x[i] * unit) - select(0, x[first] * unit, p.centred != 0);
+}
+
 fn squared(value: f32) -> f32 { return value * value; }
 
 fn spread(total: f32, column: u32) -> f32 {
-    let back = from_bits((254u << 23) - bitcast<u32>(unit(column)));
-    let mean = 4 * total * p.scale;
+    let back = from_bits((254u << 23) - bitcast<u32>(unit_for(peaks[column])));
+    let mean = total * p.scale;
     if (p.root != 0) { return sqrt(mean) * back; }
     return ldexp(mean * back, i32(bitcast<u32>(back) >> 23) - 127);
 }

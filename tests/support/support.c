@@ -105,8 +105,21 @@ static void begin_on_gpu(void) {
     sp_use_device(SP_CUDA);
 }
 
+// A software adapter's threads inherit the mode of the one that starts it. They then take denormals for zero, as GPUs
+// do.
+static void start_flushing_adapter(void) {
+#ifdef __x86_64__
+    enum { FLUSH_TO_ZERO = 1 << 15, DENORMALS_ARE_ZERO = 1 << 6 };
+    const unsigned mode = __builtin_ia32_stmxcsr();
+    __builtin_ia32_ldmxcsr(mode | FLUSH_TO_ZERO | DENORMALS_ARE_ZERO);
+    sp_has_device(SP_WEBGPU);
+    __builtin_ia32_ldmxcsr(mode);
+#endif
+}
+
 static void begin_on_webgpu(void) {
     begin_on_cpu();
+    if (getenv("SPOOL_TEST_FLUSH")) start_flushing_adapter();
     use_wide_webgpu(true);
     sp_use_device(SP_WEBGPU);
 }

@@ -18,8 +18,3 @@ fn rounded(v: Vector) -> Vector {
     let x = vec4f(v);
     return as_vector(vec4f(rounded_here(x.x), rounded_here(x.y), rounded_here(x.z), rounded_here(x.w)));
 }
-
-// The power of two that brings a magnitude near 1. It is a normal number, as is its inverse.
-fn unit_for(largest: f32) -> f32 {
-    return bitcast<f32>((254u - clamp((bitcast<u32>(largest) >> 23u) & 255u, 1u, 253u)) << 23u);
-}

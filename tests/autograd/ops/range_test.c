@@ -1,4 +1,5 @@
 // Softmax, losses, sampling, norms and statistics, shifted and scaled across the range of f32, against plain f64 loops.
+#include <float.h>
 #include <math.h>
 
 #include "autograd/ops/linear.h"
@@ -258,14 +259,19 @@ START_TEST(layer_norm_and_rms_norm) {
 }
 END_TEST
 
-// Without eps a norm does not see a power of two, which reaches the ends of f64 too, and the subnormal numbers.
+// The exponent at which small whole numbers are subnormal, or on a device that flushes those, the least normal ones.
+static int lowest_power(sp_dtype dtype) {
+    return dtype == SP_F64 ? -1060 : flushes_denormals() ? -126 : dtype == SP_F32 ? -140 : -130;
+}
+
+// Without eps a norm does not see a power of two, which reaches the ends of f64 too.
 START_TEST(norms_at_the_ends_of_each_dtype) {
     sp_dtype dtype = float_dtype(_i);
     const double row[] = {3, -3, 1, 3, 2, 3, 0, 3};
-    const int powers[][2] = {{126, -140}, {126, -130}, {1022, -1060}};
+    const int powers[] = {dtype == SP_F64 ? 1022 : 126, lowest_power(dtype)};
     for (int form = 0; form < 4; form++) {
         double scaled[8], want[8];
-        for (int i = 0; i < 8; i++) scaled[i] = ldexp(row[i], powers[_i % 3][form / 2]);
+        for (int i = 0; i < 8; i++) scaled[i] = ldexp(row[i], powers[form / 2]);
         normalise(row, 8, form % 2, 0, want);
         sp_tensor *x = sp_cast(sp_from_array(scaled, SP_SHAPE(8), SP_F64), dtype);
         assert_close(norm_of(_i, form % 2, x, NULL, 0), sp_from_array(want, SP_SHAPE(8), SP_F64), tolerance_of(dtype));
@@ -304,14 +310,30 @@ END_TEST
 
 START_TEST(std_and_norm_at_the_ends_of_each_dtype) {
     sp_dtype dtype = float_dtype(_i);
-    const int powers[][2] = {{125, -140}, {125, -130}, {1021, -1060}};
+    const int powers[] = {dtype == SP_F64 ? 1021 : 125, lowest_power(dtype)};
     for (int end = 0; end < 2; end++) {
-        double unit = ldexp(1, powers[_i][end]);
+        double unit = ldexp(1, powers[end]);
         sp_tensor *x = sp_cast(sp_mul_scalar(VALUES(SP_SHAPE(3), -1, 3, 7), unit), dtype);
         ck_assert_double_eq(sp_item(sp_std(x, 0)), 4 * unit);
         x = sp_cast(sp_mul_scalar(VALUES(SP_SHAPE(2), 3, -4), unit), dtype);
         ck_assert_double_eq(sp_item(sp_norm(x, 0)), 5 * unit);
     }
+}
+END_TEST
+
+// The inputs are the least normal numbers, so their halves, their gaps and their deviation are subnormal.
+START_TEST(std_and_norm_have_gradients_at_the_least_normal_numbers) {
+    const sp_dtype dtype = float_dtype(_i);
+    const double least = dtype == SP_F64 ? DBL_MIN : FLT_MIN,
+                 step = least * (const double[]){0x1p-23, 0x1p-7, 0x1p-52}[_i];
+    sp_tensor *x = leaf_copy(sp_cast(VALUES(SP_SHAPE(3), least, least, least + step), dtype));
+    sp_backward(sp_std(x, 0));
+    assert_close(sp_grad(x), VALUES(SP_SHAPE(3), -1 / sqrt(12), -1 / sqrt(12), 2 / sqrt(12)), tolerance_of(dtype));
+    x = leaf_copy(sp_cast(VALUES(SP_SHAPE(4), least, -least, least, least), dtype));
+    sp_tensor *norm = sp_norm(x, 0);
+    sp_backward(norm);
+    ck_assert_double_eq(sp_item(norm), 2 * least);
+    assert_close(sp_grad(x), VALUES(SP_SHAPE(4), 0.5, -0.5, 0.5, 0.5), tolerance_of(dtype));
 }
 END_TEST
 
@@ -378,6 +400,7 @@ void add_tests(void) {
     add_device_test(norms_at_the_ends_of_each_dtype, 9);
     add_device_test(var_std_and_norm, 21);
     add_device_test(std_and_norm_at_the_ends_of_each_dtype, 3);
+    add_device_test(std_and_norm_have_gradients_at_the_least_normal_numbers, 3);
     add_device_test(log_sum_exp, 21);
     add_device_test(long_running_sums_lose_nothing, 21);
     add_device_test(uniform_numbers_stay_within_their_bounds, 3);
