@@ -20,3 +20,5 @@ $(WEBGPU_SWITCHED) $(WEBGPU_DRIVER:%=$(BUILD)/obj/%.o): $(BUILD)/wgpu
 $(BUILD)/obj/shaders.o: $(wildcard kernels/webgpu/*.wgsl kernels/webgpu/*/*.wgsl) packaging/embed.awk
 	@mkdir -p $(@D)
 	awk -f packaging/embed.awk $(filter %.wgsl,$^) | $(CC) $(C_FLAGS) -x c -c - -o $@
+
+$(BUILD)/tests/kernels/webgpu/examples_test: | $$(addprefix $(BUILD)/,$$(filter sudoku text lm images,$$(PROGRAMS)))

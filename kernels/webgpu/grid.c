@@ -14,11 +14,11 @@ static bool has_vector_rows(const spk_grid_problem *p, spi_memory a, spi_memory 
 static spk_argument state_if_software(void) {
     const spi_memory state = spi_webgpu.is_software ? spi_state_on(SP_WEBGPU) : spi_memory_at(NULL);
     if (state.buffer) spi_after_checking_kernel(SP_WEBGPU);
-    return state.buffer ? STATE(state) : (spk_argument){0};
+    return state.buffer ? STATE(state) : NO_ARGUMENT;
 }
 
-#define PROBLEM(g, element, columns)                                                                           \
-    TEXT(Element, element), IN(q, (g)->q), IN_TYPED(element, v, (g)->v), IN_TYPED(element, state, (g)->state), \
+#define PROBLEM(g, vectors, element, columns)                                                                  \
+    FLAG(VECTORS, vectors), IN(q, (g)->q), IN_TYPED(element, v, (g)->v), IN_TYPED(element, state, (g)->state), \
         IN(decay, (g)->decay), IN_AS(u32, source_starts, (g)->sources.starts),                                 \
         IN_AS(u32, sources, (g)->sources.cells), U32(all_cells, (g)->batch *(g)->heads *(g)->cells),           \
         U32(heads, (g)->heads), U32(cells, (g)->cells), U32(latent, (g)->latent), U32(width, columns),         \
@@ -29,8 +29,8 @@ static void forward(const spk_grid_problem *p, spi_memory context, spi_memory ne
     const bool vectors = has_vector_rows(p, context, next);
     const char *element = vectors ? "vec4f" : "f32";
     const int64_t columns = vectors ? p->width / 4 : p->width;
-    LAUNCH("grid.forward", spi_ceil_div(p->batch * p->heads * p->cells * columns, THREADS), THREADS,
-           PROBLEM(p, element, columns), OUT_TYPED(element, context, context), OUT_TYPED(element, next, next));
+    LAUNCH_EACH("grid.forward", p->batch * p->heads * p->cells * columns, PROBLEM(p, vectors, element, columns),
+                OUT_TYPED(element, context, context), OUT_TYPED(element, next, next));
 }
 
 static void backward(const spk_grid_problem *p, const spk_grid_gradients *d) {
@@ -39,10 +39,10 @@ static void backward(const spk_grid_problem *p, const spk_grid_gradients *d) {
     const int64_t columns = vectors ? p->width / 4 : p->width;
     const int team = columns <= 4 ? 4 : columns <= 8 ? 8 : 16;
     LAUNCH("grid.backward", spi_ceil_div(p->batch * p->heads * p->cells * team, THREADS), THREADS,
-           PROBLEM(p, element, columns), CONST(TEAM, team), FLAG(VECTORS, vectors),
-           IN_AS(u32, reader_starts, p->readers.starts), IN_AS(u32, readers, p->readers.cells),
-           IN_TYPED(element, dcontext, d->dcontext), IN_TYPED(element, dnext, d->dnext), OUT(dq, d->dq),
-           OUT_TYPED(element, dv, d->dv), OUT_TYPED(element, dstate, d->dstate), OUT(ddecay, d->ddecay));
+           PROBLEM(p, vectors, element, columns), CONST(TEAM, team), IN_AS(u32, reader_starts, p->readers.starts),
+           IN_AS(u32, readers, p->readers.cells), IN_TYPED(element, dcontext, d->dcontext),
+           IN_TYPED(element, dnext, d->dnext), OUT(dq, d->dq), OUT_TYPED(element, dv, d->dv),
+           OUT_TYPED(element, dstate, d->dstate), OUT(ddecay, d->ddecay));
 }
 
 const spk_grid_kernels spk_grid_webgpu = {forward, backward};

@@ -1,5 +1,6 @@
-// Grid memory. A thread owns one Element, a float or four, of each row of a cell's state, four rows at a time.
+// Grid memory. A thread owns one Vector of each row of a cell's state, four rows at a time.
 // Adjacent cells run together, so the cache serves most of their neighbours. Every sum is gathered, without atomics.
+#include "vectors.wgsl"
 
 struct Cell {
     number: u32,  // in [B, H, T]
@@ -24,15 +25,15 @@ fn q_of(cell: u32, rows: vec4u) -> vec4f {
     return vec4f(q[at.x], q[at.y], q[at.z], q[at.w]);
 }
 
-fn state_of(cell: u32, rows: vec4u, column: u32) -> array<Element, 4> {
-    if (!has_state) { return array<Element, 4>(); }
+fn state_of(cell: u32, rows: vec4u, column: u32) -> array<Vector, 4> {
+    if (!has_state) { return array<Vector, 4>(); }
     let at = (cell * p.latent + rows) * p.width + column;
-    return array<Element, 4>(state[at.x], state[at.y], state[at.z], state[at.w]);
+    return array<Vector, 4>(state[at.x], state[at.y], state[at.z], state[at.w]);
 }
 
 // The sum of the states that a cell reads.
-fn pool(cell: Cell, rows: vec4u, column: u32) -> array<Element, 4> {
-    var pooled = array<Element, 4>();
+fn pool(cell: Cell, rows: vec4u, column: u32) -> array<Vector, 4> {
+    var pooled = array<Vector, 4>();
     let t = cell.number - cell.first;
     for (var edge = source_starts[t]; has_state && edge < source_starts[t + 1u]; edge++) {
         let source = state_of(cell.first + sources[edge], rows, column);
@@ -53,14 +54,12 @@ fn count_sources(cell: Cell) -> u32 {
     return source_starts[cell.number - cell.first + 1u] - source_starts[cell.number - cell.first];
 }
 
-fn forward(group: u32, thread: u32) {
-    let at = group * THREADS + thread;
-    if (at >= p.all_cells * p.width) { return; }
+fn forward(at: u32) {
     let cell = cell_at(at / p.width);
     check_loops(count_sources(cell), 1u);
     let column = at % p.width;
     let value = v[cell.v_start + column];
-    var total = Element();
+    var total = Vector();
     for (var first = 0u; first < p.latent; first += 4u) {
         let rows = rows_from(first);
         let own_q = q_of(cell.number, rows);
@@ -76,14 +75,6 @@ fn forward(group: u32, thread: u32) {
     context[at] = total;
 }
 
-fn sum_of(x: Element) -> f32 {
-#if VECTORS
-    return (x.x + x.y) + (x.z + x.w);
-#else
-    return x;
-#endif
-}
-
 // TEAM threads take a cell. Those past the last cell or column repeat it, so that all meet in team_sum.
 fn backward(group: u32, thread: u32) {
     let number = (group * THREADS + thread) / TEAM;
@@ -96,18 +87,18 @@ fn backward(group: u32, thread: u32) {
         let column = min(first_column + thread % TEAM, p.width - 1u);
         let is_real = number < p.all_cells && first_column + thread % TEAM < p.width;
         let value = v[cell.v_start + column];
-        var upstream = Element();
+        var upstream = Vector();
         if (has_dcontext) { upstream = dcontext[cell.number * p.width + column]; }
-        var own_dv = Element();
+        var own_dv = Vector();
         for (var first = 0u; first < p.latent; first += 4u) {
             let rows = rows_from(first);
             let at = (cell.number * p.latent + rows) * p.width + column;
             let own_q = q_of(cell.number, rows);
-            var r = array<Element, 4>();
-            var own = array<Element, 4>();
-            var pooled = array<Element, 4>();
-            var sent = array<Element, 4>();
-            if (has_dnext) { r = array<Element, 4>(dnext[at.x], dnext[at.y], dnext[at.z], dnext[at.w]); }
+            var dnext_rows = array<Vector, 4>();
+            var own = array<Vector, 4>();
+            var pooled = array<Vector, 4>();
+            var from_readers = array<Vector, 4>();
+            if (has_dnext) { dnext_rows = array<Vector, 4>(dnext[at.x], dnext[at.y], dnext[at.z], dnext[at.w]); }
             if (has_ddecay) { own = state_of(cell.number, rows, column); }
             if (has_dq && has_dcontext) { pooled = pool(cell, rows, column); }
             for (var edge = reader_starts[t]; has_dstate && has_dcontext && edge < reader_starts[t + 1u]; edge++) {
@@ -115,18 +106,18 @@ fn backward(group: u32, thread: u32) {
                 let its_q = q_of(reader, rows);
                 let its_upstream = dcontext[reader * p.width + column];
 #unroll n 4
-                sent[n] += its_q[n] * its_upstream;
+                from_readers[n] += its_q[n] * its_upstream;
 #end
             }
 #unroll n 4
             let counts = is_real && first + n < p.latent;
             if (counts) {
-                own_dv += own_q[n] * r[n];
-                own_ddecay += sum_of(r[n] * own[n]);
-                if (has_dstate) { dstate[at[n]] = cell.decay_rate * r[n] + sent[n]; }
+                own_dv += own_q[n] * dnext_rows[n];
+                own_ddecay += sum_of(dnext_rows[n] * own[n]);
+                if (has_dstate) { dstate[at[n]] = cell.decay_rate * dnext_rows[n] + from_readers[n]; }
             }
             if (has_dq) {
-                var total = team_sum(select(0.0, sum_of(r[n] * value + pooled[n] * upstream), counts), TEAM);
+                var total = team_sum(select(0.0, sum_of(dnext_rows[n] * value + pooled[n] * upstream), counts), TEAM);
                 if (leads && counts) {
                     if (first_column > 0u) { total += dq[cell.number * p.latent + rows[n]]; }
                     dq[cell.number * p.latent + rows[n]] = total;

@@ -4,15 +4,14 @@
 #include "kernels/sort.h"
 #include "kernels/webgpu/launch.h"
 
-enum { THREADS = 256, PICKS_A_LAUNCH = 1 << 14 };
+enum { PICKS_A_LAUNCH = 1 << 14 };
 
 #define SIZES(x)                                                                                          \
     U32(length, (x)->table->size[1]), U32(count, (x)->picked->size[1]), U32(inner, (x)->picked->size[2]), \
         STATE((x)->state)
-#define LAUNCH_FOR_PICKS(kernel, x, ...)                                                     \
-    LAUNCH(kernel, spi_ceil_div(spi_view_numel((x)->picked), THREADS), THREADS, SIZES(x),    \
-           U32(items, spi_view_numel((x)->picked)), IN_AS(vec2u, index, (x)->index->memory), \
-           STRIDES(index, (x)->index), __VA_ARGS__)
+#define LAUNCH_FOR_PICKS(kernel, x, ...)                                                                \
+    LAUNCH_EACH(kernel, spi_view_numel((x)->picked), SIZES(x), IN_AS(vec2u, index, (x)->index->memory), \
+                STRIDES(index, (x)->index), __VA_ARGS__)
 
 static void gather(const spk_indexing *x) {
     const char *type = spk_webgpu_type(x->table->dtype);
@@ -35,21 +34,20 @@ static void scatter(const spk_indexing *x) {
 static void add_in_order(const spk_indexing *x) {
     const int64_t outer = x->picked->size[0], count = x->picked->size[1], inner = x->picked->size[2];
     const int64_t lists = x->index->stride[2] ? inner : 1;
-    spi_view index = *x->index, listed = index;
+    spi_view index = *x->index;
     index.size[1] = lists, index.size[2] = count;
     index.stride[1] = x->index->stride[2], index.stride[2] = x->index->stride[1];
-    spi_view_set_contiguous(&listed, spi_view_shape(&index));
-    listed.memory = spk_webgpu_scratch(8 * outer * lists * count);
+    spi_view listed = spk_webgpu_scratch_like(&index);
     const spi_memory order = spk_webgpu_scratch(8 * outer * lists * count);
     if (sp_error()) return;
     spk_pointwise_webgpu.map(&(spk_map){SPK_OP_copy, SPK_VALUE, SP_I64, &listed, {{.view = &index}}});
     spi_view_set_contiguous(&listed, SP_SHAPE(outer * lists, count));
     spk_sort_webgpu.argsort(&listed, false, count, order);
     for (int64_t start = 0; start < count; start += PICKS_A_LAUNCH) {
-        const int64_t end = spi_min(start + PICKS_A_LAUNCH, count), items = outer * (end - start) * inner;
-        LAUNCH("index.add_in_order", spi_ceil_div(items, THREADS), THREADS, SIZES(x), U32(items, items),
-               U32(start, start), U32(end, end), U32(lists, lists), IN_AS(vec2u, listed, listed.memory),
-               IN_AS(vec2u, order, order), IN(picked, x->picked->memory), OUT(table, x->table->memory));
+        const int64_t end = spi_min(start + PICKS_A_LAUNCH, count);
+        LAUNCH_EACH("index.add_in_order", outer * (end - start) * inner, SIZES(x), U32(start, start), U32(end, end),
+                    U32(lists, lists), IN_AS(vec2u, listed, listed.memory), IN_AS(vec2u, order, order),
+                    IN(picked, x->picked->memory), OUT(table, x->table->memory));
     }
 }
 

@@ -9,9 +9,7 @@ fn place_of(i: u32) -> i32 {
     return -1;
 }
 
-fn gather(group: u32, thread: u32) {
-    let i = group * THREADS + thread;
-    if (i >= p.items) { return; }
+fn gather(i: u32) {
     let place = place_of(i);
     var value = VALUE();
     if (place >= 0) { value = table[place]; }
@@ -22,9 +20,7 @@ fn gather(group: u32, thread: u32) {
 #endif
 }
 
-fn scatter(group: u32, thread: u32) {
-    let i = group * THREADS + thread;
-    if (i >= p.items) { return; }
+fn scatter(i: u32) {
     let place = place_of(i);
     if (place >= 0) { STORE; }
 }
@@ -37,9 +33,7 @@ fn add_to_integer(place: i32, value: vec2u) {
 
 // `listed` [outer, lists, count] holds the indices, and `order` their positions by rising index. Of the picks from
 // p.start to p.end in that order, the first with each index adds up all that have it.
-fn add_in_order(group: u32, thread: u32) {
-    let i = group * THREADS + thread;
-    if (i >= p.items) { return; }
+fn add_in_order(i: u32) {
     let outer = i / p.inner / (p.end - p.start);
     let list = (outer * p.lists + i % p.inner % p.lists) * p.count;
     var at = p.start + i / p.inner % (p.end - p.start);

@@ -25,7 +25,7 @@ static uint64_t mix_text(uint64_t hash, const char *text) {
 
 static uint64_t key_of(const spk_shader *shader) {
     uint64_t key = mix(mix(mix_text(0, shader->kernel), (uint64_t)shader->threads), shader->writable);
-    for (const spk_argument *a = shader->arguments; a < shader->arguments + shader->count; a++) {
+    EACH_ARGUMENT(a, shader) {
         key = mix_text(mix_text(mix(key, a->kind), a->name), a->text);
         if (spk_is_array(a)) key = mix(key, a->memory.buffer != NULL);
         if (a->kind >= SPK_VECTORS) key = mix(key, (uint64_t)a->values[0]);
@@ -82,13 +82,9 @@ static void put_argument(block *to, const spk_argument *a) {
     } else if (a->kind == SPK_UNSIGNED || a->kind == SPK_SIGNED) {
         put(to, a->name, a->values[0], a->kind == SPK_SIGNED);
     } else if (a->kind == SPK_FLOAT) {
-        put(to, a->name,
-            (union {
-                float real;
-                uint32_t bits;
-            }){(float)a->real}
-                .bits,
-            false);
+        uint32_t bits;
+        memcpy(&bits, &(float){(float)a->real}, sizeof bits);
+        put(to, a->name, bits, false);
     } else if (a->kind == SPK_VECTOR || a->kind == SPK_VECTORS) {
         while (to->count % 4) put(to, a->name, 0, false);
         for (int i = 0; i < (a->kind == SPK_VECTOR ? 4 : 4 * a->vectors.count); i++)
@@ -98,24 +94,39 @@ static void put_argument(block *to, const spk_argument *a) {
 
 // ---- Launching ----
 
+enum { MOST_ARGUMENTS = 80 };
+
 // WebGPU refuses a buffer that one launch binds both read-only and writable.
 static bool is_written(const spk_shader *shader, const spk_argument *array) {
-    for (const spk_argument *a = shader->arguments; a < shader->arguments + shader->count; a++) {
+    EACH_ARGUMENT(a, shader) {
         if (a->kind != SPK_OUTPUT && a->kind != SPK_ADDED) continue;
         if (a == array || (a->memory.buffer && a->memory.buffer == array->memory.buffer)) return true;
     }
     return false;
 }
 
-bool spk_webgpu_launch(const char *kernel, int64_t groups, int64_t threads, const spk_argument *arguments, int count) {
+// Appends the argument, or those of a list.
+static void add_argument(spk_shader *shader, const spk_argument *a) {
+    if (a->kind == SPK_LIST) {
+        for (int i = 0; i < a->list.count; i++) add_argument(shader, &a->list.first[i]);
+    } else if (shader->count < MOST_ARGUMENTS) {
+        shader->arguments[shader->count++] = *a;
+    } else {
+        sp_fail("webgpu: %s has too many arguments", shader->kernel);
+    }
+}
+
+bool spk_webgpu_launch(const char *kernel, int64_t groups, int64_t threads, spk_argument arguments) {
     if (sp_error() || groups <= 0) return !sp_error();
-    spk_shader shader = {kernel, threads, arguments, count, 0};
+    spk_argument flat[MOST_ARGUMENTS];
+    spk_shader shader = {kernel, threads, flat, 0, 0};
+    add_argument(&shader, &arguments);
     block parameters;
     parameters.count = 0;
     put(&parameters, "the count of workgroups", groups, true);
     void *buffers[SPI_WEBGPU_ARRAYS];
     int arrays = 0;
-    for (const spk_argument *a = arguments; a < arguments + count; a++) {
+    EACH_ARGUMENT(a, &shader) {
         put_argument(&parameters, a);
         if (!spk_is_array(a)) continue;
         if (arrays == spi_webgpu.most_arrays)
@@ -128,6 +139,13 @@ bool spk_webgpu_launch(const char *kernel, int64_t groups, int64_t threads, cons
     return pipeline && spi_webgpu_dispatch(pipeline, buffers, parameters.words, 4 * (size_t)parameters.count, groups);
 }
 
+bool spk_has_vector_rows(const spi_view *view) {
+    if (!view) return true;
+    bool fits = spk_is_aligned(view->memory, 16) && view->size[view->ndim - 1] % 4 == 0;
+    for (int axis = 0; axis < view->ndim - 1; axis++) fits &= view->size[axis] == 1 || view->stride[axis] % 4 == 0;
+    return fits;
+}
+
 spk_argument spk_strides_argument(const char *name, const spi_view *view) {
     spk_argument strides = {SPK_VECTOR, name, .values = {0}};
     for (int i = 0; view && i < view->ndim && i < 4; i++) strides.values[i] = view->size[i] > 1 ? view->stride[i] : 0;
@@ -138,7 +156,19 @@ const char *spk_webgpu_type(sp_dtype dtype) {
     return dtype == SP_F32 ? "f32" : dtype == SP_I32 ? "i32" : dtype == SP_I64 ? "vec2u" : "u8";
 }
 
+void spk_limit_in_software(const char *what, int64_t size, int64_t most) {
+    if (spi_webgpu.is_software && size > most)
+        sp_fail("%s of %" PRId64 " is too long for a software adapter, which takes %" PRId64, what, size, most);
+}
+
 spi_memory spk_webgpu_scratch(int64_t bytes) { return (spi_memory){spk_scratch(SP_WEBGPU, (size_t)bytes), 0}; }
+
+spi_view spk_webgpu_scratch_like(const spi_view *x) {
+    spi_view like = *x;
+    like.memory = spk_webgpu_scratch(spi_view_numel(x) * (int64_t)sp_dtype_size(x->dtype));
+    spi_view_set_contiguous(&like, spi_view_shape(x));
+    return like;
+}
 
 void spk_webgpu_zero(spi_memory memory, int64_t bytes) {
     LAUNCH("prelude.zero_words", spi_ceil_div(bytes, 4096), 256, OUT_AS(u32, zeroed, memory), U32(count, bytes / 4));

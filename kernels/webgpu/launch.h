@@ -1,15 +1,11 @@
 // Launching kernels. A kernel is a function in a .wgsl file, and its declarations are made from the arguments of the
 // launch:
 //
-//     LAUNCH("scale.forward", spi_ceil_div(count, 256), 256, IN(x, from), OUT(y, to), U32(count, count), F32(by, 2));
+//     LAUNCH_EACH("scale.forward", count, IN(x, from), OUT(y, to), F32(by, 2));
 //
-//     fn forward(group: u32, thread: u32) {
-//         let i = group * THREADS + thread;
-//         if (i < p.count) { y[i] = x[i] * p.by; }
-//     }
+//     fn forward(i: u32) { y[i] = x[i] * p.by; }
 //
 // source.h has the rest of the dialect. Nothing checks a kernel's indices, and workgroup memory starts as garbage.
-// lavapipe ends a thread's loops after 65,535 rounds in all.
 #ifndef SPOOL_KERNELS_WEBGPU_LAUNCH_H
 #define SPOOL_KERNELS_WEBGPU_LAUNCH_H
 
@@ -17,7 +13,7 @@
 #include "tensor/drivers/webgpu.h"
 
 typedef enum {
-    SPK_NO_ARGUMENT,
+    SPK_LIST,
     SPK_INPUT,  // arrays
     SPK_OUTPUT,
     SPK_ADDED,
@@ -31,7 +27,7 @@ typedef enum {
     SPK_TEXT
 } spk_argument_kind;
 
-typedef struct {
+typedef struct spk_argument {
     spk_argument_kind kind;
     const char *name, *text;  // an array's text is the type of its elements
     union {
@@ -42,6 +38,10 @@ typedef struct {
             int64_t count;
             const uint32_t *words;
         } vectors;
+        struct {
+            int64_t count;
+            const struct spk_argument *first;
+        } list;
     };
 } spk_argument;
 
@@ -73,21 +73,35 @@ typedef struct {
 #define FLAG(n, value) ((spk_argument){SPK_FLAG, #n, .values = {(value) != 0}})
 #define TEXT(n, string) ((spk_argument){SPK_TEXT, #n, string, .values = {0}})
 
-// Queues "FILE.function", unless there are no groups or an error is pending. A failure sets the thread's error.
-bool spk_webgpu_launch(const char *kernel, int64_t groups, int64_t threads, const spk_argument *arguments, int count);
-#define LAUNCH(kernel, groups, threads, ...)                                        \
-    spk_webgpu_launch(kernel, groups, threads, (const spk_argument[]){__VA_ARGS__}, \
-                      (int)(sizeof((const spk_argument[]){__VA_ARGS__}) / sizeof(spk_argument)))
+// Several arguments as one, which lasts as long as the block that it is made in.
+#define ARGUMENTS(...)                                                                                     \
+    ((spk_argument){SPK_LIST, .list = {sizeof((const spk_argument[]){__VA_ARGS__}) / sizeof(spk_argument), \
+                                       (const spk_argument[]){__VA_ARGS__}}})
+#define NO_ARGUMENT ((spk_argument){SPK_LIST, .list = {0}})
+
+// Queues "FILE.function", a fn(group: u32, thread: u32), unless there are no groups or an error is pending. A failure
+// sets the thread's error.
+bool spk_webgpu_launch(const char *kernel, int64_t groups, int64_t threads, spk_argument arguments);
+#define LAUNCH(kernel, groups, threads, ...) spk_webgpu_launch(kernel, groups, threads, ARGUMENTS(__VA_ARGS__))
+// The same for a fn(i: u32), with a thread for each i below `count`.
+#define LAUNCH_EACH(kernel, count, ...) \
+    LAUNCH(kernel, spi_ceil_div(count, 256), 256, FLAG(EACH_ITEM, true), U32(items, count), __VA_ARGS__)
 
 static inline bool spk_is_array(const spk_argument *a) { return a->kind >= SPK_INPUT && a->kind <= SPK_ADDED; }
 static inline bool spk_is_aligned(spi_memory memory, int64_t bytes) { return memory.offset % bytes == 0; }
+static inline spi_memory spk_memory_of(const spi_view *view) { return view ? view->memory : spi_memory_at(NULL); }
+// Whether the last axis, whose stride is 1, can be taken four floats at a time. True of NULL.
+bool spk_has_vector_rows(const spi_view *view);
 // The first four, with zeros where they do not matter. The view may be NULL.
 spk_argument spk_strides_argument(const char *name, const spi_view *view);
 // The type of an array of this dtype.
 const char *spk_webgpu_type(sp_dtype dtype);
+// lavapipe silently ends a thread's loops after 65,535 rounds in all. So a software adapter refuses a size past `most`.
+void spk_limit_in_software(const char *what, int64_t size, int64_t most);
 
 // Lasts until the op ends; NULL, with an error, on failure.
 spi_memory spk_webgpu_scratch(int64_t bytes);
+spi_view spk_webgpu_scratch_like(const spi_view *x);     // contiguous
 void spk_webgpu_zero(spi_memory memory, int64_t bytes);  // of whole words
 // The `sum` of reduce.h, in f32.
 void spk_webgpu_sum(spi_memory x, int64_t outer, int64_t length, int64_t inner, double scale, bool accumulate,

@@ -33,7 +33,7 @@ static const bool picks[SPK_OP_COUNT] = {[SPK_OP_relu] = true,
                                          [SPK_OP_maximum] = true,
                                          [SPK_OP_minimum] = true};
 
-enum { VIEWS = 1 + SPK_OPERANDS, THREADS = 256 };
+enum { VIEWS = 1 + SPK_OPERANDS };
 
 // How a view is read or written: by its dtype, or one of these.
 enum { AS_VECTORS = SPI_DTYPES, REAL_CONSTANT, INTEGER_CONSTANT, FORMS };
@@ -59,10 +59,7 @@ static const char *const stores[FORMS] = {
 };
 
 static bool is_made_of_vectors(const spi_view *view) {
-    const int last = view->ndim - 1;
-    bool is = view->dtype == SP_F32 && view->stride[last] == 1 && view->size[last] % 4 == 0;
-    for (int axis = 0; axis < last; axis++) is &= view->stride[axis] % 4 == 0;
-    return is && spk_is_aligned(view->memory, 16);
+    return view->dtype == SP_F32 && view->stride[view->ndim - 1] == 1 && spk_has_vector_rows(view);
 }
 
 static void map(const spk_map *map) {
@@ -100,16 +97,16 @@ static void map(const spk_map *map) {
     const bool is_narrow = !is_real && !only_moves && !spi_webgpu.has_int64;
     const char *estimate = is_narrow && map->out->dtype == SP_I64 ? estimates[map->op] : NULL;
     const int64_t run = in_vectors ? 4 : 1;
-    LAUNCH(
-        "pointwise.map", spi_ceil_div(count, THREADS * run), THREADS, OUT_TYPED(types[0], out, views[0].memory),
+    LAUNCH_EACH(
+        "pointwise.map", count / run, OUT_TYPED(types[0], out, views[0].memory),
         IN_TYPED(types[1], in1, views[1].memory), IN_TYPED(types[2], in2, views[2].memory),
-        IN_TYPED(types[3], in3, views[3].memory), U32(count, count), U32(last, views[0].ndim - 1),
-        VEC4S(sizes, sizes, SP_MAX_AXES / 4), VEC4S(strides, strides[0], SP_MAX_AXES),
-        VEC4S(constants, constants[0], SPK_OPERANDS), CONST(RUN, run), FLAG(REAL, is_real), FLAG(MOVES, only_moves),
-        FLAG(DIVIDES, map->op == SPK_OP_div), TEXT(FORMULA, only_moves ? moves[map->op] : formula),
-        TEXT(STORE, access[0]), TEXT(LOAD_A, access[1]), TEXT(LOAD_B, access[2]), TEXT(LOAD_G, access[3]),
-        FLAG(CHECKS, estimate), FLAG(PICKS, map->part == SPK_VALUE && picks[map->op]), TEXT(ESTIMATE, estimate),
-        is_narrow ? STATE(spi_state_on(SP_WEBGPU)) : (spk_argument){0},
+        IN_TYPED(types[3], in3, views[3].memory), U32(last, views[0].ndim - 1), VEC4S(sizes, sizes, SP_MAX_AXES / 4),
+        VEC4S(strides, strides[0], SP_MAX_AXES), VEC4S(constants, constants[0], SPK_OPERANDS), CONST(RUN, run),
+        FLAG(REAL, is_real), FLAG(MOVES, only_moves), FLAG(DIVIDES, map->op == SPK_OP_div),
+        TEXT(FORMULA, only_moves ? moves[map->op] : formula), TEXT(STORE, access[0]), TEXT(LOAD_A, access[1]),
+        TEXT(LOAD_B, access[2]), TEXT(LOAD_G, access[3]), FLAG(CHECKS, estimate),
+        FLAG(PICKS, map->part == SPK_VALUE && picks[map->op]), TEXT(ESTIMATE, estimate),
+        is_narrow ? STATE(spi_state_on(SP_WEBGPU)) : NO_ARGUMENT,
         U32(too_wide, is_narrow ? spi_error_code_for("an i64 needs 64-bit arithmetic, which the adapter lacks") : 0));
     if (is_narrow && !sp_error()) spi_after_checking_kernel(SP_WEBGPU);
 }

@@ -115,9 +115,8 @@ fn formula(given_a: T, given_b: T, given_g: T) -> T {
 }
 
 // A thread takes RUN elements along the last axis. The parts of a stride are those of the result, a, b and g.
-fn map(group: u32, thread: u32) {
-    var rest = (group * THREADS + thread) * RUN;
-    if (rest >= p.count) { return; }
+fn map(i: u32) {
+    var rest = i * RUN;
     var first = vec4u();
     for (var axis = p.last; axis > 0; axis--) {
         let size = p.sizes[axis / 4][axis % 4];

@@ -48,13 +48,9 @@ fn integer_at(i: u32) -> vec2u {
     return add_wide(p.range.xy, top);
 }
 
-fn fill(group: u32, thread: u32) {
-    let i = group * THREADS + thread;
-    if (i < p.count) { out[i] = DRAW(i); }
-}
+fn fill(i: u32) { out[i] = DRAW(i); }
 
-fn drop_some(group: u32, thread: u32) {
-    let quad = group * THREADS + thread;
+fn dropout(quad: u32) {
     let words = philox(dropout_key[0], vec2u(), quad);
     for (var i = 4 * quad; i < min(4 * quad + 4, p.count); i++) {
         out[i] = select(0, x[i] * p.scale, words[i % 4] > p.last_dropped);

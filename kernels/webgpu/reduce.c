@@ -82,10 +82,10 @@ static void cumsum(const spk_reduction *r, bool reverse, spi_memory out) {
     const char *type = spk_webgpu_type(r->dtype);
     const spi_memory none = {0}, totals = parts > 1 ? spk_webgpu_scratch(8 * items) : none;
     for (int last = parts <= 1; last < 2 && !sp_error(); last++) {
-        LAUNCH("reduce.scan", spi_ceil_div(items, THREADS), THREADS, IN_TYPED(type, x, r->x),
-               IN_TYPED(type, earlier, last ? totals : none), OUT_TYPED(type, out, last ? out : totals),
-               U32(items, items), U32(length, r->length), U32(inner, r->inner), U32(parts, parts), U32(span, TERMS),
-               U32(reverse, reverse), FLAG(TOTALS, !last), TEXT(S, type), TEXT(JOIN, adding(r->dtype)));
+        LAUNCH_EACH("reduce.scan", items, IN_TYPED(type, x, r->x), IN_TYPED(type, earlier, last ? totals : none),
+                    OUT_TYPED(type, out, last ? out : totals), U32(length, r->length), U32(inner, r->inner),
+                    U32(parts, parts), U32(span, TERMS), U32(reverse, reverse), FLAG(TOTALS, !last), TEXT(S, type),
+                    TEXT(JOIN, adding(r->dtype)));
         if (!last) cumsum(&(spk_reduction){r->dtype, totals, r->outer, parts, r->inner}, false, totals);
     }
 }

@@ -69,9 +69,7 @@ fn store_best(total: vec4u, item: u32, first: u32) {
 
 // A thread runs through one part of one column. If there are several, a first launch gives their totals, and a second
 // starts from the running sums of those.
-fn scan(group: u32, thread: u32) {
-    let item = group * THREADS + thread;
-    if (item >= p.items) { return; }
+fn scan(item: u32) {
     let part = item / p.inner % p.parts;
     let first = item / p.inner / p.parts * p.length * p.inner + item % p.inner;
     var before = S();

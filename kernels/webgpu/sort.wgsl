@@ -7,9 +7,7 @@ fn key_at(row: u32, position: u32) -> vec2u {
 }
 
 // Leaves sorted runs of p.run. The first pass compares all with all in a run; the others merge two runs of `earlier`.
-fn merge(group: u32, thread: u32) {
-    let i = group * THREADS + thread;
-    if (i >= p.items) { return; }
+fn merge(i: u32) {
     let row = i / p.length;
     let at = i % p.length;
     var place = at / p.run * p.run;

@@ -19,9 +19,6 @@ typedef struct {
     } loop[MOST_DEPTH];
 } expansion;
 
-#define EACH_ARGUMENT(a, shader) \
-    for (const spk_argument *a = (shader)->arguments; a < (shader)->arguments + (shader)->count; a++)
-
 static int word_length(const char *text) {
     int length = 0;
     while (isalnum((unsigned char)text[length]) || text[length] == '_') length++;
@@ -38,7 +35,7 @@ static const char *next_line(const char *text) { return text + strcspn(text, "\n
 
 static const spk_argument *argument_named(const spk_shader *shader, const char *word) {
     EACH_ARGUMENT(a, shader) {
-        if (a->name && same_word(a->name, word) && (spk_is_array(a) || a->kind >= SPK_CONSTANT)) return a;
+        if (same_word(a->name, word) && (spk_is_array(a) || a->kind >= SPK_CONSTANT)) return a;
     }
     return NULL;
 }
@@ -196,7 +193,7 @@ static void declare(FILE *out, const spk_shader *shader, const char *function) {
             fprintf(out, ", %s_at: u32", a->name);
         else if (a->kind == SPK_VECTORS)
             fprintf(out, ", %s: array<vec4u, %" PRId64 ">", a->name, a->vectors.count);
-        else if (a->kind && a->kind < SPK_VECTORS)
+        else if (a->kind < SPK_VECTORS)
             fprintf(out, ", %s: %s", a->name, types[a->kind]);
     }
     fputs(" }\n", out);
@@ -212,10 +209,12 @@ static void declare(FILE *out, const spk_shader *shader, const char *function) {
             "u;\nvar<private> subgroup_size: u32;\nvar<private> own_thread: u32;\n"
             "@compute @workgroup_size(THREADS) fn main(@builtin(workgroup_id) id_: vec3u,"
             " @builtin(num_workgroups) grid_: vec3u, @builtin(local_invocation_index) thread_: u32%s) {\n"
-            "    subgroup_size = %s; own_thread = thread_; let group_ = id_.y * grid_.x + id_.x;\n"
-            "    if (group_ < p.launched) { %s(group_, thread_); }\n}\n",
-            shader->threads, subgroups ? ", @builtin(subgroup_size) lanes_: u32" : "", subgroups ? "lanes_" : "1",
-            function);
+            "    subgroup_size = %s; own_thread = thread_; let group_ = id_.y * grid_.x + id_.x;\n",
+            shader->threads, subgroups ? ", @builtin(subgroup_size) lanes_: u32" : "", subgroups ? "lanes_" : "1");
+    if (value_of(shader, "EACH_ITEM"))
+        fprintf(out, "    let i_ = group_ * THREADS + thread_; if (i_ < p.items) { %s(i_); }\n}\n", function);
+    else
+        fprintf(out, "    if (group_ < p.launched) { %s(group_, thread_); }\n}\n", function);
 }
 
 static bool closed(FILE *stream) {

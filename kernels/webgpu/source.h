@@ -14,10 +14,13 @@
 typedef struct {
     const char *kernel;
     int64_t threads;
-    const spk_argument *arguments;
+    spk_argument *arguments;  // with no lists among them
     int count;
     unsigned writable;  // a bit for each array
 } spk_shader;
+
+#define EACH_ARGUMENT(a, shader) \
+    for (const spk_argument *a = (shader)->arguments; a < (shader)->arguments + (shader)->count; a++)
 
 // The caller frees it. NULL, with an error, on failure.
 char *spk_shader_source(const spk_shader *shader);

@@ -16,7 +16,6 @@ extern const struct spk_optimizer_kernels spk_optimizer_webgpu;
 extern const struct spk_conv_kernels spk_conv_webgpu;
 extern const struct spk_pool_kernels spk_pool_webgpu;
 extern const struct spk_norm_kernels spk_norm_webgpu;
-extern const struct spk_group_norm_kernels spk_group_norm_webgpu;
 extern const struct spk_batch_norm_kernels spk_batch_norm_webgpu;
 extern const struct spk_softmax_kernels spk_softmax_webgpu;
 extern const struct spk_ranges_kernels spk_ranges_webgpu;

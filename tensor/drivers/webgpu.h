@@ -10,7 +10,7 @@ enum { SPI_WEBGPU_ARRAYS = 16, SPI_WEBGPU_PARAMETER_BYTES = 1024 };  // the most
 typedef struct {
     struct WGPUDeviceImpl *device;
     int64_t binding_bytes;  // of any buffer, and below 2^31
-    int64_t shared_bytes, most_threads, most_groups, most_arrays;
+    int64_t shared_bytes, most_groups, most_arrays;
     bool has_subgroups, has_float_atomics, has_int64, is_software;
 } spi_webgpu_adapter;
 

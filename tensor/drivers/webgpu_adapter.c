@@ -71,7 +71,6 @@ static void open_device(WGPUAdapter adapter, bool least) {
     spi_webgpu.binding_bytes =
         spi_min(spi_min((int64_t)limits.maxStorageBufferBindingSize, (int64_t)limits.maxBufferSize), INT32_MAX) & ~15;
     spi_webgpu.shared_bytes = limits.maxComputeWorkgroupStorageSize;
-    spi_webgpu.most_threads = spi_min(limits.maxComputeInvocationsPerWorkgroup, limits.maxComputeWorkgroupSizeX);
     spi_webgpu.most_groups = limits.maxComputeWorkgroupsPerDimension;
     spi_webgpu.most_arrays = spi_min(limits.maxStorageBuffersPerShaderStage, SPI_WEBGPU_ARRAYS);
 

@@ -51,7 +51,7 @@ fn save_row(row: u32, highest: f32, sum: f32) {
 fn forward(group: u32, thread: u32) {
     let first_feature = group % p.slices * CHUNKS * SIDE;
     let part = group / p.slices % p.parts;
-    begin_tile(p.tiles - 1u - group / p.slices / p.parts, thread);  // under causal the longest go first
+    begin_tile(p.tiles - 1u - group / p.slices / p.parts);  // under causal the longest go first
     let span = slots_of(part, SIDE);
     var out = array<mat4x4f, CHUNKS>();
     var highest = vec4f(-inf());
@@ -126,7 +126,7 @@ fn mean_weights(group: u32, thread: u32) {
     let query = group / p.parts;
     for (var t = 0u; t < p.kv_heads * tiles_of_a_run(); t++) {
         let run = (query / p.queries * p.kv_heads + t / tiles_of_a_run()) * p.queries + query % p.queries;
-        begin_tile(run * tiles_of_a_run() + t % tiles_of_a_run(), thread);
+        begin_tile(run * tiles_of_a_run() + t % tiles_of_a_run());
         let span = slots_of(group % p.parts, p.key_block);
         for (var first = span.x; list_keys(first, span.y); first += SIDE) {
             var s = score_tile();
@@ -157,7 +157,7 @@ fn prepare_rows(group: u32, thread: u32) {
 // One pass gives all gradients. dQ belongs to the workgroup unless there are several parts; the others are sums.
 fn backward(group: u32, thread: u32) {
     let features = (group % p.slices + vec2u(0u, 1u)) * CHUNKS * SIDE;
-    begin_tile(p.tiles - 1u - group / p.slices / p.parts, thread);
+    begin_tile(p.tiles - 1u - group / p.slices / p.parts);
     let span = slots_of(group / p.slices % p.parts, SIDE);
     var dq = array<mat4x4f, CHUNKS>();
     for (var first = span.x; list_keys(first, span.y); first += SIDE) {

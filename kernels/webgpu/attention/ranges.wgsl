@@ -2,9 +2,7 @@
 
 fn bound(words: vec2u, is_i64: u32) -> i32 { return select(bitcast<i32>(words.x), narrow(words), is_i64 != 0u); }
 
-fn make(group: u32, thread: u32) {
-    let row = group * THREADS + thread;
-    if (row >= p.rows) { return; }
+fn make(row: u32) {
     let place = vec2u(row / p.queries, row % p.queries);
     var start = p.start;
     var end = min(p.reach, p.end - 1 - i32(place.y)) + i32(place.y) + 1;

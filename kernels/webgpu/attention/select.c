@@ -12,6 +12,7 @@ typedef struct {
 static void cut(const spk_selection *s, int64_t keys, score_rows rows) {
     const int64_t queries = s->index->size[1];
     const int threads = keys <= 512 ? 32 : keys <= 8192 ? 128 : 256;
+    spk_limit_in_software("a row of scores", keys, 1 << 22);
     LAUNCH("select.cut", rows.count, threads, IN(scores, rows.memory), IN_AS(vec2i, ranges, spk_memory_of(s->ranges)),
            OUT_AS(i32, selected, s->index->memory), U32(first_row, rows.first), U32(batch_rows, rows.batch_rows),
            VEC4(score_stride, rows.batch_stride, rows.query_stride, rows.row_stride, 0), U32(queries, queries),

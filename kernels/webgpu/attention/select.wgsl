@@ -4,7 +4,7 @@
 // The rows of a tile are queries here. The slab has ROWS rows of p.keys scores for each tile from p.first_tile on.
 fn score_slab(group: u32, thread: u32) {
     let tile = group / p.parts;
-    begin_tile(p.first_tile + tile, thread);
+    begin_tile(p.first_tile + tile);
     let span = slots_of(group % p.parts, SIDE);
     for (var first = span.x; list_keys(first, span.y); first += SIDE) {
         var total = mat4x4f();

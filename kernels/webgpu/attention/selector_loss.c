@@ -20,6 +20,7 @@ static void over_listed_keys(const spk_selector_problem *p) {
     spk_webgpu_zero(totals, bytes);
     LAUNCH_TILES("selector_loss.score_listed", &t, queries, spk_count_parts(&t, queries, t.tiles / queries),
                  HEAD_WEIGHTS(p->sw), OUT(totals, totals));
+    spk_limit_in_software("a list of keys", p->index->size[2], 1 << 19);
     LAUNCH("selector_loss.divergence", spi_ceil_div(queries, 4), 128, IN_AS(i32, index, p->index->memory),
            OUT(totals, totals), IN(targets, p->target), OUT(losses, p->losses), U32(all_queries, queries),
            U32(listed, p->index->size[2]), F32(scale, p->scale));

@@ -5,7 +5,7 @@
 
 fn score_listed(group: u32, thread: u32) {
     for (var t = 0u; t < tiles_of_a_run(); t++) {
-        begin_tile(group / p.parts * tiles_of_a_run() + t, thread);
+        begin_tile(group / p.parts * tiles_of_a_run() + t);
         let span = slots_of(group % p.parts, SIDE);
         for (var first = span.x; list_keys(first, span.y); first += SIDE) {
             var dots = dot_rows(Q, K);
@@ -48,7 +48,7 @@ fn divergence(group: u32, thread: u32) {
 
 fn gradients(group: u32, thread: u32) {
     let features = (group % p.slices + vec2u(0u, 1u)) * CHUNKS * SIDE;
-    begin_tile(group / p.slices / p.parts, thread);
+    begin_tile(group / p.slices / p.parts);
     let span = slots_of(group / p.slices % p.parts, SIDE);
     var dsq = array<mat4x4f, CHUNKS>();
     var dsw = mat4x4f();

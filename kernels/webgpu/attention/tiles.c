@@ -1,14 +1,5 @@
 #include "kernels/webgpu/attention/tiles.h"
 
-#include <string.h>
-
-static bool has_vector_rows(const spi_view *x) {
-    if (!x) return true;
-    bool fits = spk_is_aligned(x->memory, 16) && x->size[3] % 4 == 0;
-    for (int axis = 0; axis < 3; axis++) fits &= x->size[axis] == 1 || x->stride[axis] % 4 == 0;
-    return fits;
-}
-
 static int shared_bytes(const spk_tiling *t) {
     return (spk_tile_rows(t) + spk_tile_side(t)) * (t->lanes + 2) * 16 + t->teams * t->lanes * 16;
 }
@@ -17,8 +8,8 @@ void spk_plan_tiles(spk_tiling *t, int64_t most_rows) {
     t->group = t->heads_in_turn ? 1 : t->q->size[1] / t->k->size[1];
     t->run = t->index ? t->group : t->group * t->q->size[2];
     t->slots = t->index ? t->index->size[2] * t->key_block : t->k->size[2];
-    t->vectors = has_vector_rows(t->q) && has_vector_rows(t->k) && has_vector_rows(t->v) && has_vector_rows(t->dout) &&
-                 has_vector_rows(t->result);
+    t->vectors = spk_has_vector_rows(t->q) && spk_has_vector_rows(t->k) && spk_has_vector_rows(t->v) &&
+                 spk_has_vector_rows(t->dout) && spk_has_vector_rows(t->result);
 
     // Sides of 64 do more for each byte that they stage. Those of 32 pad less, and let more workgroups of few rows wait
     // for their keys at once.
@@ -38,7 +29,7 @@ int64_t spk_count_parts(const spk_tiling *t, int64_t groups, int64_t passes) {
     enum { BUSY_THREADS = 1 << 17, LEAST_SLOTS = 256 };
     if (!spi_webgpu.is_software)
         return spi_max(spi_min(BUSY_THREADS / (groups * t->teams * t->lanes), t->slots / LEAST_SLOTS), 1);
-    // Mesa's lavapipe ends a thread's loops after 65,535 turns in all. This bounds the turns that a slot takes.
+    // This bounds the rounds of a thread's loops: see spk_limit_in_software.
     const int64_t widths = t->k->size[3] + (t->v ? t->v->size[3] : 0);
     return spi_ceil_div(t->slots * passes * (widths + 64) / 8, 60000);
 }
@@ -59,44 +50,18 @@ spi_view spk_as_heads(const spi_view *x) {
     return heads;
 }
 
-void spk_launch_tiles(const char *kernel, const spk_tiling *t, int64_t groups, int64_t parts,
-                      const spk_argument *arguments, int count) {
+void spk_launch_tiles(const char *kernel, const spk_tiling *t, int64_t groups, int64_t parts, spk_argument own) {
     const char *element = t->vectors ? "vec4f" : "f32";
     const int64_t queries = t->q->size[2], keys = t->k->size[2];
-    const spk_argument common[] = {
-        CONST(LANES, t->lanes),
-        CONST(OWN, t->own),
-        CONST(UNROLL, spi_webgpu.is_software ? 1 : 4),
-        FLAG(VECTORS, t->vectors),
-        TEXT(Element, element),
-        IN_TYPED(element, q, t->q->memory),
-        IN_TYPED(element, k, t->k->memory),
-        IN_TYPED(element, v, spk_memory_of(t->v)),
-        IN_TYPED(element, dout, spk_memory_of(t->dout)),
-        OUT_TYPED(element, result, spk_memory_of(t->result)),
-        STRIDES(q, t->q),
-        STRIDES(k, t->k),
-        STRIDES(v, t->v),
-        STRIDES(dout, t->dout),
-        STRIDES(result, t->result),
-        IN_AS(i32, index, spk_memory_of(t->index)),
-        OPTIONAL(IN_AS, vec2i, ranges, spk_memory_of(t->ranges), t->q->memory),
-        U32(kv_heads, t->k->size[1]),
-        U32(group_heads, t->group),
-        U32(queries, queries),
-        U32(keys, keys),
-        U32(key_width, t->k->size[3]),
-        U32(value_width, t->v ? t->v->size[3] : 0),
-        U32(run, t->run),
-        U32(listed, t->index ? t->index->size[2] : 0),
-        U32(key_block, t->index ? t->key_block : 1),
-        U32(ordered, t->ordered),
-        I32(reach, t->causal ? keys - queries : keys),
-        U32(parts, parts),
-    };
-    enum { COMMON = sizeof common / sizeof *common };
-    spk_argument all[COMMON + count];
-    memcpy(all, common, sizeof common);
-    memcpy(all + COMMON, arguments, (size_t)count * sizeof *arguments);
-    spk_webgpu_launch(kernel, groups * parts, t->teams * t->lanes, all, COMMON + count);
+    LAUNCH(kernel, groups * parts, t->teams * t->lanes, own, CONST(LANES, t->lanes), CONST(OWN, t->own),
+           CONST(UNROLL, spi_webgpu.is_software ? 1 : 4), FLAG(VECTORS, t->vectors), IN_TYPED(element, q, t->q->memory),
+           IN_TYPED(element, k, t->k->memory), IN_TYPED(element, v, spk_memory_of(t->v)),
+           IN_TYPED(element, dout, spk_memory_of(t->dout)), OUT_TYPED(element, result, spk_memory_of(t->result)),
+           STRIDES(q, t->q), STRIDES(k, t->k), STRIDES(v, t->v), STRIDES(dout, t->dout), STRIDES(result, t->result),
+           IN_AS(i32, index, spk_memory_of(t->index)),
+           OPTIONAL(IN_AS, vec2i, ranges, spk_memory_of(t->ranges), t->q->memory), U32(kv_heads, t->k->size[1]),
+           U32(group_heads, t->group), U32(queries, queries), U32(keys, keys), U32(key_width, t->k->size[3]),
+           U32(value_width, t->v ? t->v->size[3] : 0), U32(run, t->run), U32(listed, t->index ? t->index->size[2] : 0),
+           U32(key_block, t->index ? t->key_block : 1), U32(ordered, t->ordered),
+           I32(reach, t->causal ? keys - queries : keys), U32(parts, parts));
 }

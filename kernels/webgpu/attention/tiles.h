@@ -43,8 +43,6 @@ spk_slices spk_slice_columns(const spk_tiling *t, int64_t width);
 // x [B, N, D] or [B, N, H, D] as [B, H, N, D].
 spi_view spk_as_heads(const spi_view *x);
 
-static inline spi_memory spk_memory_of(const spi_view *view) { return view ? view->memory : spi_memory_at(NULL); }
-
 // Rare options are chosen as the kernel runs, as a pipeline for each combination would take long to compile. p.has_x
 // says whether the array is there, and if not the `spare` buffer is bound in its place.
 static inline spi_memory spk_or_spare(spi_memory where, spi_memory spare) {
@@ -58,10 +56,7 @@ static inline spi_memory spk_or_spare(spi_memory where, spi_memory spare) {
     IN(sw, spk_memory_of(w)), VEC4(sw_stride, (w) ? (w)->stride[0] : 0, 1, (w) ? (w)->stride[1] : 0, 0)
 
 // Launches `groups` for each of `parts`, with the arguments of tiles.wgsl and those given.
-void spk_launch_tiles(const char *kernel, const spk_tiling *t, int64_t groups, int64_t parts,
-                      const spk_argument *arguments, int count);
-#define LAUNCH_TILES(kernel, t, groups, parts, ...)                           \
-    spk_launch_tiles(kernel, t, groups, parts, (spk_argument[]){__VA_ARGS__}, \
-                     sizeof((spk_argument[]){__VA_ARGS__}) / sizeof(spk_argument))
+void spk_launch_tiles(const char *kernel, const spk_tiling *t, int64_t groups, int64_t parts, spk_argument own);
+#define LAUNCH_TILES(kernel, t, groups, parts, ...) spk_launch_tiles(kernel, t, groups, parts, ARGUMENTS(__VA_ARGS__))
 
 #endif

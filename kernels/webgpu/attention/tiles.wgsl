@@ -2,6 +2,7 @@
 //
 // A thread holds a patch of every tile, as a mat4x4f whose [i] is row `team + TEAMS * i`, for i below OWN. Its columns
 // are LANES apart in a tile of slots, and adjacent in one of features. Wide rows pass SIDE features at a time.
+#include "vectors.wgsl"
 
 const SIDE = 4u * LANES;
 const TEAMS = THREADS / LANES;
@@ -27,7 +28,6 @@ var<workgroup> exchange: array<vec4f, THREADS>;
 var<workgroup> tile_rows: array<Row, ROWS>;
 var<workgroup> tile_keys: array<i32, SIDE>;  // of each slot; -1 if no row sees it
 
-var<private> me: u32;
 var<private> team: u32;
 var<private> lane: u32;
 var<private> batch: u32;
@@ -39,11 +39,10 @@ var<private> row_count: u32;
 
 fn tiles_of_a_run() -> u32 { return ceil_div(p.run, ROWS); }
 
-fn begin_tile(tile: u32, thread: u32) {
+fn begin_tile(tile: u32) {
     // Two teams alternate, since neighbouring threads that read one address of workgroup memory share the transfer.
-    me = thread;
-    team = thread / (2u * LANES) * 2u + thread % 2u;
-    lane = thread / 2u % LANES;
+    team = own_thread / (2u * LANES) * 2u + own_thread % 2u;
+    lane = own_thread / 2u % LANES;
     let in_run = tile % tiles_of_a_run() * ROWS;
     let first = tile / tiles_of_a_run() * p.run + in_run;
     row_count = min(p.run - in_run, ROWS);
@@ -51,12 +50,12 @@ fn begin_tile(tile: u32, thread: u32) {
     kv_head = first / p.group_heads / p.queries % p.kv_heads;
     first_head = kv_head * p.group_heads;
     workgroupBarrier();
-    if (me < ROWS) {
-        let row = first + min(me, row_count - 1u);
+    if (own_thread < ROWS) {
+        let row = first + min(own_thread, row_count - 1u);
         let query = row / p.group_heads % p.queries;
         var seen = vec2i(0, clamp(i32(query) + p.reach, -1, i32(p.keys) - 1) + 1);
         if (p.has_ranges != 0u) { seen = ranges[batch * p.queries + query]; }
-        tile_rows[me] = Row(row % p.group_heads, query, seen.x, select(0, seen.y, me < row_count));
+        tile_rows[own_thread] = Row(row % p.group_heads, query, seen.x, select(0, seen.y, own_thread < row_count));
     }
     workgroupBarrier();
 }
@@ -101,11 +100,12 @@ fn list_keys(first: u32, end: u32) -> bool {
     if (first >= end) { return false; }
     if (has_index && p.ordered != 0u && index[list_start() + first / p.key_block] < 0) { return false; }
     workgroupBarrier();
-    if (me < SIDE) {
-        let slot = min(first + me, end - 1u);
+    if (own_thread < SIDE) {
+        let slot = min(first + own_thread, end - 1u);
         var key = i32(slot);
         if (has_index) { key = index[list_start() + slot / p.key_block] * i32(p.key_block) + i32(slot % p.key_block); }
-        tile_keys[me] = select(-1, key, first + me < end && key >= 0 && (p.has_ranges == 0u || is_seen(key)));
+        let counts = first + own_thread < end && key >= 0 && (p.has_ranges == 0u || is_seen(key));
+        tile_keys[own_thread] = select(-1, key, counts);
     }
     return true;
 }
@@ -123,7 +123,7 @@ fn stride_of(source: u32) -> vec4u {
 
 fn width_of(source: u32) -> u32 { return select(p.key_width, p.value_width, source >= V); }
 
-fn read_element(source: u32, at: u32) -> Element {
+fn read_element(source: u32, at: u32) -> Vector {
     if (source == Q) { return q[at]; }
     if (source == K) { return k[at]; }
     if (source == V) { return v[at]; }
@@ -162,12 +162,12 @@ fn stage_keys(source: u32, first_feature: u32) {
     for (var first = 0u; first < SIDE; first += UNROLL * TEAMS) {
         var quads: mat4x4f;
 #unroll n UNROLL
-        let key = tile_keys[first + TEAMS * n + me / LANES];
+        let key = tile_keys[first + TEAMS * n + own_thread / LANES];
         let at = dot(vec3u(batch, kv_head, u32(max(key, 0))), stride.xyz);
-        quads[n] = select(vec4f(), read_quad(source, at, first_feature + me % LANES * 4u), key >= 0);
+        quads[n] = select(vec4f(), read_quad(source, at, first_feature + own_thread % LANES * 4u), key >= 0);
 #end
 #unroll n UNROLL
-        right[first + TEAMS * n + me / LANES][me % LANES] = quads[n];
+        right[first + TEAMS * n + own_thread / LANES][own_thread % LANES] = quads[n];
 #end
     }
 }
@@ -202,9 +202,9 @@ fn from_thread(x: vec4f, distance: u32) -> vec4f {
     if (distance < subgroup_size) { return subgroupShuffleXor(x, distance); }
 #endif
     workgroupBarrier();
-    exchange[me] = x;
+    exchange[own_thread] = x;
     workgroupBarrier();
-    return exchange[me ^ distance];
+    return exchange[own_thread ^ distance];
 }
 
 // The sum, or the maximum, of each of a patch's rows.
@@ -236,13 +236,13 @@ fn dot_rows(of_rows: u32, of_keys: u32) -> mat4x4f {
     for (var first = 0u; first < width_of(of_rows); first += SIDE) {
         var quads: mat4x4f;
 #unroll i OWN
-        quads[i] = read_quad(of_rows, place_of(tile_rows[TEAMS * i + me / LANES], stride_of(of_rows)),
-                             first + me % LANES * 4u);
+        quads[i] = read_quad(of_rows, place_of(tile_rows[TEAMS * i + own_thread / LANES], stride_of(of_rows)),
+                             first + own_thread % LANES * 4u);
 #end
         workgroupBarrier();
         stage_keys(of_keys, first);
 #unroll i OWN
-        left[TEAMS * i + me / LANES][me % LANES] = quads[i];
+        left[TEAMS * i + own_thread / LANES][own_thread % LANES] = quads[i];
 #end
         workgroupBarrier();
         for (var quad = 0u; quad < LANES && first + 4u * quad < width_of(of_rows); quad += UNROLL) {
@@ -314,16 +314,16 @@ fn add_to_keys(source: u32, features: vec2u, at: u32, pitch: u32) {
 fn add_to_totals(x: mat4x4f, first: u32, end: u32) {
     stage_weights(x);
     workgroupBarrier();
-    if (me < LANES) {
+    if (own_thread < LANES) {
         var total = vec4f();
-        for (var r = 0u; r < row_count; r++) { total += left[r][me]; }
-        right[0][me] = total;
+        for (var r = 0u; r < row_count; r++) { total += left[r][own_thread]; }
+        right[0][own_thread] = total;
     }
     workgroupBarrier();
-    let slot = first + me;
-    if (me < SIDE && slot < end && (me == 0u || slot % p.key_block == 0u)) {
+    let slot = first + own_thread;
+    if (own_thread < SIDE && slot < end && (own_thread == 0u || slot % p.key_block == 0u)) {
         var total = 0.0;
-        for (var s = me; s < min(me + p.key_block - slot % p.key_block, SIDE); s++) {
+        for (var s = own_thread; s < min(own_thread + p.key_block - slot % p.key_block, SIDE); s++) {
             total += right[0][s % LANES][s / LANES];
         }
         totals[list_start() + slot / p.key_block] += total;

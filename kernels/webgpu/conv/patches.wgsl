@@ -1,13 +1,7 @@
 // An image as the matrix [pixels, taps * channels] of its windows, for one group of channels. The axes are (h, w).
 // With SPREADS the image is the convolution's result, and a pixel of the input gathers from the windows that it is in.
 
-#if A_VECTORS
-alias Element = vec4f;
-#else
-alias Element = f32;
-#endif
-
-fn patch_element(channel_group: u32, pixel: u32, column: u32) -> Element {
+fn patch_element(channel_group: u32, pixel: u32, column: u32) -> VectorOfA {
     let size = p.sizes.xy;  // of the image
     let pixels = p.sizes.zw;
     let stride = p.strides_and_padding.xy;
@@ -28,7 +22,7 @@ fn patch_element(channel_group: u32, pixel: u32, column: u32) -> Element {
 #endif
     let source = (line / pixels.x * size.x + at.x) * size.y + at.y;
     let index = source * p.a_strides.y + channel_group * channels + column % channels;
-    var value = Element();
+    var value = VectorOfA();
     if (is_inside) { value = a[index / select(1u, 4u, A_VECTORS)]; }
     return value;
 }

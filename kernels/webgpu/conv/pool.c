@@ -4,11 +4,11 @@
 
 static void launch(const char *kernel, const spk_pooling *pool, int64_t pixels, spi_memory source, spi_memory result) {
     const spk_window_axis h = pool->window.h, w = pool->window.w;
-    const int64_t count = pool->window.batch * pixels * pool->channels;
-    LAUNCH(kernel, spi_ceil_div(count, 256), 256, IN(source, source), OUT(result, result),
-           OUT_AS(u32, winners, pool->winners), FLAG(BY_MAX, pool->by_max), U32(count, count),
-           U32(channels, pool->channels), VEC4(sizes, h.in, w.in, h.out, w.out), VEC4(taps, h.taps, w.taps, 0, 0),
-           VEC4(strides_and_padding, h.stride, w.stride, h.padding, w.padding));
+    spk_limit_in_software("a window", h.taps * w.taps, 60000 * w.taps / (w.taps + 2));  // a row costs two rounds more
+    LAUNCH_EACH(kernel, pool->window.batch * pixels * pool->channels, IN(source, source), OUT(result, result),
+                OUT_AS(u32, winners, pool->winners), FLAG(BY_MAX, pool->by_max), U32(channels, pool->channels),
+                VEC4(sizes, h.in, w.in, h.out, w.out), VEC4(taps, h.taps, w.taps, 0, 0),
+                VEC4(strides_and_padding, h.stride, w.stride, h.padding, w.padding));
 }
 
 static void forward(const spk_pooling *pool, spi_memory x, spi_memory y) {

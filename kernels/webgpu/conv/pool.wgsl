@@ -9,9 +9,7 @@ fn place_of(i: u32, size: vec2u) -> Place {
 
 fn area() -> f32 { return f32(p.taps.x) * f32(p.taps.y); }
 
-fn forward(group: u32, thread: u32) {
-    let i = group * THREADS + thread;
-    if (i >= p.count) { return; }
+fn forward(i: u32) {
     let size = p.sizes.xy;
     let padding = p.strides_and_padding.zw;
     let at = place_of(i, p.sizes.zw);
@@ -36,9 +34,7 @@ fn forward(group: u32, thread: u32) {
 }
 
 // A pixel gathers from the windows that it is in.
-fn backward(group: u32, thread: u32) {
-    let i = group * THREADS + thread;
-    if (i >= p.count) { return; }
+fn backward(i: u32) {
     let size = p.sizes.zw;
     let stride = p.strides_and_padding.xy;
     let at = place_of(i, p.sizes.xy);

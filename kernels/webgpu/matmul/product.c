@@ -1,9 +1,6 @@
 // Chooses a product's tile, and whether to split its sums.
 #include "kernels/webgpu/matmul/product.h"
 
-#include <inttypes.h>
-#include <string.h>
-
 // A group computes m x n of the result, and takes k of the sum at a time. A thread has `rows` x `columns` blocks of
 // 4 x 4; with none, it has one block, and the group's threads share the sum. A tile of one block is a lone
 // thread's.
@@ -32,7 +29,7 @@ static int64_t splits_of(const spk_webgpu_product *p, tile t) {
 }
 
 static tile tile_for(const spk_webgpu_product *p) {
-    if (p->patches && p->batch >= 8 && p->n <= 8) return (tile){4, 4, 4, 1, 1};
+    if (p->patches.list.count && p->batch >= 8 && p->n <= 8) return (tile){4, 4, 4, 1, 1};
     // Neighbouring threads read neighbouring elements of the large factor.
     if (p->k >= 64 && !p->row_sums.memory.buffer) {
         if (p->m <= 8) return (tile){4, p->b.by_columns ? 8 : 32, 4, 0, 0};
@@ -60,27 +57,16 @@ static bool has_vectors(spk_matrices x, int64_t length) {
 
 // Launches a kernel that ends in `store`, with its own arguments.
 static void launch_storing(const spk_webgpu_product *p, const char *kernel, int64_t groups, int threads,
-                           const spk_argument *own, int count) {
+                           spk_argument own) {
     const bool wide = has_vectors(p->out, p->n) && spk_is_aligned(p->bias, 16) && spk_is_aligned(p->addend, 16) &&
                       spk_is_aligned(p->gelu, 16) && spk_is_aligned(p->before_gelu, 16);
     const char *type = wide ? "vec4f" : "f32";
-    enum { SHARED = 14 };
-    spk_argument arguments[48] = {U32(batch, p->batch),
-                                  U32(m, p->m),
-                                  U32(n, p->n),
-                                  U32(k, p->k),
-                                  FLAG(VECTORS, wide),
-                                  OUT_TYPED(type, out, p->out.memory),
-                                  MATRICES(out, p->out),
-                                  IN_TYPED(type, bias, p->bias),
-                                  U32(bias_stride, p->has_bias_for_each ? p->n : 0),
-                                  IN_TYPED(type, addend, p->addend),
-                                  OUT_TYPED(type, gelu, p->gelu),
-                                  IN_TYPED(type, before_gelu, p->before_gelu),
-                                  OUT(row_sums, p->row_sums.memory),
-                                  U32(adds_row_sums, p->row_sums.accumulate)};
-    memcpy(arguments + SHARED, own, (size_t)count * sizeof *own);
-    spk_webgpu_launch(kernel, groups, threads, arguments, SHARED + count);
+    LAUNCH(kernel, groups, threads, own, U32(batch, p->batch), U32(m, p->m), U32(n, p->n), U32(k, p->k),
+           FLAG(VECTORS, wide), OUT_TYPED(type, out, p->out.memory), MATRICES(out, p->out),
+           IN_TYPED(type, bias, p->bias), U32(bias_stride, p->has_bias_for_each ? p->n : 0),
+           IN_TYPED(type, addend, p->addend), OUT_TYPED(type, gelu, p->gelu),
+           IN_TYPED(type, before_gelu, p->before_gelu), OUT(row_sums, p->row_sums.memory),
+           U32(adds_row_sums, p->row_sums.accumulate));
 }
 
 // The result of split s goes where that of batch s * p->batch + b would.
@@ -88,32 +74,19 @@ static void multiply_in_splits(const spk_webgpu_product *p, tile t, int64_t spli
     const bool wide_a = has_vectors(p->a, p->a.by_columns ? p->m : p->k),
                wide_b = has_vectors(p->b, p->b.by_columns ? p->k : p->n);
     const int blocks = (t.m + t.n) / 4 * (t.k / 4), threads = threads_of(t);
-    enum { OWN = 17 };
-    spk_argument own[OWN + SPK_PATCH_ARGUMENTS] = {
-        IN_TYPED(wide_a ? "vec4f" : "f32", a, p->a.memory),
-        MATRICES(a, p->a),
-        FLAG(A_VECTORS, wide_a),
-        FLAG(A_ALONG_K, !p->a.by_columns),
-        IN_TYPED(wide_b ? "vec4f" : "f32", b, p->b.memory),
-        MATRICES(b, p->b),
-        FLAG(B_VECTORS, wide_b),
-        FLAG(B_ALONG_K, p->b.by_columns),
-        FLAG(PATCHES, p->patches),
-        U32(span, span),
-        CONST(TILE_M, t.m),
-        CONST(TILE_N, t.n),
-        CONST(TILE_K, t.k),
-        CONST(UNROLLED, spi_webgpu.is_software ? 1 : t.k),  // which is slow to compile
-        CONST(ROWS, t.rows),
-        CONST(COLUMNS, t.columns),
-        CONST(LOADS, spi_ceil_div(blocks, threads))};
-    if (p->patches) memcpy(own + OWN, p->patches, SPK_PATCH_ARGUMENTS * sizeof *own);
-    const int count = OWN + (p->patches ? SPK_PATCH_ARGUMENTS : 0);
+    const char *type_of_a = wide_a ? "vec4f" : "f32";
+    const spk_argument own =
+        ARGUMENTS(IN_TYPED(type_of_a, a, p->a.memory), TEXT(VectorOfA, type_of_a), MATRICES(a, p->a),
+                  FLAG(A_VECTORS, wide_a), FLAG(A_ALONG_K, !p->a.by_columns),
+                  IN_TYPED(wide_b ? "vec4f" : "f32", b, p->b.memory), MATRICES(b, p->b), FLAG(B_VECTORS, wide_b),
+                  FLAG(B_ALONG_K, p->b.by_columns), p->patches, U32(span, span), CONST(TILE_M, t.m), CONST(TILE_N, t.n),
+                  CONST(TILE_K, t.k), CONST(UNROLLED, spi_webgpu.is_software ? 1 : t.k),  // which is slow to compile
+                  CONST(ROWS, t.rows), CONST(COLUMNS, t.columns), CONST(LOADS, spi_ceil_div(blocks, threads)));
     const int64_t groups = splits * groups_of(p, t);
     if (is_lone(t))
-        launch_storing(p, "product.lone", spi_ceil_div(groups, THIN_THREADS), THIN_THREADS, own, count);
+        launch_storing(p, "product.lone", spi_ceil_div(groups, THIN_THREADS), THIN_THREADS, own);
     else
-        launch_storing(p, t.rows ? "product.tiled" : "product.thin", groups, threads, own, count);
+        launch_storing(p, t.rows ? "product.tiled" : "product.thin", groups, threads, own);
 }
 
 void spk_webgpu_multiply(const spk_webgpu_product *p) {
@@ -122,8 +95,7 @@ void spk_webgpu_multiply(const spk_webgpu_product *p) {
     const tile t = tile_for(p);
     const int64_t most_splits = spi_max(spi_webgpu.binding_bytes / (8 * size), 1);
     const int64_t span = spi_round_up(spi_ceil_div(p->k, spi_min(splits_of(p, t), most_splits)), t.k);
-    if (spi_webgpu.is_software && span > LONGEST_SUM)
-        sp_fail("a product of %" PRId64 " sums of %" PRId64 " is too large for a software adapter", size, p->k);
+    spk_limit_in_software("with so large a result, a sum", span, LONGEST_SUM);
     if (span >= p->k) return multiply_in_splits(p, t, 1, span);
 
     const int64_t splits = spi_ceil_div(p->k, span), padded = spi_round_up(p->n, 4);
@@ -131,7 +103,7 @@ void spk_webgpu_multiply(const spk_webgpu_product *p) {
     parts.out = (spk_matrices){spk_webgpu_scratch(4 * splits * p->batch * p->m * padded), p->m * padded, padded, false};
     if (p->row_sums.memory.buffer) parts.row_sums.memory = spk_webgpu_scratch(4 * splits * p->m);
     multiply_in_splits(&parts, t, splits, span);
-    const spk_argument own[] = {IN_AS(vec4f, parts, parts.out.memory), IN(row_parts, parts.row_sums.memory),
-                                U32(splits, splits), CONST(TEAM, JOINING_TEAM)};
-    launch_storing(p, "product.join", spi_ceil_div(p->batch * p->m * padded / 4, 256 / JOINING_TEAM), 256, own, 4);
+    const spk_argument own = ARGUMENTS(IN_AS(vec4f, parts, parts.out.memory), IN(row_parts, parts.row_sums.memory),
+                                       U32(splits, splits), CONST(TEAM, JOINING_TEAM));
+    launch_storing(p, "product.join", spi_ceil_div(p->batch * p->m * padded / 4, 256 / JOINING_TEAM), 256, own);
 }

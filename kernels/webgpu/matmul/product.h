@@ -12,8 +12,6 @@ typedef struct {
     bool by_columns;
 } spk_matrices;
 
-enum { SPK_PATCH_ARGUMENTS = 4 };
-
 // out = epilogue(a b + bias + addend).
 typedef struct {
     int64_t batch, m, n, k;
@@ -23,9 +21,9 @@ typedef struct {
     spi_memory addend;             // laid out as `out`, or NULL
     spi_memory gelu, before_gelu;  // likewise: the first takes gelu(out), and gelu' of the second multiplies `out`
     spk_gradient row_sums;         // [m], of the rows of a, in a batch of one
-    // NULL; or the arguments of patches.wgsl, and then a's runs are the windows of an image. Its strides are then
+    // None; or the arguments of patches.wgsl, and then a's runs are the windows of an image. Its strides are then
     // the channels of a group, and those of a pixel.
-    const spk_argument *patches;
+    spk_argument patches;
 } spk_webgpu_product;
 
 void spk_webgpu_multiply(const spk_webgpu_product *product);

@@ -94,16 +94,16 @@ fn corner_of(block: u32, side: u32, along_k: bool) -> vec2u {
 }
 
 // A stage's blocks are numbered, a's and then b's, and a thread loads every THREADS-th.
-fn is_below(load: u32, thread: u32, end: u32) -> bool {
+fn is_block_before(load: u32, thread: u32, end: u32) -> bool {
     return (load + 1u) * THREADS <= end || (load * THREADS < end && load * THREADS + thread < end);
 }
 
 fn fetch(s: Share, k: u32, load: u32, thread: u32) -> mat4x4f {
     let block = load * THREADS + thread;
     var runs: mat4x4f;
-    if (is_below(load, thread, A_BLOCKS)) {
+    if (is_block_before(load, thread, A_BLOCKS)) {
         runs = block_of_a(s.batch, vec2u(s.row, k) + corner_of(block, TILE_M, A_ALONG_K), vec2u(p.m, s.end_k));
-    } else if (is_below(load, thread, STAGE / 4u)) {
+    } else if (is_block_before(load, thread, STAGE / 4u)) {
         let corner = vec2u(s.column, k) + corner_of(block - A_BLOCKS, TILE_N, B_ALONG_K);
         runs = block_of_b(s.batch, corner, vec2u(p.n, s.end_k));
     }
@@ -112,12 +112,12 @@ fn fetch(s: Share, k: u32, load: u32, thread: u32) -> mat4x4f {
 
 fn put(load: u32, thread: u32, runs: mat4x4f) {
     let block = load * THREADS + thread;
-    if (is_below(load, thread, A_BLOCKS)) {
+    if (is_block_before(load, thread, A_BLOCKS)) {
         let corner = corner_of(block, TILE_M, A_ALONG_K);
 #unroll i 4
         stage[a_at(corner.y, corner.x / 4u) + i * TILE_M / 4u] = by_k(runs, A_ALONG_K)[i];
 #end
-    } else if (is_below(load, thread, STAGE / 4u)) {
+    } else if (is_block_before(load, thread, STAGE / 4u)) {
         let corner = corner_of(block - A_BLOCKS, TILE_N, B_ALONG_K);
 #unroll i 4
         stage[b_at(corner.y, corner.x / 4u) + i * TILE_N / 4u] = by_k(runs, B_ALONG_K)[i];

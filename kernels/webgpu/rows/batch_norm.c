@@ -15,8 +15,6 @@ static spk_rows rows_of(const spk_batch_normalisation *norm, int64_t offsets) {
                        norm->x.offset | norm->statistics.offset | norm->weight.offset | norm->bias.offset | offsets);
 }
 
-static int64_t element_groups(spk_rows r) { return spi_ceil_div(r.rows * r.width, ROW_THREADS); }
-
 static void forward(const spk_batch_normalisation *norm, const spk_running_statistics *running, spi_memory residual,
                     spi_memory y) {
     const spk_rows r = rows_of(norm, residual.offset | y.offset);
@@ -32,11 +30,11 @@ static void forward(const spk_batch_normalisation *norm, const spk_running_stati
                           F32(momentum, running->momentum));
         }
     } else {
-        LAUNCH("batch_norm.take_running", spi_ceil_div(norm->channels, ROW_THREADS), ROW_THREADS,
-               U32(width, norm->channels), statistics, root_eps, means, variances);
+        LAUNCH_EACH("batch_norm.take_running", norm->channels, U32(width, norm->channels), statistics, root_eps, means,
+                    variances);
     }
-    LAUNCH("batch_norm.forward", element_groups(r), ROW_THREADS, ROWS(r), NORM(r, norm),
-           IN_TYPED(r.type, residual, residual), OUT_TYPED(r.type, y, y));
+    LAUNCH_EACH("batch_norm.forward", r.rows * r.width, ROWS(r), NORM(r, norm), IN_TYPED(r.type, residual, residual),
+                OUT_TYPED(r.type, y, y));
 }
 
 static void backward(const spk_batch_normalisation *norm, const spk_batch_norm_gradients *g) {
@@ -48,8 +46,8 @@ static void backward(const spk_batch_normalisation *norm, const spk_batch_norm_g
     LAUNCH_TOTALS("batch_norm.parameter_gradients", norm->channels, c, U32(rows, r.rows), OUT(dweight, g->dweight),
                   OUT(dbias, g->dbias), OUT(means, means));
     if (g->dx.buffer)
-        LAUNCH("batch_norm.backward", element_groups(r), ROW_THREADS, ROWS(r), NORM(r, norm), dy, y,
-               IN_TYPED(r.type, means, means), OUT_TYPED(r.type, dx, g->dx), FLAG(TRAINING, norm->training));
+        LAUNCH_EACH("batch_norm.backward", r.rows * r.width, ROWS(r), NORM(r, norm), dy, y,
+                    IN_TYPED(r.type, means, means), OUT_TYPED(r.type, dx, g->dx), FLAG(TRAINING, norm->training));
 }
 
 const spk_batch_norm_kernels spk_batch_norm_webgpu = {forward, backward};

@@ -75,15 +75,11 @@ fn measure(group: u32, thread: u32) {
 }
 
 // Halved, x and the mean cannot overflow their difference.
-fn take_running(group: u32, thread: u32) {
-    let c = group * THREADS + thread;
-    if (c >= p.width) { return; }
+fn take_running(c: u32) {
     set_statistics(c, vec4f(0.5, 0.5 * means[c], 2.0 * inverseSqrt(variances[c] + p.root_eps * p.root_eps), 0.0));
 }
 
-fn forward(group: u32, thread: u32) {
-    let i = group * THREADS + thread;
-    if (i >= p.rows * p.width) { return; }
+fn forward(i: u32) {
     var value = affine(i, i % p.width);
     if (has_residual) { value += residual[i]; }
     y[i] = select(value, unless_negative(value, value), RELU);
@@ -99,9 +95,7 @@ fn parameter_gradients(group: u32, thread: u32) {
 }
 
 // With z the normalised x: dx = unit scale weight (g - mean(g) - z mean(g z)).
-fn backward(group: u32, thread: u32) {
-    let i = group * THREADS + thread;
-    if (i >= p.rows * p.width) { return; }
+fn backward(i: u32) {
     let c = i % p.width;
     var g = gated(i, c);
     if (TRAINING) { g -= means[c] + normalised(i, c) * means[p.width + c]; }

@@ -2,8 +2,6 @@
 #ifndef SPOOL_KERNELS_WEBGPU_ROWS_ROWS_H
 #define SPOOL_KERNELS_WEBGPU_ROWS_ROWS_H
 
-#include <inttypes.h>
-
 #include "kernels/webgpu/launch.h"
 
 enum { ROW_THREADS = 256, COLUMN_TEAM = 32 };
@@ -24,9 +22,8 @@ static inline spk_rows spk_rows_of(int64_t rows, int64_t width, int64_t offsets)
 
 // The threads that share a row.
 static inline int64_t spk_team_of(spk_rows r) {
-    enum { LONGEST_IN_SOFTWARE = 1 << 20 };  // lavapipe silently ends longer loops
-    if (spi_webgpu.is_software && r.width > LONGEST_IN_SOFTWARE)
-        sp_fail("rows of %" PRId64 " are too long for a software adapter", r.width * (r.has_vectors ? 4 : 1));
+    const int floats = r.has_vectors ? 4 : 1;
+    spk_limit_in_software("a row", r.width * floats, floats << 20);
     return r.width <= 64 ? 8 : r.width <= 256 ? 32 : ROW_THREADS;
 }
 

@@ -83,9 +83,32 @@ START_TEST(the_loss_of_a_linear_keeps_to_the_binding_limit) {
 }
 END_TEST
 
+static sp_tensor *pool_a_plane(sp_tensor *x) { return sp_avg_pool(x, sp_size(x, 2)); }
+static sp_tensor *rotate(sp_tensor *x) { return sp_rotary(x, 2, 3, 10000); }
+static sp_tensor *select_most(sp_tensor *x) {
+    sp_dsa_options options = sp_dsa_options_defaults(sp_numel(x) - 7);
+    options.scores = x;
+    return sp_dsa_select(options);
+}
+
+// The longest loops that lavapipe has to finish, and ones that it would cut short.
+START_TEST(long_loops_are_finished_or_refused) {
+    const bool too_long = _i % 2;
+    const int64_t side = too_long ? 260 : 243, heads = too_long ? 70000 : 60000, keys = 1 << (too_long ? 23 : 22);
+    sp_tensor *(*op)(sp_tensor *) = _i < 2 ? pool_a_plane : _i < 4 ? rotate : select_most;
+    const sp_shape shapes[] = {SP_SHAPE(1, 1, side, side), SP_SHAPE(1, heads, 1, 2), SP_SHAPE(1, 1, keys)};
+    sp_tensor *x = sp_add_scalar(integers(shapes[_i / 2]), 5);
+    if (too_long && spi_webgpu.is_software)
+        assert_refused(op(x), "too long for a software adapter");
+    else
+        assert_close(op(x), op(exact(x)), _i < 4 ? tolerance_of(SP_F32) : 0);
+}
+END_TEST
+
 void add_tests(void) {
     add_webgpu_test(the_loss_of_a_linear_keeps_to_the_binding_limit, 1);
     add_webgpu_test(products_are_exact, 4 * SIZES);
     add_webgpu_test(a_linear_that_is_used_twice, 4);
     add_webgpu_test(rows_of_any_width, 6);
+    add_webgpu_test(long_loops_are_finished_or_refused, 6);
 }
