@@ -7,6 +7,7 @@
 #include <webgpu.h>
 
 #include "kernels/webgpu/launch.h"
+#include "tests/support/failing.h"
 #include "tests/support/learner.h"
 #include "tests/support/support.h"
 #include "tests/support/wide_webgpu.h"
@@ -74,6 +75,30 @@ START_TEST(a_step_neither_falls_back_nor_waits) {
         const sp_profile_entry line = sp_profile_at(i);
         ck_assert_msg(!line.fallbacks && !line.waits && !line.bytes_sent, "%s falls back, waits or sends", line.op);
     }
+}
+END_TEST
+
+// Ops whose kernels take scratch memory, and that no learner has.
+static void convolve_sort_and_sum(void *unused) {
+    (void)unused;
+    sp_scope scope = sp_scope_open();
+    sp_use_deterministic(true);
+    sp_conv *conv = sp_conv_new(NULL, "conv", sp_conv_defaults(4, 4, 3, 1, 1));
+    sp_tensor *x = sp_conv_forward(conv, sp_set_requires_grad(sp_randn(SP_SHAPE(2, 4, 5, 5)), true));
+    x = sp_reshape(sp_batch_norm_forward(sp_batch_norm_new(NULL, "norm", 4, 1e-5, 0.1), x, true), SP_SHAPE(-1));
+    sp_backward(sp_std(sp_cumsum(sp_gather(x, 0, sp_argsort(x, 0, false)), 0), 0));
+    sp_scope_close(scope);
+}
+
+static void step_from_scratch(void *kind) {
+    learner trained = learner_new(*(learner_kind *)kind, 1, 0.01);
+    learner_step(&trained);
+}
+
+START_TEST(any_allocation_may_fail) {
+    use_wide_webgpu(false);
+    void (*work)(void *) = _i < LEARNER_KINDS ? step_from_scratch : convolve_sort_and_sum;
+    ck_assert_int_gt(fail_each_allocation(work, NULL, &(learner_kind){_i}, false), 30);
 }
 END_TEST
 
@@ -151,6 +176,7 @@ void add_tests(void) {
     if (loss) exit(survives_a_loss(strcmp(loss, "idle") == 0) ? EXIT_SUCCESS : EXIT_FAILURE);
     add_webgpu_test(a_lost_device_is_an_error, 2);
     add_webgpu_test(a_step_neither_falls_back_nor_waits, LEARNER_KINDS);
+    add_webgpu_test(any_allocation_may_fail, LEARNER_KINDS + 1);
     add_webgpu_test(it_refuses_what_it_lacks, 1);
     add_webgpu_test(a_failed_shader_is_an_error_and_work_goes_on, 1);
     add_webgpu_test(a_grid_may_pass_the_dispatch_limit, 1);
