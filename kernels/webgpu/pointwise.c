@@ -64,7 +64,7 @@ static bool is_made_of_vectors(const spi_view *view) {
 
 static void map(const spk_map *map) {
     const int64_t count = spi_view_numel(map->out);
-    if (!count || sp_error()) return;  // `out` may be scratch that was not to be had
+    if (!count || sp_error()) return;  // `out` may be scratch whose allocation failed
     // Only a plain number is copied as f64. It has to reach an integer whole.
     const bool is_real = map->compute == SP_F32 || (map->compute == SP_F64 && !spi_is_integer(map->out->dtype));
     const bool only_moves = !is_real && moves[map->op];

@@ -65,6 +65,7 @@ fn report_bad_index(bad: vec2u, limit: u32) {
 }
 
 // ---- Teams: aligned runs of `width` threads, a power of two. All of a group's threads call these together. ----
+// With SUBGROUPS, thread i is taken to be lane i % subgroup_size. WGSL does not promise that.
 
 var<workgroup> team_words: array<u32, THREADS>;
 

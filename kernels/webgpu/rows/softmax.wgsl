@@ -18,12 +18,12 @@ fn sum_exponentials(row: Row) -> vec2f {
 }
 
 fn is_empty(sum: f32) -> bool { return bitcast<u32>(sum) == 0u; }
-fn log_of(sum: f32) -> f32 { return select(select(log(sum), 0.0, is_empty(sum)), sum, is_nan(sum)); }
+fn log_of_sum(sum: f32) -> f32 { return select(select(log(sum), 0.0, is_empty(sum)), sum, is_nan(sum)); }
 
 fn forward(group: u32, thread: u32) {
     let row = row_of(group, thread);
     let total = sum_exponentials(row);
-    let factor = select(select(1.0 / total.y, 0.0, is_empty(total.y)), log_of(total.y), LOG);
+    let factor = select(select(1.0 / total.y, 0.0, is_empty(total.y)), log_of_sum(total.y), LOG);
     for (var i = row.first; i < row.end; i += TEAM) {
         let gap = rounded(x[i] - total.x);
         y[i] = select(exp(gap) * factor, gap - factor, LOG);
@@ -49,7 +49,7 @@ fn row_losses(group: u32, thread: u32) {
     if (!is_class(label)) { row.end = 0u; }
     let total = sum_exponentials(row);
     if (!row.leads) { return; }
-    let log_sum = log_of(total.y);
+    let log_sum = log_of_sum(total.y);
     var loss = vec2f();
     if (is_class(label)) {
         let logit = vec4f(x[row.start + label.x / VECTOR])[label.x % VECTOR];
