@@ -1,4 +1,4 @@
-// Sparse attention for any dtype and shape, without tensor cores.
+// Sparse attention for any dtype, without tensor cores.
 //
 // A block takes one query and up to 16 heads, and walks its keys 32 at a time. Dot products over a row's width give a
 // lane a key and a warp four heads. Sums over keys give a thread a column and all heads.
@@ -7,7 +7,6 @@
 namespace {
 
 constexpr int kThreads = 128, kKeys = 32, kHeads = 16, kWarpHeads = 4;
-constexpr int kTotalsBytes = 32 << 10;  // of shared memory, for out or dQ
 
 template <typename A>
 struct alignas(16) Workspace {

@@ -24,7 +24,12 @@ Way way_for(const spk_sparse_problem *problem) {
     return gathered_accepts(p) ? Way::kGathered : Way::kGeneral;
 }
 
+size_t sum_bytes(const spk_heads &heads) { return heads.q->dtype == SP_F64 ? sizeof(double) : sizeof(float); }
+
 spk_path path(const spk_sparse_problem *problem) {
+    const spk_heads &heads = problem->heads;
+    if (spi_max(heads.k->size[3], heads.v ? heads.v->size[3] : 0) * sum_bytes(heads) > kTotalsBytes)
+        return {false, "heads are too wide for shared memory"};
     switch (way_for(problem)) {
         case Way::kBlocks: return {true, "gathered queries for each block on the tensor cores (wgmma)"};
         case Way::kMasked: return {true, "masked tiles on the tensor cores"};
@@ -35,8 +40,7 @@ spk_path path(const spk_sparse_problem *problem) {
 }
 
 size_t saved_bytes(const spk_sparse_problem *problem) {
-    const spi_view *q = problem->heads.q;
-    return spi_product(q->size, 3) * (q->dtype == SP_F64 ? sizeof(double) : sizeof(float));
+    return spi_product(problem->heads.q->size, 3) * sum_bytes(problem->heads);
 }
 
 template <typename T>

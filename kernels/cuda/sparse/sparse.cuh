@@ -108,7 +108,8 @@ struct QueryTask {
     }
 };
 
-// Any dtype and shape, without tensor cores.
+// Any dtype, without tensor cores. A head's f32 or f64 sums of out or dQ must fit in so much shared memory.
+constexpr int kTotalsBytes = 32 << 10;
 template <typename T>
 void general_forward(const Sparse<T> &problem, Acc<T> *mean_weights);
 template <typename T>

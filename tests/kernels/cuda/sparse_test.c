@@ -290,6 +290,23 @@ START_TEST(attention_equals_the_reference) {
 }
 END_TEST
 
+// The widest heads that a GPU's kernels take, and wider ones, which go to the reference.
+static const struct attention_case VERY_WIDE[] = {
+    {SP_F64, 1, 2, 1, 3, 6, 4096, 4096, 2, 3, SELECTED, "without"},
+    {SP_F64, 1, 2, 1, 3, 6, 4097, 4, 2, 3, SELECTED, "too wide"},
+    {SP_F32, 1, 2, 1, 3, 6, 4, 8193, 2, 3, GIVEN, "too wide"},
+};
+
+START_TEST(heads_of_any_width_are_taken) {
+    const struct attention_case *c = &VERY_WIDE[_i];
+    sp_tensor *inputs[INPUTS], *got[RESULTS];
+    draw_inputs(c, inputs);
+    const char *path = attend(c, inputs, c->dtype, got);
+    if (sp_current_device() == SP_CUDA) ck_assert_msg(strstr(path, c->gpu_path), "took \"%s\"", path);
+    check_results(c, inputs, got);
+}
+END_TEST
+
 START_TEST(deterministic_results_are_right_and_repeat) {
     const struct attention_case *c = &ATTENTIONS[_i];
     sp_tensor *inputs[INPUTS], *first[RESULTS], *again[RESULTS];
@@ -406,6 +423,7 @@ void add_tests(void) {
     add_device_test(selection_in_ranges_equals_a_sort, COUNT(SELECTIONS));
     add_device_test(decoding_with_selector_heads_equals_a_sort, COUNT(DECODING));
     add_device_test(attention_equals_the_reference, COUNT(ATTENTIONS));
+    add_device_test(heads_of_any_width_are_taken, COUNT(VERY_WIDE));
     add_device_test(deterministic_results_are_right_and_repeat, COUNT(ATTENTIONS));
     add_device_test(latent_attention_equals_the_reference, 3 * COUNT(LATENTS));
     add_device_test(deterministic_sums_take_any_magnitude, 2);
