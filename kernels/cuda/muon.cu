@@ -8,6 +8,7 @@
 namespace {
 
 constexpr int kThreads = 256, kBlocks = 32, kCapacity = 64;  // a matrix's blocks, and the matrices of a launch
+static_assert(kBlocks == 32, "a warp adds up the blocks' sums");
 
 struct Matrix {
     const float *gradient, *momentum;

@@ -4,7 +4,7 @@
 // more than a short run of elements, so rounding grows as in a tree. A `Reducer` has
 //     State, identity(), combine(State, State),
 //     lift(element, position)       the State of one element; given a State, it returns that
-//     store(State, outer, inner)   stores a result
+//     store(State, outer, inner)    stores a result
 #pragma once
 #include "kernels/cuda/device/elements.cuh"
 #include "kernels/cuda/device/launch.cuh"

@@ -169,8 +169,8 @@ __global__ void __launch_bounds__(kMaxTeam)
 }
 
 // Calls body(element, n, launch_rows), where n is the widest access that the rows of x and of the other arrays allow,
-// and launch_rows(kernel, arguments...) launches kernel(rows, width, x, arguments...). A team gets
-// `team_bytes` of shared memory.
+// and launch_rows(kernel, arguments...) launches kernel(rows, width, x, arguments...). A team gets `team_bytes` of
+// shared memory.
 template <typename Body>
 void with_rows(const spi_view *x, const void *second, const void *third, Body body, size_t team_bytes = 0) {
     with_float_type(x->dtype, [&](auto element) {

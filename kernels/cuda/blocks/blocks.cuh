@@ -1,11 +1,12 @@
 // Attention over selected blocks of keys, in bf16 on Hopper: what its passes share.
 //
-// The selection is turned around. Blocks are cut into tiles of 128 keys, and each tile gets a list of the queries that
+// The selection is inverted. Blocks are cut into tiles of 128 keys, and each tile gets a list of the queries that
 // chose it. A thread block keeps one tile in shared memory while its queries pass, gathered 64 rows at a time, a row
 // being one head of one query. So the tensor cores are full however few heads share the keys. Each row leaves a partial
 // result for each of its tiles, and those are merged afterwards.
 #pragma once
 #include "kernels/cuda/dense/hopper.cuh"
+#include "kernels/cuda/device/ranges.cuh"
 #include "kernels/cuda/sparse/sums.cuh"
 
 namespace blocks {
@@ -159,9 +160,8 @@ struct JobTiles {
                        uint8_t(head), uint8_t(start), uint8_t(end)};
             each_row(i, rows[i]);
             own_cut |= unsigned(end - start < kTileKeys) << i / kStepRows;
-            auto below = [](int bit) { return unsigned((uint64_t(1) << min(max(bit, 0), 32)) - 1); };
 #pragma unroll
-            for (int w = 0; w < kTileKeys / 32; w++) own_seen[w] |= below(end - 32 * w) & ~below(start - 32 * w);
+            for (int w = 0; w < kTileKeys / 32; w++) own_seen[w] |= bits_in({start, end}, 32 * w);
         }
         auto join = [](unsigned &all, unsigned own) {
             own = warp_or(own);

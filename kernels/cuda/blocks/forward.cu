@@ -111,10 +111,7 @@ bool launch_jobs(const Problem &b, unsigned kv_heads) {
 
 void blocks_forward(const spk_sparse_problem &problem, void *log_sums, float *mean_weights) {
     using namespace blocks;
-    size_t bytes = spi_view_numel(problem.index) * sizeof(float);
-    if (mean_weights &&
-        !cuda_ok(cudaMemsetAsync(mean_weights, 0, bytes, static_cast<cudaStream_t>(sp_stream())), "sparse attention"))
-        return;
+    if (mean_weights && !clear_memory(mean_weights, spi_view_numel(problem.index) * sizeof(float))) return;
     for_each_slab(Problem(problem, log_sums), [&](const Problem &b, unsigned kv_heads) {
         return (b.width() == 64 ? launch_jobs<64> : launch_jobs<128>)(b, kv_heads) &&
                merge_outputs(b, kv_heads, mean_weights);

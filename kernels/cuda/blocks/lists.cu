@@ -1,4 +1,4 @@
-// Turns a selection of blocks around, by a counting sort: for each tile of keys, the entries that chose it.
+// Inverts a selection of blocks, by a counting sort: for each tile of keys, the entries that chose it.
 #include "kernels/cuda/blocks/blocks.cuh"
 
 namespace blocks {
@@ -41,8 +41,7 @@ __global__ void find_starts(Problem b, int *counts) {
 
 bool make_lists(const Problem &b, int *counts) {
     unsigned grid = grid_for(b.entry_count(), kThreads);
-    cudaStream_t stream = static_cast<cudaStream_t>(sp_stream());
-    return cuda_ok(cudaMemsetAsync(counts, 0, b.lists() * sizeof *counts, stream), "sparse attention") &&
+    return clear_memory(counts, b.lists() * sizeof *counts) &&
            launch(visit_entries<false>, grid, kThreads, 0, b, counts) && launch(find_starts, 1, 32, 0, b, counts) &&
            launch(visit_entries<true>, grid, kThreads, 0, b, counts);
 }

@@ -129,7 +129,7 @@ __global__ void __launch_bounds__(kThreads) finish_statistics(Norm<T> norm, cons
         // In the channel's unit, the mean is origin + rest.
         double unit = 1, origin = norm.training ? x(norm.rows - 1) : running_mean[channel], rest = 0, variance = 0;
         double sum = 0, squares = 0;
-        auto finish = [&] {
+        auto find_moments = [&] {
             rest = block_sum(sum) / double(norm.rows);
             variance = block_sum(squares) / double(norm.rows) - rest * rest;
             if (variance < 0) variance = 0;
@@ -141,7 +141,7 @@ __global__ void __launch_bounds__(kThreads) finish_statistics(Norm<T> norm, cons
                 sum += part.at[0] + moved;
                 squares += part.at[1] + apart * (2.0 * part.at[0] + moved);
             }
-            finish();
+            find_moments();
         } else {
             variance = running_variance[channel];
         }
@@ -158,7 +158,7 @@ __global__ void __launch_bounds__(kThreads) finish_statistics(Norm<T> norm, cons
                 sum += deviation;
                 squares += deviation * deviation;
             }
-            finish();
+            find_moments();
         }
         if (threadIdx.x > 0) continue;
         A centre = A(origin + rest);
@@ -310,7 +310,7 @@ void with_types(const spk_batch_normalisation &b, Body body, Memory... others) {
 
 void forward(const spk_batch_normalisation *b, const spk_running_statistics *running, spi_memory residual,
              spi_memory y) {
-    auto run = [&](auto element, auto n) {
+    auto launch_as = [&](auto element, auto n) {
         using T = decltype(element);
         using A = Acc<T>;
         Plan<T> plan(*b, n.value);
@@ -321,11 +321,11 @@ void forward(const spk_batch_normalisation *b, const spk_running_statistics *run
                array<A>(running->mean), array<A>(running->variance), running->momentum);
         launch(normalise<T, n.value>, plan.grid, plan.block, 0, plan.norm, array<T>(residual), array<T>(y));
     };
-    with_types(*b, run, residual, y);
+    with_types(*b, launch_as, residual, y);
 }
 
 void backward(const spk_batch_normalisation *b, const spk_batch_norm_gradients *g) {
-    auto run = [&](auto element, auto n) {
+    auto launch_as = [&](auto element, auto n) {
         using T = decltype(element);
         using A = Acc<T>;
         Plan<T> plan(*b, n.value);
@@ -343,7 +343,7 @@ void backward(const spk_batch_normalisation *b, const spk_batch_norm_gradients *
             launch(input_gradient<T, n.value>, plan.grid, plan.block, 0, plan.norm, dy, y, b->training ? line : nullptr,
                    array<T>(g->dx));
     };
-    with_types(*b, run, g->dy, g->y, g->dx, g->dresidual);
+    with_types(*b, launch_as, g->dy, g->y, g->dx, g->dresidual);
 }
 
 }  // namespace

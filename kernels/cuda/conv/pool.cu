@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(kThreads) pool_backward(Pool p, const T *dy, T
 }
 
 template <bool Backward>
-void run(const spk_pooling *pool, spi_memory from, spi_memory to) {
+void launch_pass(const spk_pooling *pool, spi_memory from, spi_memory to) {
     Axis h(pool->window.h), w(pool->window.w);
     int height = Backward ? h.in : h.out, width = Backward ? w.in : w.out;
     int *winners = static_cast<int *>(spi_address(pool->winners));
@@ -128,4 +128,4 @@ void run(const spk_pooling *pool, spi_memory from, spi_memory to) {
 
 }  // namespace
 
-const spk_pool_kernels spk_pool_cuda = {run<false>, run<true>};
+const spk_pool_kernels spk_pool_cuda = {launch_pass<false>, launch_pass<true>};

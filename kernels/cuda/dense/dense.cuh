@@ -1,7 +1,7 @@
 // A dense attention problem as the GPU kernels see it, and the families of kernels that solve it.
 //
 // Scores are in base 2, where the hardware has its exponential: S = log2(e) (scale Q K^T + mask), and P = 2^(S - L) for
-// each row's log-sum L. All families save L alike, so any backward pass can follow any forward pass. Backward:
+// each row's log-sum-exp L, the "log-sum". All families save L alike, so any backward pass can follow any forward pass:
 //     dV = P^T dO,   dP = dO V^T,   dS = P * (dP - delta),   dQ = scale dS K,   dK = scale dS^T Q,   dmask = dS
 // where delta = rowsum(dO * O). Using O for the row sum spares a second pass over the keys. Dropout applies to
 // the P in O and in dV, and to dP.

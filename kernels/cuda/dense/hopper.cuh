@@ -9,7 +9,7 @@ namespace dense {
 template <int Rows, int Width>
 using Tile = SwizzledTile<Rows, Width>;
 
-// Whether the copy engine can take a view.
+// Whether TMA can take a view.
 inline bool can_map(const Problem &p, const Strided &x, int64_t heads, int64_t rows) {
     return is_aligned(x.data, 16) && can_map_axis(p.batches, x.batch_stride) && can_map_axis(heads, x.head_stride) &&
            can_map_axis(rows, x.row_stride);
@@ -24,7 +24,7 @@ struct Maps {
             auto bytes = [](int64_t stride) { return uint64_t(stride ? 2 * stride : 16); };  // 0: an axis of size 1
             return make_tensor_map(to, x.data, {width, rows, heads, uint64_t(p.batches)},
                                    {bytes(x.row_stride), bytes(x.head_stride), bytes(x.batch_stride)}, tile_rows) ||
-                   sp_fail("the driver cannot describe a view to the copy engine");
+                   sp_fail("the driver cannot make a TMA descriptor for a view");
         };
         return map(&q, p.q, p.heads, p.queries, p.key_width, queries) &&
                map(&k, p.k, p.kv_heads, p.keys, p.key_width, keys) &&
@@ -77,16 +77,16 @@ __device__ __forceinline__ void await_product(float (&sums)[N][4]) {
     pin(sums);
 }
 
-// A job is one tile of rows of one head. Blocks that run together work on the same few heads, which stay in L2. Under
-// causal the tiles differ in cost, so a block takes them in pairs of equal cost: the last with the first, and so on.
-// Where the last round of pairs would leave many SMs idle, the last heads' jobs are dealt singly instead: the dearest
-// first, to and fro along the blocks.
+// The tile scheduler. A job is one tile of rows of one head. Blocks that run together work on the same few heads, which
+// stay in L2. Under causal the tiles differ in cost, so a block takes them in pairs of equal cost: the last with the
+// first, and so on. Where the last round of pairs would leave many SMs idle, the last heads' jobs are dealt singly
+// instead: the longest first, to the blocks in a zigzag order.
 struct Schedule {
     Divisor heads, tiles, dealt_heads;
     unsigned jobs, paired;  // 0 or 1
     // The jobs and heads before those that are dealt. Each block has `rounds` pairs of them, and the first few another.
     unsigned ordered_jobs, ordered_heads = 0, rounds = INT32_MAX, longer_blocks = 0;
-    bool by_key;  // then the first tile is the dearest, and else the last
+    bool by_key;  // then the first tile is the longest job, and else the last
 
     Schedule(const Problem &p, int64_t heads, int64_t tiles, bool by_key = false)
         : heads(heads),

@@ -1,12 +1,11 @@
 // The backward pass of dense attention on Hopper.
 //
 // A block owns 128 keys, and walks over the queries 64 at a time. Its four warpgroups form a pipeline:
-//   0     one thread feeds tiles to the copy engine
+//   0     one thread loads tiles with TMA
 //   2, 3  own 64 of the keys each: they compute P^T and dS^T, add to dV and dK, and leave dS^T in shared memory
 //   1     multiplies dS by K, and adds the result to dQ's f32 sums in global memory
-// Blocks add to those sums in no fixed order, so the last bits of dQ can differ between runs. Where that
-// must not be, and for the widest heads, which need its registers, warpgroup 1 is left out and dQ gets a walk of its
-// own.
+// Blocks add to those sums in no fixed order, so the last bits of dQ can differ between runs. In deterministic mode,
+// and for the widest heads, which need its registers, warpgroup 1 is left out and hopper_dq.cu computes dQ.
 #include "kernels/cuda/dense/dropout.cuh"
 #include "kernels/cuda/dense/group_parts.cuh"
 #include "kernels/cuda/dense/hopper_ranges.cuh"

@@ -1,6 +1,6 @@
 // dQ on Hopper in a walk of its own, for backward passes that cannot add to it as they go.
 //
-// As in the forward pass, one thread feeds tiles to the copy engine, and two warpgroups own 64 queries each.
+// As in the forward pass, one thread loads tiles with TMA, and two warpgroups own 64 queries each.
 #include "kernels/cuda/dense/dropout.cuh"
 #include "kernels/cuda/dense/hopper_ranges.cuh"
 

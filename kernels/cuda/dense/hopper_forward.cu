@@ -1,8 +1,8 @@
 // The forward pass of dense attention on Hopper.
 //
-// One thread feeds tiles to the copy engine. Each of the other warpgroups owns 64 queries. It starts Q K^T for one step
+// One thread loads tiles with TMA. Each of the other warpgroups owns 64 queries. It starts Q K^T for one step
 // of keys together with P V for the step before, and computes the softmax while they run. The warpgroups take turns to
-// start their products, so that one's exponentials also hide behind the others' products.
+// start their products, so that one's exponentials also hide behind the others' products (ping-pong).
 #include "kernels/cuda/dense/dropout.cuh"
 #include "kernels/cuda/dense/hopper_ranges.cuh"
 

@@ -21,7 +21,7 @@ struct RangedJob {
     }
 };
 
-// Jobs go head by head, as in Schedule. Under causal the dearest of a document come first: last queries, first keys.
+// Jobs go head by head, as in Schedule. Under causal the longest of a document come first: last queries, first keys.
 struct RangedSchedule : RangeTiles {
     static constexpr int kRows = KeyTileRanges::kRows;  // in a tile
     unsigned heads, tiles, jobs;

@@ -187,7 +187,7 @@ __global__ __launch_bounds__(kThreads, 1) void backward_kernel(const __grid_cons
     Place at(p.kv_heads, p.keys, false, kPairs, 16 * kTiles);
     copy_tile<kThreads>(shared.k, p.k, at.batch, at.head, at.first, p.keys, p.key_width);
     copy_tile<kThreads>(shared.v, p.v, at.batch, at.head, at.first, p.keys, p.value_width);
-    int warp = __shfl_sync(kFullWarp, threadIdx.x / 32, 0);  // shows the compiler that the lanes agree
+    int warp = warp_index();
     warp < kPairs ? sum_value_gradient<Drops>(shared, p, sums, at, warp)
                   : sum_key_gradient<Drops>(shared, p, sums, at, warp - kPairs);
 }

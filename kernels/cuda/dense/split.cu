@@ -1,5 +1,6 @@
-// Few queries and many keys, as in decoding, make too few blocks to fill the GPU. The keys are then split into parts.
-// Each part is attended to as if it were a batch of its own, and the results are merged by their log-sums.
+// Few queries and many keys, as in decoding, make too few blocks to fill the GPU. The keys are then split into parts,
+// as in Flash-Decoding. Each is attended to as if it were a batch of its own, and the results are merged by their
+// log-sums.
 #include "kernels/cuda/dense/dense.cuh"
 #include "kernels/cuda/device/early_launch.cuh"
 

@@ -3,7 +3,8 @@
 #pragma once
 #include "kernels/cuda/device/launch.cuh"
 
-// A kernel that launch_early starts calls this in every thread, before it touches global memory or returns.
+// A kernel that launch_early starts calls this in every thread, before it touches global memory or returns. It must not
+// read through __ldg or __restrict__ pointers: those promise data that never changes, so loads may pass the wait.
 __device__ __forceinline__ void await_earlier_kernels() {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;\ngriddepcontrol.wait;" ::: "memory");

@@ -1,8 +1,8 @@
-// Thin wrappers for what Hopper adds: barriers in shared memory, the bulk copy engine, and wgmma. tests/emulator/ has a
+// Thin wrappers for what Hopper adds: mbarriers, the Tensor Memory Accelerator (TMA), and wgmma. tests/emulator/ has a
 // CPU version of each, so include this file as "kernels/cuda/device/hopper.cuh", by its full path.
 //
-// wgmma exists only in the sm_90a target. Kernels keep their bodies under `if (kHopperCode)`, and are
-// launched only if hopper_code_runs().
+// wgmma exists only in the sm_90a target. Kernels keep their bodies under `if (kHopperCode)`, and are launched only if
+// hopper_code_runs().
 #pragma once
 #include <cuda.h>
 
@@ -59,10 +59,10 @@ __device__ __forceinline__ void mbarrier_wait(uint64_t &barrier, unsigned parity
         : "memory");
 }
 
-// Goes between a thread's stores to shared memory and the barrier after which wgmma or the copy engine reads them.
+// Goes between a thread's stores to shared memory and the barrier after which wgmma or TMA reads them.
 __device__ __forceinline__ void fence_async_readers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// ---- The copy engine ----
+// ---- TMA: one thread starts the copy of a whole tile ----
 
 using TensorMap = CUtensorMap;
 
@@ -147,7 +147,8 @@ __device__ __forceinline__ void wgmma_wait() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
-// Keeps the compiler from moving other uses of these registers across this point, and so across a begin or a wait.
+// An operand fence: keeps the compiler from moving other uses of these registers across this point, and so across a
+// begin or a wait.
 template <int N>
 __device__ __forceinline__ void pin(float (&d)[N][4]) {
 #pragma unroll

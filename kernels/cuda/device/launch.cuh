@@ -59,6 +59,16 @@ T *scratch(int64_t count) {
     return static_cast<T *>(spk_scratch(SP_CUDA, count * sizeof(T)));
 }
 
+// Queues the zeroing of device memory.
+inline bool clear_memory(void *memory, size_t bytes) {
+    return cuda_ok(cudaMemsetAsync(memory, 0, bytes, static_cast<cudaStream_t>(sp_stream())), "clearing memory");
+}
+
+inline void *zeroed_scratch(size_t bytes) {
+    void *memory = spk_scratch(SP_CUDA, bytes);
+    return memory && clear_memory(memory, bytes) ? memory : nullptr;
+}
+
 // Keeps the first bad index for the next read-back.
 __device__ inline void report_bad_index(spi_device_state *state, int64_t index, int64_t limit) {
     if (atomicCAS(reinterpret_cast<unsigned long long *>(&state->error), 0ull, SPI_BAD_INDEX) != 0) return;

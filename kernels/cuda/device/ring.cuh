@@ -1,8 +1,9 @@
-// A ring of buffers in shared memory, through which warps and the copy engine hand tiles to each other on Hopper.
+// A producer-consumer pipeline on Hopper: a ring of buffers in shared memory, through which TMA and warps pass tiles.
 #pragma once
 #include "kernels/cuda/device/swizzled_tile.cuh"
 
-// Its barriers. Writers and readers each count the turns, and turn n uses buffer n % Size.
+// Its barriers, often called full and empty. Writers and readers each count the tiles that have passed: that count is
+// the `turn`, whose buffer is turn % Size, and whose phase is turn / Size.
 template <int Size>
 struct Ring {
     uint64_t written[Size], read[Size];
@@ -15,7 +16,7 @@ struct Ring {
     }
     __device__ void await_room(unsigned turn) { mbarrier_wait(read[turn % Size], (turn / Size & 1) ^ 1); }
     __device__ void await_data(unsigned turn) { mbarrier_wait(written[turn % Size], turn / Size & 1); }
-    // For the thread that drives the copy engine: waits for room, and returns the barrier for its loads.
+    // For the thread that drives TMA: waits for room, and returns the barrier for its loads.
     __device__ uint64_t &begin_load(unsigned turn, int bytes) {
         await_room(turn);
         mbarrier_arrive_expecting(written[turn % Size], bytes);

@@ -1,4 +1,4 @@
-// Warpgroups, and the tiles in shared memory that their wgmma and the copy engine take.
+// Warpgroups, and the tiles in shared memory that their wgmma and TMA take.
 #pragma once
 #include "kernels/cuda/device/elements.cuh"
 #include "kernels/cuda/device/hopper.cuh"
@@ -7,9 +7,6 @@
 
 constexpr int kGroupThreads = 128, kGroupWarps = 4, kGroupRows = 64;  // of a warpgroup
 constexpr int kPanel = 64;                                            // the columns in a swizzled row
-
-// The shuffle shows the compiler that a warp agrees on the value, so that descriptors stay in uniform registers.
-__device__ __forceinline__ int warp_index() { return __shfl_sync(kFullWarp, threadIdx.x / 32, 0); }
 
 // Whether make_tensor_map takes this outer axis of bf16. A stride must be a multiple of 16 bytes, above 0 and below
 // 2^40. Sizes end at 2^32, but the coordinates of a copy are ints.
@@ -38,3 +35,16 @@ struct alignas(1024) SwizzledTile {
                column % kPanel / 8;
     }
 };
+
+// Adds up the warp's 16 columns of a tile, as their product with ones: a bias's gradient. A lane gets column lane / 4
+// in sums[0], and the one eight further on in sums[2].
+template <int Rows, int Width>
+__device__ __forceinline__ void add_column_sums(float (&sums)[4], SwizzledTile<Rows, Width> &tile, int warp, int lane) {
+#pragma unroll
+    for (int row = 0; row < Rows; row += 16) {
+        constexpr uint32_t kOnes = 0x3f803f80;
+        uint32_t transposed[4];
+        ldmatrix_x4_trans(transposed, tile.at(row + lane % 8 + lane / 16 * 8, 16 * warp + (lane & 8)));
+        mma_bf16(sums, transposed, kOnes, kOnes);
+    }
+}

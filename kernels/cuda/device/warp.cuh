@@ -1,8 +1,15 @@
-// Reductions over a warp or a block. All its threads must call them, and all get the same bits.
+// A thread's place in its warp, and reductions over a warp or a block. All its threads must call those, and all get the
+// same bits.
 #pragma once
 #include <cuda_runtime.h>
 
 constexpr unsigned kFullWarp = 0xffffffffu;
+
+__device__ __forceinline__ int lane_id() { return threadIdx.x % 32; }
+__device__ __forceinline__ int warp_id() { return threadIdx.x / 32; }
+// The same as warp_id, but the shuffle shows the compiler that the lanes agree. What follows from it, such as a wgmma
+// descriptor, can then stay in uniform registers.
+__device__ __forceinline__ int warp_index() { return __shfl_sync(kFullWarp, threadIdx.x / 32, 0); }
 
 struct Sum {
     template <typename T>

@@ -1,4 +1,4 @@
-// What the kernels of large Linears share. They run on Hopper, where the copy engine feeds their tiles to wgmma.
+// What the kernels of large Linears share. They run on Hopper, where TMA feeds their tiles to wgmma.
 #pragma once
 #include "kernels/cuda/device/ring.cuh"
 #include "kernels/linear.h"
@@ -9,7 +9,7 @@ namespace linear {
 // of 192, or waste at most a ninth of their tiles.
 constexpr int kColumns = 192, kStep = 64;
 
-// Whether the copy engine takes a matrix.
+// Whether TMA takes a matrix.
 inline bool can_map(const spi_view &matrix) {
     constexpr int64_t kMostRows = 1 << 30, kMostColumns = 1 << 20;
     return matrix.dtype == SP_BF16 && matrix.size[0] > 1 && matrix.size[0] <= kMostRows && matrix.size[1] > 0 &&
@@ -20,7 +20,7 @@ inline bool can_map(const spi_view &matrix) {
 inline bool map_matrix(TensorMap &map, const spi_view &matrix, int tile_rows) {
     return make_tensor_map(&map, spk_data(&matrix), {uint64_t(matrix.size[1]), uint64_t(matrix.size[0]), 1, 1},
                            {uint64_t(2 * matrix.stride[0]), 16, 16}, tile_rows) ||
-           sp_fail("the driver cannot describe a matrix to the copy engine");
+           sp_fail("the driver cannot make a TMA descriptor for a matrix");
 }
 
 // A step's rows of a matrix, from `first_column` on.

@@ -1,7 +1,7 @@
 // The weights' and biases' gradients of large Linears that share an input.
 //
 // They are few tiles of 192 x 192 with a long inner axis, the rows, which is therefore cut so that every SM has the
-// same work. Blocks add their sums to the gradients in no fixed order. One thread feeds the copy engine, and each of
+// same work. Blocks add their sums to the gradients in no fixed order. One thread loads tiles with TMA, and each of
 // three warpgroups owns 64 outputs.
 #include "kernels/cuda/linear/linear.cuh"
 
@@ -100,7 +100,7 @@ __device__ __forceinline__ void add_to_weight(const float (&sums)[kColumns / 8][
     }
 }
 
-// The bias's gradient is the product with a column of ones. The tiles of a row take turns at its steps.
+// The tiles of a row share the bias's gradient, and take turns at its steps.
 __device__ __forceinline__ void sum_tiles(Shared &shared, const Problem &p, int warp) {
     const int lane = threadIdx.x % 32;
     unsigned turn = 0;
@@ -126,13 +126,7 @@ __device__ __forceinline__ void sum_tiles(Shared &shared, const Problem &p, int 
             if (step > job.first_step) shared.ring.release(turn - 1);
             if (step != own_step) continue;
             own_step += p.column_tiles;
-#pragma unroll
-            for (int row = 0; row < kStep; row += 16) {
-                constexpr uint32_t kOnes = 0x3f803f80;
-                uint32_t transposed[4];
-                ldmatrix_x4_trans(transposed, upstream.at(row + lane % 8 + lane / 16 * 8, 16 * warp + (lane & 8)));
-                mma_bf16(bias_sums, transposed, kOnes, kOnes);
-            }
+            add_column_sums(bias_sums, upstream, warp, lane);
         }
         wgmma_wait<0>();
         pin(sums);

@@ -1,13 +1,14 @@
 // The results of large Linears, and the gradient of their input.
 //
-// A block stays on its SM, and takes tiles of 128 x 192. One thread feeds the copy engine. Two warpgroups take the
+// A block stays on its SM, and takes tiles of 128 x 192. One thread loads them with TMA. Two warpgroups take the
 // tiles in turn: while one has the tensor cores, the other applies the activation or the residual to its product and
 // stores it. A Linear's inner axis is short, so that takes about as long.
 #include "kernels/cuda/decode/decode.cuh"
 #include "kernels/cuda/linear/linear.cuh"
 #include "kernels/cuda/pointwise.cuh"
 
-// The results are bf16, and a division's branches would keep the elements from overlapping.
+// A fast sigmoid for the formulas below: the results are bf16, and a division's branches would keep the elements from
+// overlapping.
 #undef SPK_SIGMOID
 #define SPK_SIGMOID(x) reciprocal_approx(1 + exp2_approx(-1.44269504f * (x)))
 
@@ -33,8 +34,8 @@ struct Problem {
     int steps;  // of them all
 };
 
-// In the forward pass the parts lie side by side, but a gated tile has the same 96 columns of both. In the backward
-// pass they follow each other on the inner axis.
+// A kernel's shared memory, and its constants. In the forward pass the parts lie side by side, but a gated tile has the
+// same 96 columns of both. In the backward pass they follow each other on the inner axis.
 template <bool Backward, spk_pointwise_op Activation, typename Result = bf16>
 struct Shared {
     using Out = Result;
@@ -82,7 +83,7 @@ __device__ __forceinline__ void load_tiles(S &shared, const Problem &p) {
     }
 }
 
-// ---- What follows the product ----
+// ---- The epilogue ----
 
 using Sums = float[kHalves][kColumns / 8][4];
 using Rounded = uint32_t[kHalves][kColumns / 16][4];

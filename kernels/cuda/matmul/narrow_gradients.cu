@@ -148,13 +148,7 @@ __global__ void __launch_bounds__(kThreads) partial_sums_kernel(const __grid_con
             wgmma<true>(sums, left.descriptor(row, warp / kGroupWarps * kPanel), right.descriptor(row, 0), true);
         wgmma_commit();
         start(step + kStages - 1);
-#pragma unroll
-        for (int row = 0; row < kStep; row += 16) {
-            constexpr uint32_t kOnes = 0x3f803f80;
-            uint32_t transposed[4];
-            ldmatrix_x4_trans(transposed, left.at(row + lane % 8 + lane / 16 * 8, 16 * warp + (lane & 8)));
-            mma_bf16(bias_sums, transposed, kOnes, kOnes);
-        }
+        add_column_sums(bias_sums, left, warp, lane);
         wgmma_wait<0>();
         pin(sums);
     }

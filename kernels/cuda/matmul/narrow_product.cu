@@ -1,5 +1,5 @@
 // The products of narrow Linears, with the pointwise op that follows. The inner axis is one tile, so a block makes a
-// single product. It then passes that through shared memory, to epilogue and store it along the rows.
+// single product. It then passes that through shared memory, so that the epilogue reads and stores whole rows.
 #include <utility>
 
 #include "kernels/cuda/matmul/narrow_linear.cuh"

@@ -200,7 +200,7 @@ constexpr int kNarrowCutBlocks = 9;
 template <int Chunks, bool Ranged>
 __global__ void __launch_bounds__(32 * kMostListWarps, Chunks == 1 ? kNarrowCutBlocks : 4)
     cut_kernel(const __grid_constant__ Problem p) {
-    unsigned warp = __shfl_sync(kFullWarp, warp_id(), 0);  // shows the compiler that the lanes agree
+    unsigned warp = warp_index();
     unsigned query = blockIdx.x * (blockDim.x / 32) + warp, row = blockIdx.y * unsigned(p.slab.queries) + query;
     if (query >= p.slab.queries) return;
     int masks = p.masks ? p.mask_counts[row] : INT32_MAX, room = int(p.s.capacity) - 32;

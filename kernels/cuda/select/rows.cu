@@ -44,8 +44,8 @@ __global__ void __launch_bounds__(Threads, kMostThreads / Threads)
 }  // namespace
 
 bool row_selection_accepts(const Selection &s) {
-    constexpr int kLeastKeys = 2048, kLeastTaken = 128,
-                  kMostKeys = 1 << 30;  // below those a warp for each row is enough
+    constexpr int kLeastKeys = 2048, kLeastTaken = 128;  // below those a warp for each row is enough
+    constexpr int kMostKeys = 1 << 30;
     return s.keys >= kLeastKeys && s.keys <= kMostKeys && s.topk >= kLeastTaken;
 }
 

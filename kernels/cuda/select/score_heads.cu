@@ -179,6 +179,6 @@ bool score_heads(const spk_selection &selection, Slab slab, Rows<float> scores) 
     TensorMap keys;
     if (!make_tensor_map(&keys, spk_data(&sk), {uint64_t(width), uint64_t(sk.size[1]), 1, uint64_t(sk.size[0])},
                          {bytes(1), 16, bytes(0)}, kKeys))
-        return sp_fail("the driver cannot describe a view to the copy engine");
+        return sp_fail("the driver cannot make a TMA descriptor for a view");
     return width <= 64 ? launch_scores<64>(p, keys) : launch_scores<128>(p, keys);
 }

@@ -6,7 +6,7 @@
 
 namespace {
 
-constexpr int kWarps = 4, kListBytes = 16 * kMostMaskedKeys;
+constexpr int kWarps = 4, kListBytes = 16 * kMostMaskedKeys;  // topk is below the number of keys
 
 // A lane has four of every 16 keys of its row. Those that it does not see score -inf.
 template <int Tiles>

@@ -7,13 +7,3 @@ using Backward = void(const spk_sparse_problem *problem, const spk_heads *gradie
 
 void forward_with_options(Forward *forward, const spk_sparse_problem *problem, spi_memory mean_weights);
 void backward_with_options(Backward *backward, const spk_sparse_problem *problem, const spk_heads *gradients);
-
-template <Forward *Pass>
-void with_options(const spk_sparse_problem *problem, spi_memory mean_weights) {
-    forward_with_options(Pass, problem, mean_weights);
-}
-
-template <Backward *Pass>
-void with_options(const spk_sparse_problem *problem, const spk_heads *gradients) {
-    backward_with_options(Pass, problem, gradients);
-}

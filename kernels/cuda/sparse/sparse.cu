@@ -7,21 +7,21 @@
 
 namespace {
 
-enum class Way { kGeneral, kGathered, kWide, kMasked, kBlocks };
+enum class Family { kGeneral, kGathered, kWide, kMasked, kBlocks };
 
-Way way_for(const spk_sparse_problem *problem) {
-    if (problem->heads.q->dtype != SP_BF16 || !has_bf16_tensor_cores()) return Way::kGeneral;
-    if (blocks_accept(*problem)) return Way::kBlocks;
+Family family_for(const spk_sparse_problem *problem) {
+    if (problem->heads.q->dtype != SP_BF16 || !has_bf16_tensor_cores()) return Family::kGeneral;
+    if (blocks_accept(*problem)) return Family::kBlocks;
     spk_sparse_problem inputs = *problem;
     inputs.heads.out = nullptr;
     Sparse<bf16> p(inputs, nullptr);
-    if (p.key_width % 8 || p.value_width % 8) return Way::kGeneral;
-    if (masked_accepts(p)) return Way::kMasked;
+    if (p.key_width % 8 || p.value_width % 8) return Family::kGeneral;
+    if (masked_accepts(p)) return Family::kMasked;
     // A latent row is gathered once and gets one gradient, which makes up for tiles with few heads.
     bool is_latent = p.v.data == p.k.data && p.key_width >= 128;
     bool prefers_wide = p.slots >= 256 && (p.group > 32 || is_latent);
-    if (wide_accepts(p) && (prefers_wide || !gathered_accepts(p))) return Way::kWide;
-    return gathered_accepts(p) ? Way::kGathered : Way::kGeneral;
+    if (wide_accepts(p) && (prefers_wide || !gathered_accepts(p))) return Family::kWide;
+    return gathered_accepts(p) ? Family::kGathered : Family::kGeneral;
 }
 
 size_t sum_bytes(const spk_heads &heads) { return heads.q->dtype == SP_F64 ? sizeof(double) : sizeof(float); }
@@ -30,11 +30,11 @@ spk_path path(const spk_sparse_problem *problem) {
     const spk_heads &heads = problem->heads;
     if (spi_max(heads.k->size[3], heads.v ? heads.v->size[3] : 0) * sum_bytes(heads) > kTotalsBytes)
         return {false, "heads are too wide for shared memory"};
-    switch (way_for(problem)) {
-        case Way::kBlocks: return {true, "gathered queries for each block on the tensor cores (wgmma)"};
-        case Way::kMasked: return {true, "masked tiles on the tensor cores"};
-        case Way::kGathered: return {true, "gathered keys on the tensor cores"};
-        case Way::kWide: return {true, "wide gathered keys on the tensor cores (wgmma)"};
+    switch (family_for(problem)) {
+        case Family::kBlocks: return {true, "gathered queries for each block on the tensor cores (wgmma)"};
+        case Family::kMasked: return {true, "masked tiles on the tensor cores"};
+        case Family::kGathered: return {true, "gathered keys on the tensor cores"};
+        case Family::kWide: return {true, "wide gathered keys on the tensor cores (wgmma)"};
         default: return {true, "gathered keys without tensor cores"};
     }
 }
@@ -44,28 +44,29 @@ size_t saved_bytes(const spk_sparse_problem *problem) {
 }
 
 template <typename T>
-void run_forward(Way way, const Sparse<T> &p, Acc<T> *mean_weights) {
+void launch_forward(Family family, const Sparse<T> &p, Acc<T> *mean_weights) {
     if constexpr (std::is_same_v<T, bf16>) {
-        if (way == Way::kMasked) return masked_forward(p, mean_weights);
-        if (way == Way::kGathered) return gathered_forward(p, mean_weights);
-        if (way == Way::kWide) return wide_forward(p, mean_weights);
+        if (family == Family::kMasked) return masked_forward(p, mean_weights);
+        if (family == Family::kGathered) return gathered_forward(p, mean_weights);
+        if (family == Family::kWide) return wide_forward(p, mean_weights);
     }
     general_forward(p, mean_weights);
 }
 
 // Into how many equal parts a list is split, so that a few queries fill the GPU.
 template <typename T>
-int parts_of(Way way, const Sparse<T> &p) {
+int parts_of(Family family, const Sparse<T> &p) {
     constexpr int kBlockHeads = 64, kLeastSlots = 64;
-    if (way == Way::kMasked || (p.batches > 1 && p.queries > 1)) return 1;
-    int parts = dense::parts_for(QueryTask::count(p, kBlockHeads), way == Way::kWide ? 1 : 4, p.slots, kLeastSlots);
+    if (family == Family::kMasked || (p.batches > 1 && p.queries > 1)) return 1;
+    int parts =
+        dense::parts_for(QueryTask::count(p, kBlockHeads), family == Family::kWide ? 1 : 4, p.slots, kLeastSlots);
     while (p.slots % parts) parts--;
     return parts;
 }
 
 // Each query becomes a batch, whose queries are copies of it with a part of its list each.
 template <typename T>
-void forward_in_parts(Way way, Sparse<T> p, sp_dtype dtype, int parts) {
+void forward_in_parts(Family family, Sparse<T> p, sp_dtype dtype, int parts) {
     if (p.queries > 1) {
         p.q.batch_stride = p.q.row_stride, p.out.batch_stride = p.out.row_stride;
         p.k.batch_stride = p.v.batch_stride = 0;
@@ -84,50 +85,54 @@ void forward_in_parts(Way way, Sparse<T> p, sp_dtype dtype, int parts) {
     p.out.row_stride = split.out.batch_stride;
     p.out.head_stride = split.out.head_stride;
     p.log_sums = static_cast<Acc<T> *>(split.log_sums);
-    run_forward<T>(way, p, nullptr);
+    launch_forward<T>(family, p, nullptr);
     dense::merge_results(split, whole);
 }
 
-void forward(const spk_sparse_problem *problem, spi_memory mean_weights) {
+void forward_over_lists(const spk_sparse_problem *problem, spi_memory mean_weights) {
     void *log_sums = problem->saved.buffer ? spi_address(problem->saved) : spk_scratch(SP_CUDA, saved_bytes(problem));
     if (!log_sums) return;
     sp_dtype dtype = problem->heads.q->dtype;
-    Way way = way_for(problem);
-    if (way == Way::kBlocks) return blocks_forward(*problem, log_sums, static_cast<float *>(spi_address(mean_weights)));
+    Family family = family_for(problem);
+    if (family == Family::kBlocks)
+        return blocks_forward(*problem, log_sums, static_cast<float *>(spi_address(mean_weights)));
     with_float_type(dtype, [&](auto element) {
         using T = decltype(element);
         Sparse<T> p(*problem, log_sums);
-        int parts = mean_weights.buffer ? 1 : parts_of(way, p);
-        if (parts > 1) return forward_in_parts(way, p, dtype, parts);
-        run_forward(way, p, static_cast<Acc<T> *>(spi_address(mean_weights)));
+        int parts = mean_weights.buffer ? 1 : parts_of(family, p);
+        if (parts > 1) return forward_in_parts(family, p, dtype, parts);
+        launch_forward(family, p, static_cast<Acc<T> *>(spi_address(mean_weights)));
     });
 }
 
-void forward_or_decode(const spk_sparse_problem *problem, spi_memory mean_weights) {
+void forward(const spk_sparse_problem *problem, spi_memory mean_weights) {
     const bool only_out = !mean_weights.buffer && !problem->saved.buffer && !problem->lse.buffer;
-    only_out &&decoding_accepts(*problem) ? decode_attention(*problem)
-                                          : forward_with_options(forward, problem, mean_weights);
+    if (only_out && decoding_accepts(*problem)) return decode_attention(*problem);
+    forward_with_options(forward_over_lists, problem, mean_weights);
 }
 
-void backward(const spk_sparse_problem *problem, const spk_heads *gradients) {
-    Way way = way_for(problem);
-    if (way == Way::kBlocks) return blocks_backward(*problem, *gradients);
+void backward_over_lists(const spk_sparse_problem *problem, const spk_heads *gradients) {
+    Family family = family_for(problem);
+    if (family == Family::kBlocks) return blocks_backward(*problem, *gradients);
     with_float_type(problem->heads.q->dtype, [&](auto element) {
         using T = decltype(element);
         Sparse<T> p(*problem, spi_address(problem->saved));
         Heads<T> d(*gradients);
         if constexpr (std::is_same_v<T, bf16>) {
-            if (way == Way::kMasked) return masked_backward(p, d);
-            if (way == Way::kGathered) return gathered_backward(p, d);
-            if (way == Way::kWide) return wide_backward(p, d);
+            if (family == Family::kMasked) return masked_backward(p, d);
+            if (family == Family::kGathered) return gathered_backward(p, d);
+            if (family == Family::kWide) return wide_backward(p, d);
         }
         general_backward(p, d);
     });
 }
 
-bool joins_gradients(const spk_sparse_problem *problem) { return way_for(problem) == Way::kWide; }
+void backward(const spk_sparse_problem *problem, const spk_heads *gradients) {
+    backward_with_options(backward_over_lists, problem, gradients);
+}
+
+bool joins_gradients(const spk_sparse_problem *problem) { return family_for(problem) == Family::kWide; }
 
 }  // namespace
 
-const spk_sparse_kernels spk_sparse_cuda = {path, saved_bytes, forward_or_decode, with_options<backward>,
-                                            joins_gradients};
+const spk_sparse_kernels spk_sparse_cuda = {path, saved_bytes, forward, backward, joins_gradients};

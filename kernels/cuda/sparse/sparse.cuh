@@ -1,12 +1,9 @@
-// A sparse attention problem as the CUDA kernels see it, and the four ways to run one.
+// A sparse attention problem as the CUDA kernels see it, and the families of kernels that solve it.
 #pragma once
 #include "kernels/cuda/device/elements.cuh"
 #include "kernels/cuda/device/launch.cuh"
 #include "kernels/cuda/device/warp.cuh"
 #include "kernels/sparse.h"
-
-__device__ __forceinline__ int lane_id() { return threadIdx.x % 32; }
-__device__ __forceinline__ int warp_id() { return threadIdx.x / 32; }
 
 // The rows of a [B, H, N, D] view, or of a [B, N, D] one as a single head.
 template <typename T>

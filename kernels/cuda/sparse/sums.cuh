@@ -17,8 +17,7 @@ struct KeySums {
 
     A *floats;
     int64_t count;
-    int term_bits;  // what is left of an integer for one term, once there is room for the most terms that a sum can
-                    // have
+    int term_bits;  // of a term as an integer, which leaves room to add up `most_terms` of them
     unsigned long long *integers = nullptr;
     int *exponent = nullptr;  // every finite term is below 2^(*exponent - kExponentBias)
     Pass pass = Pass::kFloat;
@@ -79,13 +78,6 @@ class KeyAdder {
     const KeySums<A> &sums;
     A factor, largest = 0;
 };
-
-// Zeroed scratch; NULL on failure.
-inline void *zeroed_scratch(size_t bytes) {
-    void *memory = spk_scratch(SP_CUDA, bytes);
-    cudaStream_t stream = static_cast<cudaStream_t>(sp_stream());
-    return memory && cuda_ok(cudaMemsetAsync(memory, 0, bytes, stream), "sparse attention") ? memory : nullptr;
-}
 
 template <typename A>
 __global__ void fold_integers(KeySums<A> sums) {

@@ -122,8 +122,8 @@ struct LazySoftmax {
         for_elements(weights, [&](int n, int e) { sum[e / 2] += weights[n][e]; });
     }
 
-    // Saves the log-sums, and gives what the weighted sums are multiplied by.
-    __device__ __forceinline__ RowFactors finish(const Problem &p, const QueryTask &task) const {
+    // Also gives what the weighted sums are multiplied by.
+    __device__ __forceinline__ RowFactors save_log_sums(const Problem &p, const QueryTask &task) const {
         RowFactors inverse;
 #pragma unroll
         for (int half = 0; half < 2; half++) {
@@ -173,7 +173,7 @@ __device__ __forceinline__ void weigh_and_sum(Shared &shared, const Problem &p, 
         await_product<0>(out.sums);
         shared.halves[0].release(turns.tile++);
     }
-    RowFactors inverse = softmax.finish(p, task);
+    RowFactors inverse = softmax.save_log_sums(p, task);
     shared.weight_ring.await_room(turns.handed++);
     shared.hand_over(inverse);
     dense::scale_rows(out.sums, inverse.of);
@@ -313,7 +313,6 @@ void wide_forward(const Sparse<bf16> &problem, float *mean_weights) {
     if (!launch(kernel, grid_for(tasks, 1, 1), 3 * kGroupThreads, sizeof(Shared), p, tasks) || !mean_weights) return;
     int64_t rows = p.batches * p.queries;
     p.latent = true;
-    cudaStream_t stream = static_cast<cudaStream_t>(sp_stream());
-    if (cuda_ok(cudaMemsetAsync(mean_weights, 0, rows * p.slots * sizeof(float), stream), "sparse attention"))
+    if (clear_memory(mean_weights, rows * p.slots * sizeof(float)))
         launch(mean_weights_kernel, grid_for(rows, 1, 1), 2 * kGroupThreads, sizeof(Shared), p, mean_weights);
 }
