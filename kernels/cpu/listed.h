@@ -146,7 +146,7 @@ static inline void add_copies(partition p, int64_t group, real *to, const real *
     }
 }
 
-// By all threads of a region: adds copies [parts - 1, Nk, Dk + Dv] to dk and dv, or [.., Dk] to dk if there is no dv.
+// By all threads of a team: adds copies [parts - 1, Nk, Dk + Dv] to dk and dv, or [.., Dk] to dk if there is no dv.
 static inline void merge_copies(partition p, const spk_heads *gradients, const real *copies) {
     const spi_view *dk = gradients->k, *dv = gradients->v;
     const int64_t keys = dk->size[2], width = dk->size[3] + (dv ? dv->size[3] : 0);

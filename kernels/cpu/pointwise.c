@@ -131,11 +131,11 @@ static void store(const spi_view *view, block part, const T *restrict chunk) {
 }
 
 static void load(const spi_view *view, block part, T *restrict chunk) {
-    _Alignas(64) T turned[CHUNK];
+    _Alignas(64) T transposed[CHUNK];
     if (part.column_stride == 0) {
-        convert(view, (block){part.offset, 1, part.rows, 0, part.row_stride}, turned);
+        convert(view, (block){part.offset, 1, part.rows, 0, part.row_stride}, transposed);
         for (int64_t row = 0; row < part.rows; row++) {
-            for (int64_t i = 0; i < part.columns; i++) chunk[row * part.columns + i] = turned[row];
+            for (int64_t i = 0; i < part.columns; i++) chunk[row * part.columns + i] = transposed[row];
         }
     } else if (part.row_stride != 1 || part.column_stride == 1 || part.rows < SQUARE) {
         convert(view, part, chunk);
@@ -143,18 +143,18 @@ static void load(const spi_view *view, block part, T *restrict chunk) {
         transpose(chunk, part.columns, (const T *)spk_data(view) + part.offset, part.column_stride, part.columns,
                   part.rows);
     } else {
-        convert(view, (block){part.offset, part.columns, part.rows, part.column_stride, 1}, turned);
-        transpose(chunk, part.columns, turned, part.rows, part.columns, part.rows);
+        convert(view, (block){part.offset, part.columns, part.rows, part.column_stride, 1}, transposed);
+        transpose(chunk, part.columns, transposed, part.rows, part.columns, part.rows);
     }
 }
 
 // Asks for the next chunk along the rows, where a chunk is many short runs that the hardware would not follow.
 static void fetch_next(const spi_view *view, block part) {
     const int64_t size = (int64_t)sp_dtype_size(view->dtype);
-    const bool turned = part.column_stride != 1;
-    const int64_t runs = turned ? part.columns : part.rows, bytes = (turned ? part.rows : part.columns) * size;
+    const bool transposed = part.column_stride != 1;
+    const int64_t runs = transposed ? part.columns : part.rows, bytes = (transposed ? part.rows : part.columns) * size;
     const char *run = (const char *)spk_data(view) + (part.offset + part.columns * part.column_stride) * size;
-    for (int64_t i = 0; i < runs; i++, run += (turned ? part.column_stride : part.row_stride) * size) {
+    for (int64_t i = 0; i < runs; i++, run += (transposed ? part.column_stride : part.row_stride) * size) {
         for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(run + at, 0, 2);
     }
 }

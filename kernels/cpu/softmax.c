@@ -64,16 +64,16 @@ static void along_middle_axis(const spi_view *view, bool take_log, const real *d
     }
 }
 
-// Short rows would leave most of each vector empty, so they are turned into columns.
+// Short rows would leave most of each vector empty, so they are transposed.
 static void forward_short_rows(const real *x, real *y, int64_t rows, int64_t length, bool take_log) {
     enum { ROWS = 64 };
 #pragma omp parallel for if (rows * length >= PARALLEL_ELEMENTS / 4)
     for (int64_t first = 0; first < rows; first += ROWS) {
-        real turned[SHORT_ROW * ROWS];
+        real transposed[SHORT_ROW * ROWS];
         const int64_t count = spi_min(ROWS, rows - first);
-        transpose(turned, ROWS, x + first * length, length, count, length);
-        forward_columns(turned, turned, length, count, ROWS, take_log);
-        transpose(y + first * length, length, turned, ROWS, length, count);
+        transpose(transposed, ROWS, x + first * length, length, count, length);
+        forward_columns(transposed, transposed, length, count, ROWS, take_log);
+        transpose(y + first * length, length, transposed, ROWS, length, count);
     }
 }
 

@@ -166,7 +166,7 @@ static void moments_of_tile(const real *x, task t, int64_t stride, bool centred,
     for (int64_t c = 0; c < t.columns; c++) moments[c] = (spk_moments){(double)t.rows, origins[c], sums[c], squares[c]};
 }
 
-// Short rows are turned into columns, so that a vector holds several of them.
+// Short rows are transposed, so that a vector holds several of them.
 enum { SHORT_ROW = 16, SHORT_ROWS = 128 };
 
 static void spread_of_short_rows(const real *x, real *out, const cutting *c, spk_spread form) {
@@ -174,12 +174,12 @@ static void spread_of_short_rows(const real *x, real *out, const cutting *c, spk
 #pragma omp parallel for if (c->parallel)
     for (int64_t first = 0; first < rows; first += SHORT_ROWS) {
         task t = {.rows = length, .columns = spi_min(SHORT_ROWS, rows - first)};
-        real turned[SHORT_ROW * SHORT_ROWS];
+        real transposed[SHORT_ROW * SHORT_ROWS];
         spk_moments moments[SHORT_ROWS];
         for (int64_t r = 0; r < length; r++) {
-            for (int64_t i = 0; i < t.columns; i++) turned[r * SHORT_ROWS + i] = x[(first + i) * length + r];
+            for (int64_t i = 0; i < t.columns; i++) transposed[r * SHORT_ROWS + i] = x[(first + i) * length + r];
         }
-        moments_of_tile(turned, t, SHORT_ROWS, form.centred, moments);
+        moments_of_tile(transposed, t, SHORT_ROWS, form.centred, moments);
 #pragma omp simd
         for (int64_t i = 0; i < t.columns; i++) out[first + i] = (real)spk_spread_of(form, moments[i]);
     }
