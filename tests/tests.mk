@@ -29,6 +29,9 @@ $(BUILD)/tests/api/pointers_test: $(BUILD)/obj/calls.o
 
 suites: $(SUITES)
 
+list-suites:
+	@printf '%s\n' $(SUITES)
+
 test: $(SUITES)
 	@SPOOL_BUILD=$(BUILD) sh tests/run $(SUITES)
 
@@ -59,4 +62,4 @@ coverage:
 	    KERNEL_OPTIMIZATION=-O1 CFLAGS='-O0 --coverage -fprofile-update=single' test
 	@gcov --stdout $$(find build-coverage/obj -name '*.gcno' ! -path '*/tests/*') 2>/dev/null | awk -f tests/coverage.awk
 
-.PHONY: suites test fuzz $(FUZZERS:%=fuzz-%) coverage
+.PHONY: suites list-suites test fuzz $(FUZZERS:%=fuzz-%) coverage

@@ -24,8 +24,16 @@ static TCase *cases[SPI_DEVICES];
 static sp_scope test_scope;
 static bool has_gpu, has_webgpu;
 static int skipped;
+static int shard = 0, shards = 1;  // SPOOL_TEST_SHARD=0/3, 1/3 and 2/3 share out a suite's tests
 
-void add_cpu_test(const TTest *test, int count) { tcase_add_loop_test(cases[SP_CPU], test, 0, count); }
+static void add_runs(sp_device device, const TTest *test, int count) {
+    static int runs[SPI_DEVICES];
+    for (int i = 0; i < count; i++) {
+        if (runs[device]++ % shards == shard) tcase_add_loop_test(cases[device], test, i, i + 1);
+    }
+}
+
+void add_cpu_test(const TTest *test, int count) { add_runs(SP_CPU, test, count); }
 
 void add_cpu_and_cuda_test(const TTest *test, int count) {
     add_cpu_test(test, count);
@@ -38,12 +46,12 @@ void add_device_test(const TTest *test, int count) {
 }
 
 void add_webgpu_test(const TTest *test, int count) {
-    if (has_webgpu) tcase_add_loop_test(cases[SP_WEBGPU], test, 0, count);
+    if (has_webgpu) add_runs(SP_WEBGPU, test, count);
 }
 
 void add_gpu_test(const TTest *test, int count) {
     if (has_gpu) {
-        tcase_add_loop_test(cases[SP_CUDA], test, 0, count);
+        add_runs(SP_CUDA, test, count);
     } else {
         skipped += count;
     }
@@ -141,10 +149,13 @@ static bool find_device(sp_device device) {
 int main(int argc, char **argv) {
     (void)argc;
     if (getenv("SPOOL_TEST_BARE_DEVICE")) install_bare_device(true);
-    const char *only = getenv("CK_RUN_CASE");
+    const char *only = getenv("CK_RUN_CASE"), *part = getenv("SPOOL_TEST_SHARD");
+    if (part && (sscanf(part, "%d/%d", &shard, &shards) != 2 || shard < 0 || shard >= shards))
+        return puts("SPOOL_TEST_SHARD must be such as 0/3"), EXIT_FAILURE;
     has_gpu = find_device(SP_CUDA);
     has_webgpu = only && strcmp(only, "webgpu") == 0;
     if (has_webgpu && !find_device(SP_WEBGPU)) return puts(sp_device_unavailable_reason(SP_WEBGPU)), EXIT_FAILURE;
+    if (only && strcmp(only, "cuda") == 0 && !has_gpu) return puts(sp_device_unavailable_reason(SP_CUDA)), EXIT_FAILURE;
     Suite *suite = suite_create(argv[0]);
     for (int device = SP_CPU; device < SPI_DEVICES; device++) {
         cases[device] = tcase_create(sp_device_name(device));
