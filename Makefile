@@ -92,7 +92,7 @@ BACKEND_LIBS += -L$(NCCL_HOME)/lib -Wl,-rpath,$(NCCL_HOME)/lib -l:libnccl.so.2
 endif
 endif
 
-# Check, Jansson, libzip and PCRE2: the system's, or unpacked into .deps/. A new configuration rebuilds everything.
+# Check, Jansson and the optional libraries: the system's, or unpacked into .deps/. A new configuration rebuilds everything.
 ifneq ($(MAKECMDGOALS),clean)
 include $(if $(filter-out python,$(or $(MAKECMDGOALS),all)),$(BUILD)/dependencies.mk,$(wildcard $(BUILD)/dependencies.mk))
 CONFIGURATION := $(CC) $(C_FLAGS) $(INCLUDES) $(COMPILE_CUDA) $(KERNEL_OPTIMIZATION)
@@ -205,7 +205,9 @@ SUDOKU := $(call objects,$(wildcard examples/sudoku/*.c examples/sudoku/*/*.c)) 
 TEXT := $(call objects,$(wildcard examples/text/*.c)) $(TRAINING)
 LM := $(call objects,$(wildcard examples/lm/*.c examples/huggingface/*.c))
 LM_MODEL := $(call objects,$(patsubst %,examples/lm/%.c,model attention gpt2 llama projection rope selector decoder))
-PROGRAMS := first custom_op classify pinn sudoku text replay resnet bench $(if $(PCRE2_LIBS),lm gpt2) $(if $(LINK_CFLAGS),rank)
+TOKENIZER_CFLAGS := $(PCRE2_CFLAGS) $(UTF8PROC_CFLAGS)
+TOKENIZER_LIBS := $(and $(PCRE2_LIBS),$(UTF8PROC_LIBS),$(PCRE2_LIBS) $(UTF8PROC_LIBS))
+PROGRAMS := first custom_op classify pinn sudoku text replay resnet bench $(if $(TOKENIZER_LIBS),lm gpt2) $(if $(LINK_CFLAGS),rank)
 PROGRAMS += $(if $(ZLIB_LIBS),images)
 
 $(BUILD)/first: $(call objects,examples/first.c)
@@ -227,18 +229,19 @@ USER_OBJECTS := $(call objects,$(wildcard examples/*.c examples/*/*.c examples/*
 $(USER_OBJECTS): INCLUDES := $(filter-out $(PUBLIC_INCLUDES),$(INCLUDES)) -I$(BUILD)/include
 $(USER_OBJECTS): $(HEADERS)
 
-# The language models' tokenizer needs PCRE2. Without it the rest is still built.
-ifneq ($(PCRE2_LIBS),)
+# The language models' tokenizer needs PCRE2 and utf8proc. Without them the rest is still built.
+ifneq ($(TOKENIZER_LIBS),)
 $(BUILD)/lm $(BUILD)/gpt2: $(LM) $(TRAINING) $(CLI)
-$(BUILD)/lm $(BUILD)/gpt2: private LIBS += $(PCRE2_LIBS)
-$(LM): INCLUDES += $(PCRE2_CFLAGS)
+$(BUILD)/lm $(BUILD)/gpt2: private LIBS += $(TOKENIZER_LIBS)
+$(LM): INCLUDES += $(TOKENIZER_CFLAGS)
 $(addprefix $(BUILD)/tests/examples/,gpt2/gpt2_test lm/lm_test outputs_test runs_test jobs_test): | $(BUILD)/lm $(BUILD)/gpt2
 else
-all test $(BUILD)/lm $(BUILD)/gpt2: no-pcre2
+all test $(BUILD)/lm $(BUILD)/gpt2: no-tokenizer
 $(BUILD)/lm $(BUILD)/gpt2: ; @false
-no-pcre2:
-	@echo "Without PCRE2, $(BUILD)/lm, $(BUILD)/gpt2 and their tests are left out. To get them, install libpcre2-dev (Debian, Ubuntu)," \
-	      "pcre2-devel (Fedora), pcre2 (Arch) or pcre2-dev (Alpine), and delete $(BUILD)/dependencies.mk." >&2
+no-tokenizer:
+	@echo "Without PCRE2 and utf8proc, $(BUILD)/lm, $(BUILD)/gpt2 and their tests are left out. To get them, install" \
+	      "libpcre2-dev libutf8proc-dev (Debian, Ubuntu), pcre2-devel utf8proc-devel (Fedora), pcre2 libutf8proc (Arch)" \
+	      "or pcre2-dev utf8proc-dev (Alpine), and delete $(BUILD)/dependencies.mk." >&2
 endif
 
 # So it is with zlib, which reads gzipped images.
@@ -266,5 +269,5 @@ clean:
 
 include tests/tests.mk packaging/install.mk python/python.mk
 
-.PHONY: always all run clean no-pcre2 no-zlib
+.PHONY: always all run clean no-tokenizer no-zlib
 -include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)

@@ -3,7 +3,7 @@
 # One program a suite: tests/tensor/scope_test.c becomes build/tests/tensor/scope_test.
 SUITES := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/*/*_test.c tests/*/*/*_test.c))
 SUITES := $(filter-out $(if $(SANITIZE)$(filter emulated --coverage,$(CUDA) $(CFLAGS)),%/huge_test),$(SUITES))  # it would take minutes there
-SUITES := $(filter-out $(if $(PCRE2_LIBS),,%/gpt2_test %/lm_test),$(SUITES))
+SUITES := $(filter-out $(if $(TOKENIZER_LIBS),,%/gpt2_test %/lm_test),$(SUITES))
 SUITES := $(filter-out $(if $(ZLIB_LIBS),,%/images_test),$(SUITES))
 SUITES := $(filter-out $(if $(HAS_LIBZIP),,%/npz_test),$(SUITES))
 SUITES := $(filter-out $(if $(LINK_CFLAGS),,%/jobs_test),$(SUITES))
@@ -38,7 +38,7 @@ test: $(SUITES)
 # libFuzzer's targets. clang builds the parsers into each, and the rest comes from the library as it is.
 FUZZ_SECONDS ?= 60
 FUZZ_CORPUS ?= $(BUILD)/fuzz/corpus
-FUZZERS := safetensors shards npy npz puzzles $(if $(PCRE2_LIBS),tokenizer)
+FUZZERS := safetensors shards npy npz puzzles $(if $(TOKENIZER_LIBS),tokenizer)
 $(BUILD)/fuzz/safetensors: nn/formats/safetensors_read.c nn/formats/tensor_file.c nn/formats/archive.c tensor/view.c
 $(BUILD)/fuzz/npy: nn/formats/npy.c nn/formats/tensor_file.c tensor/view.c
 $(BUILD)/fuzz/shards: nn/formats/shards.c nn/formats/safetensors_read.c nn/formats/archive.c
@@ -49,7 +49,7 @@ $(BUILD)/fuzz/tokenizer: examples/cli/input.c $(patsubst %,examples/lm/%.c,confi
 $(FUZZERS:%=$(BUILD)/fuzz/%): $(BUILD)/fuzz/%: tests/fuzz/%.c $(BUILD)/libspool.a
 	@mkdir -p $(@D)
 	clang -std=c11 -D_GNU_SOURCE -O1 -g $(WARNINGS) -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
-	    $(DEPS_CFLAGS) $(LIBZIP_CFLAGS) $(PCRE2_CFLAGS) $(INCLUDES) $(filter %.c,$^) $(BUILD)/libspool.a $(LIBS) $(PCRE2_LIBS) -o $@
+	    $(DEPS_CFLAGS) $(LIBZIP_CFLAGS) $(TOKENIZER_CFLAGS) $(INCLUDES) $(filter %.c,$^) $(BUILD)/libspool.a $(LIBS) $(TOKENIZER_LIBS) -o $@
 
 fuzz: $(FUZZERS:%=fuzz-%)
 $(FUZZERS:%=fuzz-%): fuzz-%: $(BUILD)/fuzz/%

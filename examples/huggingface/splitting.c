@@ -3,6 +3,7 @@
 #include <spool.h>
 #include <stdlib.h>
 #include <string.h>
+#include <utf8proc.h>
 
 #include "files.h"
 
@@ -11,13 +12,6 @@
 
 // A run of spaces leaves its last to the next word.
 static const char GPT2_WORDS[] = "'(?:s|t|re|ve|m|ll|d)| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+";
-
-// NFC leaves a text without these as it is: combining marks but for variation selectors, the vowels and finals of
-// Hangul, and the characters that it replaces.
-static const char CHANGED_BY_NFC[] =
-    "(?![\\x{FE00}-\\x{FE0F}])[\\p{M}\\x{374}\\x{37E}\\x{387}\\x{958}-\\x{B5D}\\x{F43}-\\x{F69}\\x{1161}-\\x{11C2}"
-    "\\x{1F71}-\\x{2001}\\x{2126}\\x{212A}\\x{212B}\\x{2329}\\x{232A}\\x{2ADC}\\x{F900}-\\x{FAD9}\\x{FB1D}-\\x{FB4E}"
-    "\\x{16D67}\\x{1D15E}-\\x{1D1C0}\\x{2F800}-\\x{2FA1D}]";
 
 pcre2_code *compile_pattern(const char *pattern, const char *path) {
     char *spelled = calloc(strlen(pattern) + 1, sizeof "[^" SPACE "]"), *end = spelled;
@@ -74,11 +68,8 @@ static void load_normalizer(splitting *s, const json_t *normalizer, const char *
     const json_t *parts = json_object_get(normalizer, "normalizers");
     if (json_array_size(parts) == 1) normalizer = json_array_get(parts, 0);
     if (!normalizer || json_is_null(normalizer) || (json_is_array(parts) && !json_array_size(parts))) return;
-    if (json_has_type(normalizer, "NFC")) {
-        s->unnormalized = compile_pattern(CHANGED_BY_NFC, path);
-    } else {
-        refuse_part(normalizer, path, "normalizer", "none, or NFC");
-    }
+    s->nfc = json_has_type(normalizer, "NFC");
+    if (!s->nfc) refuse_part(normalizer, path, "normalizer", "none, or NFC");
 }
 
 bool splitting_load(splitting *s, const json_t *description, const char *path) {
@@ -94,7 +85,13 @@ bool splitting_load(splitting *s, const json_t *description, const char *path) {
     return !sp_error();
 }
 
+char *to_nfc(const unsigned char *text, size_t length, const char *name) {
+    utf8proc_uint8_t *composed = NULL;
+    const utf8proc_ssize_t result =
+        utf8proc_map(text, (utf8proc_ssize_t)length, &composed, UTF8PROC_STABLE | UTF8PROC_COMPOSE);
+    return result < 0 ? sp_fail("%s: %s", name, utf8proc_errmsg(result)) : (char *)composed;
+}
+
 void splitting_free(splitting *s) {
     for (int i = 0; i < s->count; i++) pcre2_code_free(s->patterns[i]);
-    pcre2_code_free(s->unnormalized);
 }

@@ -7,13 +7,13 @@
 #include <pcre2.h>
 #include <stdbool.h>
 
-enum { MAX_PATTERNS = 8 };
+enum { MAX_PATTERNS = 8, MOST_NFC_GROWTH = 3 };
 
 // Each pattern cuts the pieces of the one before it, at both ends of each match. The last one's pieces are the words.
 typedef struct {
     pcre2_code *patterns[MAX_PATTERNS];
     int count;
-    pcre2_code *unnormalized;  // NULL, or with the normalizer NFC, the characters that it could change
+    bool nfc;  // whether the text is first put in that normal form
 } splitting;
 
 // Starts as {0}, and is freed after a failure too. What is not implemented is an error that names it and `path`.
@@ -22,5 +22,8 @@ void splitting_free(splitting *s);
 
 // For UTF-8 text, with the tokenizers library's \s. The caller frees it. NULL on failure, with an error about `path`.
 pcre2_code *compile_pattern(const char *pattern, const char *path);
+
+// UTF-8 text in Unicode's composed form. The caller frees it. NULL on failure, with an error about `name`.
+char *to_nfc(const unsigned char *text, size_t length, const char *name);
 
 #endif

@@ -60,28 +60,7 @@ static void encode_pieces(encoder *e, text_range text, int pattern) {
     }
 }
 
-static void encode_words(encoder *e, text_range text) {
-    const pcre2_code *unnormalized = e->vocabulary->splitting.unnormalized;
-    const text_range found = unnormalized ? find(e, unnormalized, text, text.start) : (text_range){0};
-    if (found.start != found.end) {
-        sp_fail("%s: it holds ' %.*s', which the tokenizer's normalizer NFC may change; that is not supported", e->name,
-                (int)(found.end - found.start), found.start);
-    }
-    encode_pieces(e, text, 0);
-}
-
-// A byte that is not UTF-8 is a token of its own.
-static void encode_plain_text(encoder *e, text_range text) {
-    for (const unsigned char *c = text.start; c < text.end;) {
-        const int size = utf8_size((const char *)c);
-        c += size;
-        if (size) continue;
-        encode_words(e, (text_range){text.start, c});
-        encode_word(e, c, 1);
-        text.start = ++c;
-    }
-    encode_words(e, text);
-}
+static void encode_words(encoder *e, text_range text) { encode_pieces(e, text, 0); }
 
 // ---- Added tokens ----
 
@@ -157,11 +136,27 @@ static void split_at_tokens(encoder *e, text_range text, added_token_index index
     encode_rest(e, (text_range){done, text.end});
 }
 
-static void encode_normalized_text(encoder *e, text_range text) {
-    split_at_tokens(e, text, e->vocabulary->added[true], encode_plain_text);
+// ---- A whole text ----
+
+static void normalize_and_encode(encoder *e, text_range text) {
+    char *composed = e->vocabulary->splitting.nfc ? to_nfc(text.start, text.end - text.start, e->name) : NULL;
+    if (composed) text = (text_range){(unsigned char *)composed, (unsigned char *)composed + strlen(composed)};
+    split_at_tokens(e, text, e->vocabulary->added[true], encode_words);
+    free(composed);
 }
 
-// ---- A whole text ----
+// A byte that is not UTF-8 is a token of its own.
+static void encode_any_bytes(encoder *e, text_range text) {
+    for (const unsigned char *c = text.start; c < text.end;) {
+        const int size = utf8_size((const char *)c);
+        c += size;
+        if (size) continue;
+        normalize_and_encode(e, (text_range){text.start, c});
+        encode_word(e, c, 1);
+        text.start = ++c;
+    }
+    normalize_and_encode(e, text);
+}
 
 sp_tensor *encode_text(const vocabulary *v, const char *text, const char *name) {
     const size_t length = strlen(text);
@@ -170,13 +165,13 @@ sp_tensor *encode_text(const vocabulary *v, const char *text, const char *name) 
                  .word_character = compile_pattern(WORD_CHARACTER_PATTERN, name),
                  .space = compile_pattern("\\s", name),
                  .match = pcre2_match_data_create(1, NULL),
-                 .ids = calloc(length + 1, sizeof *e.ids)};
+                 .ids = calloc(length * (v->splitting.nfc ? MOST_NFC_GROWTH : 1) + 1, sizeof *e.ids)};
     const unsigned char *bytes = (const unsigned char *)text;
     if (!e.ids || !e.match) {
         sp_fail("%s: out of memory", name);
     } else if (!sp_error()) {
         if (v->first_token >= 0) e.ids[e.count++] = v->first_token;
-        split_at_tokens(&e, (text_range){bytes, bytes + length}, v->added[false], encode_normalized_text);
+        split_at_tokens(&e, (text_range){bytes, bytes + length}, v->added[false], encode_any_bytes);
     }
     warn_unless_utf8(text, name);
     if (e.dropped_bytes)

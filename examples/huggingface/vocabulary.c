@@ -146,6 +146,14 @@ static void place_token(vocabulary *v, token t, const json_t *json_id, const cha
     }
 }
 
+// Such a token is looked for in the normalized text.
+static void require_nfc(const char *text, const char *path) {
+    char *composed = to_nfc((const unsigned char *)text, strlen(text), path);
+    if (composed && strcmp(composed, text) != 0)
+        sp_fail("%s: the added token '%.60s' is normalized but not in NFC, which is not supported", path, text);
+    free(composed);
+}
+
 static bool place_tokens(vocabulary *v, json_t *ids, const json_t *added, const char *path) {
     const char *text = NULL;
     json_t *entry = NULL;
@@ -161,6 +169,7 @@ static bool place_tokens(vocabulary *v, json_t *ids, const json_t *added, const 
                          .normalized = json_is_set(entry, "normalized"),
                          .special = json_is_set(entry, "special")};
         place_token(v, t, json_object_get(entry, "id"), path);
+        if (t.text && t.normalized && v->splitting.nfc) require_nfc(t.text, path);
     }
     return !sp_error();
 }

@@ -25,13 +25,13 @@ static void write_files(const char *folder, const uint8_t *bytes, const uint8_t 
 }
 
 // Printing a text's tokens gives the text back, unless one of them has taken in white space, a byte has no token,
-// or a token goes first.
+// a token goes first, or the text is normalized.
 static void check_round_trip(const vocabulary *v, const char *text) {
     sp_tensor *tokens = encode_text(v, text, "text");
     const int32_t *ids = sp_data(tokens);
-    if (!ids && (strstr(sp_error(), "NFC") || strstr(sp_error(), "cannot be split"))) return;
+    if (!ids && strstr(sp_error(), "cannot be split")) return;
     char *printed = NULL;
-    bool changes = v->first_token >= 0;
+    bool changes = v->first_token >= 0 || v->splitting.nfc;
     for (const char *c = text; *c; c++) changes |= v->of_byte[(unsigned char)*c] < 0;
     size_t size = 0;
     FILE *out = open_memstream(&printed, &size);

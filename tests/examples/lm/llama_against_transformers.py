@@ -25,7 +25,7 @@ class LlamaComparison(Comparison):
     tokenizer_class = PreTrainedTokenizerFast
 
     def token_ids(self) -> None:
-        text = TEXT if self.tokenizer.backend_tokenizer.normalizer else TEXT + awkward_text(20000)
+        text = TEXT + awkward_text(20000)
         want = self.tokenizer.encode(text, verbose=False)
         got = [int(word) for word in self.run("tokenize", "--model", self.folder, "--text", "-", text=text).split()]
         self.report(got == want, f"{len(want)} token ids")

@@ -235,7 +235,13 @@ static const shell_case cases[] = {
     {TOKENIZER("s/\"vocab\":{/&\"special\":319,/"), 0, ""},
     {WITH_FILE("tokenizer_config", "\"eos_token\": 2"), 1, "tokenizer_config.json: eos_token has the wrong type"},
     {WITH_FILE("special_tokens_map", "\"additional_special_tokens\": \"a\""), 1, "map.json: additional_special"},
-    {COPY "printf 'e\\314\\201' | lm tokenize --model qwen2 --text -", 1, "normalizer NFC may change"},
+    {COPY "sed -i 's/\"content\":\"<|endoftext|>\"/\"content\":\"e\\\\u0301\"/; s/\"id\":0,/\"id\":317,/; "
+          "s/\"normalized\":false/\"normalized\":true/' "
+          "qwen2/tokenizer.json && echo a | lm tokenize --model qwen2 --text -",
+     1, "is normalized but not in NFC"},
+    // NFC makes three characters of this musical note.
+    {COPY "yes '\U0001D160' | head -n 1000 | lm tokenize --model qwen2 --text - | wc -w", 0, "13000\n"},
+    {COPY "printf 'e\\314\\201\\377' | lm tokenize --model qwen2 --text -", 0, "\n289 188\n"},
     {COPY EDIT("tokenizer.json", "s/\"Ą\":[0-9]*,//") "printf '1\\0042' | lm tokenize --model m --text -", 0,
      "no token stands for 1 of its bytes, which are left out\n0 17 18\n"},
 

@@ -21,7 +21,9 @@ from against_transformers import PROMPT, SAMPLE, fine_tune, load_model, logits_o
 
 HERE = Path(__file__).resolve().parent
 END = "<|endoftext|>"
-TEXT = SAMPLE.replace("\u0301", "") + " 1234567 the  12 zebra"  # NFC leaves it as it is
+# NFC composes, reorders, replaces and lengthens these, and leaves the Hindi and the Thai as they are.
+NOT_COMPOSED = " cafe\u0301 a\u0307\u0323 \u1112\u1161\u11ab \u212b \u0958 हिन्दी น้ำ"
+TEXT = SAMPLE + " 1234567 the  12 zebra" + NOT_COMPOSED
 SHORT_TEXT = "Zoë's café isn't   in São Paulo, and we've paid 12,345.67 for it"
 DOCUMENTS = ["The meaning of life is", "a", "we've paid 12,345.67 for it, and they'd like crème brûlée", "Zoë's café"]
 SIZES = {"vocab_size": 320, "hidden_size": 12, "intermediate_size": 20, "num_hidden_layers": 2}
