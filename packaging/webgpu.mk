@@ -21,4 +21,4 @@ $(BUILD)/obj/shaders.o: $(wildcard kernels/webgpu/*.wgsl kernels/webgpu/*/*.wgsl
 	@mkdir -p $(@D)
 	awk -f packaging/embed.awk $(filter %.wgsl,$^) | $(CC) $(C_FLAGS) -x c -c - -o $@
 
-$(BUILD)/tests/kernels/webgpu/examples_test: | $$(addprefix $(BUILD)/,$$(filter sudoku text lm images,$$(PROGRAMS)))
+$(BUILD)/tests/kernels/webgpu/examples_test: | $$(addprefix $(BUILD)/,$$(filter sudoku text lm gpt2 images,$$(PROGRAMS)))

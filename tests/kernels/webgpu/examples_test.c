@@ -26,7 +26,8 @@ static const struct {
     {IF_GPT2 "lm train --device $DEVICE --model \"$ROOT\"/tests/examples/lm/tiny/llama --text t --context 16 --steps 3 "
              "--batch 2 --out o",
      "rotary", 0},
-    {IF_IMAGES IMAGE_FILES "images --device $DEVICE --width 4 --batch 4 --held-out 4 --epochs 1 .", "conv", 2 * 4},
+    {IF_IMAGES IMAGE_FILES "images --device $DEVICE --hidden 4 --batch 4 --held-out-images 4 --epochs 1 .", "conv",
+     2 * 4},
 };
 
 START_TEST(a_step_stays_on_the_device) {
