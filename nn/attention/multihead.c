@@ -66,6 +66,7 @@ sp_cache *sp_multihead_cache_new(const sp_multihead *layer, int64_t batch, int64
 static bool check_call(const fields *self, const sp_tensor *x, sp_multihead_options options) {
     if (!self || !sp_check_shape(x, "the input", SP_SHAPE(-1, -1, self->config.hidden))) return false;
     if (options.context && options.cache) return sp_fail("a call takes a context or a cache, not both");
+    if (options.context && options.positions) return sp_fail("a call takes a context or positions, not both");
     return !options.context ||
            sp_check_shape(options.context, "the context", SP_SHAPE(sp_size(x, 0), -1, self->config.hidden));
 }
@@ -86,12 +87,12 @@ sp_tensor *sp_multihead_forward_with(const sp_multihead *layer, sp_tensor *x, sp
     sp_tensor *v = sp_split_heads(qkv[2], config->n_kv_heads);
     // Inside a step only the device knows the cache's length, so positions are a tensor, and ranges stand for causal.
     bool in_step = options.cache && sp_current_settings().in_step;
-    sp_tensor *positions = in_step ? sp_cache_positions(options.cache, sp_size(x, 1)) : NULL;
+    sp_tensor *places = in_step ? sp_cache_positions(options.cache, sp_size(x, 1)) : NULL;
     if (config->rope_base > 0) {
         sp_rotary_options rotary = sp_rotary_options_defaults(config->head_dim);
         rotary.base = config->rope_base;
-        rotary.positions = positions;
-        rotary.first = options.cache && !in_step ? sp_cache_length(options.cache) : 0;
+        rotary.positions = options.positions ? options.positions : places;
+        rotary.first = options.cache && !rotary.positions ? sp_cache_length(options.cache) : 0;
         k = sp_rotary_with(k, rotary);
         rotary.first += sp_size(k, 2) - sp_size(q, 2);  // the last query lines up with the last key
         q = sp_rotary_with(q, rotary);
@@ -102,8 +103,12 @@ sp_tensor *sp_multihead_forward_with(const sp_multihead *layer, sp_tensor *x, sp
 
     sp_attention_options attention = sp_attention_options_defaults();
     attention.causal = config->causal && !in_step;
-    if (in_step)
-        attention.key_end = sp_add(config->causal ? positions : sp_slice(positions, 1, -1, SP_END), sp_integer(1));
+    attention.key_start = options.key_start;
+    attention.key_end = options.key_end;
+    if (in_step) {
+        sp_tensor *end = sp_add(config->causal ? places : sp_slice(places, 1, -1, SP_END), sp_integer(1));
+        attention.key_end = options.key_end ? sp_minimum(options.key_end, end) : end;
+    }
     attention.mask = options.mask;
     attention.dropout = options.training ? config->dropout : 0;
     sp_tensor *mixed = sp_merge_heads(sp_attention_with(q, k, v, attention));

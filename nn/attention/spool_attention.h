@@ -204,6 +204,8 @@ typedef struct {
     sp_tensor *mask;     // NULL. As in sp_attention_options.
     sp_cache *cache;     // NULL. Not together with a context.
     bool training;       // false: no dropout
+    // NULL. As in sp_dsa_block_options.
+    sp_tensor *key_start, *key_end, *positions;
 } sp_multihead_options;
 
 typedef struct sp_multihead sp_multihead;

@@ -194,6 +194,39 @@ START_TEST(the_multihead_layer_follows_its_formula) {
 }
 END_TEST
 
+START_TEST(the_multihead_layer_keeps_packed_documents_apart) {
+    sp_multihead *layer = small_multihead(_i, 100);
+    sp_tensor *x = sp_randn(SP_SHAPE(BATCH, 5, HIDDEN));
+    sp_multihead_options options = sp_multihead_options_defaults();
+    options.key_start = sp_cast(VALUES(SP_SHAPE(1, 5), 0, 0, 2, 2, 2), SP_I32);
+    options.key_end = sp_cast(VALUES(SP_SHAPE(1, 5), 2, 2, 5, 5, 5), SP_I32);
+    sp_tensor *apart[] = {sp_multihead_forward(layer, sp_slice(x, 1, 0, 2)),
+                          sp_multihead_forward(layer, sp_slice(x, 1, 2, 5))};
+    assert_close(sp_multihead_forward_with(layer, x, options), sp_concat((sp_tensors){2, apart}, 1), 1e-5);
+}
+END_TEST
+
+// A gap in the positions is the same as tokens that nothing reads.
+START_TEST(the_multihead_layer_takes_positions) {
+    sp_multihead *layer = small_multihead(true, 100);
+    sp_tensor *x = sp_randn(SP_SHAPE(BATCH, 6, HIDDEN)), *kept = sp_cast(VALUES(SP_SHAPE(3), 0, 3, 5), SP_I64);
+    sp_multihead_options masked = sp_multihead_options_defaults(), gapped = masked;
+    masked.mask = sp_cast(VALUES(SP_SHAPE(6), 1, 0, 0, 1, 0, 1), SP_BOOL);
+    sp_tensor *want = sp_index_select(sp_multihead_forward_with(layer, x, masked), 1, kept);
+    x = sp_index_select(x, 1, kept);
+    gapped.positions = sp_unsqueeze(kept, 0);
+    assert_close(sp_multihead_forward_with(layer, x, gapped), want, 1e-5);
+    gapped.cache = sp_multihead_cache_new(layer, BATCH, 3);
+    for (int i = 0; i < 3; i++) {
+        gapped.positions = sp_unsqueeze(sp_slice(kept, 0, i, i + 1), 0);
+        assert_close(sp_multihead_forward_with(layer, sp_slice(x, 1, i, i + 1), gapped), sp_slice(want, 1, i, i + 1),
+                     1e-5);
+    }
+    gapped.cache = NULL, gapped.context = x;
+    assert_refused(sp_multihead_forward_with(layer, x, gapped), "a context or positions");
+}
+END_TEST
+
 // ---- Decoding ----
 
 static sp_tensor *decode(const sp_dsa_block *block, const sp_multihead *layer, sp_tensor *x, sp_cache *cache) {
@@ -296,5 +329,7 @@ void add_tests(void) {
     add_device_test(the_selector_loss_trains_only_the_selector, 2);
     add_device_test(mixed_precision_keeps_residuals_and_gradients_in_f32, 1);
     add_device_test(the_multihead_layer_follows_its_formula, 1);
+    add_device_test(the_multihead_layer_keeps_packed_documents_apart, 2);
+    add_device_test(the_multihead_layer_takes_positions, 1);
     add_device_test(decoding_with_a_cache_equals_the_whole_sequence, 4);
 }

@@ -10,6 +10,7 @@ typedef struct {
     sp_multihead *multihead;
     bool causal;
     sp_cache *cache;
+    sp_tensor *key_start, *key_end;
     sp_tensor *in, *out;  // of a step
 } decoder;
 
@@ -31,6 +32,8 @@ static sp_tensor *forward(const decoder *d, sp_tensor *x, sp_cache *cache) {
     sp_dsa_block_options sparse = sp_dsa_block_options_defaults();
     sp_multihead_options dense = sp_multihead_options_defaults();
     sparse.cache = dense.cache = cache;
+    sparse.key_start = dense.key_start = d->key_start;
+    sparse.key_end = dense.key_end = d->key_end;
     return d->block ? sp_dsa_block_forward_with(d->block, x, sparse).out
                     : sp_multihead_forward_with(d->multihead, x, dense);
 }
@@ -52,7 +55,11 @@ static void decode(void *context) {
 START_TEST(a_step_decodes_as_plain_calls_do) {
     sp_use_grad(false);
     int64_t stride = 1 + _i % 2;
-    decoder d = decoder_new(_i / 2);
+    decoder d = decoder_new(_i / 2 % KINDS);
+    if (_i >= 2 * KINDS) {  // the second row is padded on the left, and the first reads no late keys
+        d.key_start = sp_cast(VALUES(SP_SHAPE(BATCH, 1), 0, 2), SP_I32);
+        d.key_end = sp_cast(VALUES(SP_SHAPE(BATCH, 1), 10, 99), SP_I32);
+    }
     d.cache = cache_new(&d);
     d.in = sp_zeros(SP_SHAPE(BATCH, stride, HIDDEN)), d.out = sp_clone(d.in);
     sp_cache *plain = cache_new(&d);
@@ -149,6 +156,6 @@ END_TEST
 
 void add_tests(void) {
     add_device_test(a_pooled_part_gives_the_means_of_its_blocks, sizeof KEY_BLOCKS / sizeof *KEY_BLOCKS);
-    add_device_test(a_step_decodes_as_plain_calls_do, 2 * KINDS);
+    add_device_test(a_step_decodes_as_plain_calls_do, 4 * KINDS);
     add_device_test(a_step_that_would_fix_the_length_is_refused, 1);
 }
