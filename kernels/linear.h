@@ -1,5 +1,5 @@
-// Large Linears in bf16, each pass with the pointwise op next to it. Where a device lacks these, or they decline a
-// problem, matmul.h and pointwise.h do the work.
+// Linears that are large and in bf16, or have a single row, each pass with the pointwise op next to it. Where a
+// device lacks these, or they decline a problem, matmul.h and pointwise.h do the work.
 #ifndef SPOOL_KERNELS_LINEAR_H
 #define SPOOL_KERNELS_LINEAR_H
 

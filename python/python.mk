@@ -11,6 +11,8 @@ $(BUILD)/libspool_ops.a: $(filter-out $(UNBOUND),$(OBJECTS))
 	@$(AR) rcs $@ $^
 
 $(BUILD)/_spool_torch.abi3.so: $(BINDING) $(BUILD)/libspool_ops.a python/binding/exports.map
+	@$(CC) $(if $(DLPACK_HEADER),-idirafter $(DLPACK_HOME)/include) -include dlpack/dlpack.h -fsyntax-only -x c /dev/null || \
+	    { echo "spool_torch needs include/dlpack/dlpack.h in DLPACK_HOME=DIR. pip install . fetches it." >&2; false; }
 	$(CC) -shared -s $(LDFLAGS) -Wl,-z,nodelete,--version-script,python/binding/exports.map $(filter %.o %.a,$^) \
 	    -fopenmp -lm -ldl -Wl,--as-needed $(BACKEND_LIBS) $(WGPU_LIBS) $(WGPU_PATH) -o $@
 

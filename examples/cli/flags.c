@@ -134,7 +134,8 @@ void flags_print_help(const flag_command *command, FILE *out) {
     fprintf(out, "usage: %s %s\n\n%s\n\n", command->name, command->usage, command->summary);
     for (const flag *f = command->flags; f->name; f++) {
         const int used = fprintf(out, "  %s %s", f->name, f->on ? "" : f->value);
-        fprintf(out, "%*s%s", used < HELP_COLUMN ? HELP_COLUMN - used : 1, "", f->help);
+        const bool fits = used + 2 <= HELP_COLUMN;
+        fprintf(out, "%s%*s%s", fits ? "" : "\n", HELP_COLUMN - (fits ? used : 0), "", f->help);
         print_default(f, out);
         fputc('\n', out);
     }

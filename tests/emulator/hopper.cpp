@@ -1,4 +1,4 @@
-// Hopper's barriers, copy engine and wgmma. Loads land as early as they can, and products and additions happen as late
+// Hopper's barriers, TMA and wgmma. Loads land as early as they can, and products and additions happen as late
 // as they can, so that a buffer which is reused too soon shows as a wrong result.
 #include "kernels/cuda/device/hopper.cuh"
 

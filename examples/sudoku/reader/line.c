@@ -85,7 +85,7 @@ static bool refuse_count(reader *r, int64_t cells) {
 static int shown_length(span s) { return span_length(s) < 24 ? (int)span_length(s) : 24; }
 
 static bool refuse_cell(reader *r, span cell) {
-    return parse_fail(r->error, r->line, "a cell is '%.*s', wanted a digit or a blank (0 . _ - * x ?)",
+    return parse_fail(r->error, r->line, "a cell is '%.*s', wanted a digit or a blank (0 . _ - * x o ?)",
                       shown_length(cell), cell.start);
 }
 

@@ -175,7 +175,7 @@ static void attend_and_sum_queries(sp_tensor *const *inputs, const void *options
     outputs[0] = sp_sum(outputs[0], 2);
 }
 
-// The copy engine takes no stride of zero, be it in an input or in the upstream gradient.
+// TMA takes no stride of zero, be it in an input or in the upstream gradient.
 START_TEST(expanded_axes) {
     sp_attention_options options;
     problem drawn = draw((edge){2, 1, 1, 70, 130, 64, 64, true, NO_MASK, 0}, &options);
