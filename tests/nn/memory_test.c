@@ -6,7 +6,7 @@
 #include "tests/support/scratch.h"
 #include "tests/support/support.h"
 
-static size_t live_bytes(void) { return sp_live_bytes(SP_CPU) + sp_live_bytes(SP_CUDA); }
+static size_t live_bytes(void) { return sp_live_bytes(SP_CPU) + sp_live_bytes(SP_CUDA) + sp_live_bytes(SP_WEBGPU); }
 
 // The rate is zero, so every step that works gives the same numbers, and only the optimiser's count moves.
 typedef struct {
