@@ -8,7 +8,7 @@
 #define SPOOL_H
 
 #define SP_VERSION_MAJOR 0
-#define SP_VERSION_MINOR 1
+#define SP_VERSION_MINOR 2
 #define SP_VERSION_PATCH 0
 
 #include "spool_tensor.h"  // errors, scopes, settings, devices, tensors
