@@ -2,9 +2,8 @@
 
 WEBGPU_SWITCHED := $(patsubst %,$(BUILD)/obj/%.c.o,tensor/device kernels/table)
 ifeq ($(WEBGPU)$(filter clean,$(MAKECMDGOALS)),1)
-WGPU := $(or $(WGPU_HOME),$(shell sh packaging/wgpu))
-# Older versions lack this call.
-$(if $(shell grep -ls wgpuDeviceCreateShaderModuleTrusted $(WGPU)/include/wgpu.h),,$(error WEBGPU=1 needs \
+WGPU := $(shell sh packaging/wgpu $(WGPU_HOME))
+$(if $(wildcard $(WGPU)/include/wgpu.h),,$(error WEBGPU=1 needs \
     wgpu-native 29, which $(if $(WGPU_HOME),is not in $(WGPU_HOME),could not be found or fetched with pip). \
     Name the folder that holds its include/wgpu.h and lib/ as WGPU_HOME=DIR))
 OWN_WGPU := $(wildcard $(WGPU)/lib/libspool_wgpu.so)
