@@ -147,15 +147,19 @@ static void check_selection(const struct selection_case *c, score_pattern patter
     free(keys);
 }
 
+static void require_kernels(sp_dtype dtype) {
+    if (dtype != SP_F64 || fuses(SP_F64)) sp_use_executor(SP_FUSED);
+}
+
 START_TEST(selection_equals_a_sort) {
-    sp_use_executor(SP_FUSED);
+    require_kernels(SELECTIONS[_i].dtype);
     for (score_pattern pattern = 0; pattern < PATTERNS; pattern++)
         check_selection(&SELECTIONS[_i], pattern, NO_RANGES, 0);
 }
 END_TEST
 
 START_TEST(selection_in_ranges_equals_a_sort) {
-    sp_use_executor(SP_FUSED);
+    require_kernels(SELECTIONS[_i].dtype);
     for (range_kind kind = DOCUMENTS; kind < RANGE_KINDS; kind++) {
         for (int turn = 0; turn < 3; turn++)
             check_selection(&SELECTIONS[_i], (_i + kind + 2 * turn) % PATTERNS, kind, 0);
@@ -279,7 +283,7 @@ START_TEST(attention_equals_the_reference) {
     const struct attention_case *c = &ATTENTIONS[_i];
     sp_tensor *inputs[INPUTS], *got[RESULTS];
     draw_inputs(c, inputs);
-    sp_use_executor(SP_FUSED);
+    require_kernels(c->dtype);
     const char *path = attend(c, inputs, c->dtype, got);
     check_results(c, inputs, got);
     if (sp_current_device() != SP_CUDA || !c->gpu_path) return;
@@ -311,7 +315,7 @@ START_TEST(deterministic_results_are_right_and_repeat) {
     const struct attention_case *c = &ATTENTIONS[_i];
     sp_tensor *inputs[INPUTS], *first[RESULTS], *again[RESULTS];
     draw_inputs(c, inputs);
-    sp_use_executor(SP_FUSED);
+    require_kernels(c->dtype);
     sp_use_deterministic(true);
     attend(c, inputs, c->dtype, first);
     check_results(c, inputs, first);
@@ -402,7 +406,7 @@ END_TEST
 // All queries list key 0 alone, so its dV is the sum of the upstream rows.
 START_TEST(deterministic_sums_take_any_magnitude) {
     enum { QUERIES = 64, WIDTH = 16 };
-    const double magnitudes[] = {0, 0x1p-100, -0x1.8p100, INFINITY, NAN};
+    const double magnitudes[] = {0, 0x1p-100, -0x1.8p100, INFINITY, -INFINITY, NAN};
     sp_dtype dtype = _i ? SP_BF16 : SP_F32;
     sp_use_executor(SP_FUSED);
     sp_use_deterministic(true);
