@@ -77,11 +77,14 @@ bool spi_check_selector(sp_dsa_options options, int64_t batch, int64_t queries, 
 
 // ---- The keys ----
 
+// Given scores are ranked as they are, even under mixed precision.
+static sp_dtype ranking_dtype(const sp_dsa_options *options) {
+    return options->scores ? sp_dtype_of(options->scores) : spi_product_dtype(SP_TENSORS(options->sq, options->sk));
+}
+
 static sp_tensor *fused_select(const spi_selector *selector) {
     sp_dsa_options options = selector->options;
-    // Given scores are ranked as they are, even under mixed precision.
-    sp_dtype dtype =
-        options.scores ? sp_dtype_of(options.scores) : spi_product_dtype(SP_TENSORS(options.sq, options.sk));
+    sp_dtype dtype = ranking_dtype(&options);
     sp_op *op = sp_op_begin("select_keys", NULL,
                             options.scores ? SP_TENSORS(options.scores) : SP_TENSORS(options.sq, options.sk));
     if (!op) return NULL;
@@ -139,7 +142,7 @@ static sp_tensor *selected_keys(const spi_selector *selector, bool fused) {
         sp_tensor *hidden = sp_number(-INFINITY), *scores = sp_detach(options->scores);
         return spi_reference_select(selector, sp_where(sp_eq(scores, hidden), scores, sp_number(0)));
     }
-    if (fused && !spk_kernels_for(sp_current_device(), SP_F32).select)
+    if (fused && !spk_kernels_for(sp_current_device(), ranking_dtype(options)).select)
         fused = spi_runs_fused("select_keys", SPI_NO_KERNEL);
     if (fused && blocks->batch && blocks->queries) return fused_select(selector);
     return spi_reference_select(selector, options->scores ? options->scores : spi_reference_scores(options));

@@ -82,7 +82,7 @@ static void attend(const edge *e, sp_tensor *const *given, sp_dtype dtype, sp_te
     sp_seed(2);
     if (e->topk) {
         sp_dsa_options options = sp_dsa_options_defaults(e->topk);
-        options.scores = draw_coarse(SP_SHAPE(e->batch, e->queries, e->keys));
+        options.scores = sp_cast(draw_coarse(SP_SHAPE(e->batch, e->queries, e->keys)), widest_fused_dtype());
         options.causal = e->causal, options.key_start = x[KEY_START], options.key_end = x[KEY_END];
         options.return_lse = true;
         sp_dsa_result result = sp_dsa_attention_with(x[Q], x[K], x[V], options);
