@@ -39,6 +39,7 @@ static sp_tensor *with_backward(sp_tensor *out) {
 // `index` counts through the dtypes, and then through the cases. The CPU's f64 meets itself, and has to repeat exactly.
 static void compare_with_f64(computation *compute, int index) {
     sp_dtype dtype = (sp_dtype)(index % DTYPES);
+    if (dtype == SP_F64 && sp_current_device() == SP_WEBGPU) dtype = SP_F32;  // it has no kernels in f64
     bool same_code = dtype == SP_F64 && sp_current_device() == SP_CPU;
     results got = compute(index / DTYPES, dtype);
     sp_use_device(SP_CPU);

@@ -25,9 +25,9 @@ static sp_scope test_scope;
 static bool has_gpu, has_webgpu;
 static int skipped;
 static int shard = 0, shards = 1;  // SPOOL_TEST_SHARD=0/3, 1/3 and 2/3 share out a suite's tests
+static int runs[SPI_DEVICES];      // of all shards
 
 static void add_runs(sp_device device, const TTest *test, int count) {
-    static int runs[SPI_DEVICES];
     for (int i = 0; i < count; i++) {
         if (runs[device]++ % shards == shard) tcase_add_loop_test(cases[device], test, i, i + 1);
     }
@@ -152,10 +152,12 @@ int main(int argc, char **argv) {
     const char *only = getenv("CK_RUN_CASE"), *part = getenv("SPOOL_TEST_SHARD");
     if (part && (sscanf(part, "%d/%d", &shard, &shards) != 2 || shard < 0 || shard >= shards))
         return puts("SPOOL_TEST_SHARD must be such as 0/3"), EXIT_FAILURE;
-    has_gpu = find_device(SP_CUDA);
-    has_webgpu = only && strcmp(only, "webgpu") == 0;
-    if (has_webgpu && !find_device(SP_WEBGPU)) return puts(sp_device_unavailable_reason(SP_WEBGPU)), EXIT_FAILURE;
-    if (only && strcmp(only, "cuda") == 0 && !has_gpu) return puts(sp_device_unavailable_reason(SP_CUDA)), EXIT_FAILURE;
+    const sp_device named = !only                     ? SP_CPU
+                            : !strcmp(only, "cuda")   ? SP_CUDA
+                            : !strcmp(only, "webgpu") ? SP_WEBGPU
+                                                      : SP_CPU;
+    has_gpu = named == SP_CUDA || (named == SP_CPU && find_device(SP_CUDA));
+    has_webgpu = named == SP_WEBGPU;
     Suite *suite = suite_create(argv[0]);
     for (int device = SP_CPU; device < SPI_DEVICES; device++) {
         cases[device] = tcase_create(sp_device_name(device));
@@ -165,6 +167,9 @@ int main(int argc, char **argv) {
         suite_add_tcase(suite, cases[device]);
     }
     add_tests();
+    // Looking for a GPU takes a second or two, which a shard without tests for it is spared.
+    if (named != SP_CPU && runs[named] > shard && !find_device(named))
+        return puts(sp_device_unavailable_reason(named)), EXIT_FAILURE;
 
     SRunner *runner = srunner_create(suite);
     // Starting a GPU takes far longer than a test, so with a GPU all tests share this process, unless CK_FORK says no.

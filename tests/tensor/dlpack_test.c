@@ -158,14 +158,20 @@ START_TEST(no_elements_and_no_axes_cross) {
 }
 END_TEST
 
+START_TEST(memory_without_pointers_is_not_exported) {
+    assert_refused(sp_to_dlpack(sp_ones(SP_SHAPE(2))), "no pointers into the memory of webgpu");
+}
+END_TEST
+
 void add_tests(void) {
-    add_device_test(an_import_has_any_strides_and_copies_only_negative_ones, 5);
-    add_device_test(read_only_memory_is_never_written, 1);
-    add_device_test(a_refused_import_stays_the_callers, 1);
+    add_webgpu_test(memory_without_pointers_is_not_exported, 1);
+    add_cpu_and_cuda_test(an_import_has_any_strides_and_copies_only_negative_ones, 5);
+    add_cpu_and_cuda_test(read_only_memory_is_never_written, 1);
+    add_cpu_and_cuda_test(a_refused_import_stays_the_callers, 1);
     add_cpu_test(running_out_of_memory_deletes_once_or_never, 5);
-    add_device_test(an_export_outlives_its_scope, 8);
-    add_device_test(no_elements_and_no_axes_cross, 1);
-    add_device_test(strides_that_overlap_are_read_but_not_written, 1);
+    add_cpu_and_cuda_test(an_export_outlives_its_scope, 8);
+    add_cpu_and_cuda_test(no_elements_and_no_axes_cross, 1);
+    add_cpu_and_cuda_test(strides_that_overlap_are_read_but_not_written, 1);
 }
 
 #else

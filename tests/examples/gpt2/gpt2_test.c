@@ -321,7 +321,7 @@ void add_tests(void) {
     add_device_test(loss_over_several_windows_matches, 1);
     add_device_test(cached_generation_matches, 3);
     add_device_test(fine_tuning_matches, 1);
-    add_device_test(mixed_precision_stays_near, 1);
+    add_cpu_and_cuda_test(mixed_precision_stays_near, 1);
     add_cpu_test(layout_loads_or_is_refused, LAYOUTS);
     add_cpu_test(added_tokens_count_before_and_after_a_save, sizeof added / sizeof *added);
     add_cpu_test(end_tokens_count_before_and_after_a_save, sizeof end_tokens / sizeof *end_tokens);

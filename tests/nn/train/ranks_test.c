@@ -10,8 +10,10 @@ START_TEST(a_lone_process_is_rank_0_of_1) {
     assert_close(sp_grad(x), VALUES(SP_SHAPE(2), 2, -4), 0);
 
     sp_tensor *sum = sp_ranks_sum(x);
-    ck_assert(!sp_requires_grad(sum) && sp_data(sum) != sp_data(x) && sp_device_of(sum) == sp_current_device());
+    ck_assert(!sp_requires_grad(sum) && sp_device_of(sum) == sp_current_device());
     assert_close(sum, x, 0);
+    sp_copy_into(sum, sp_number(0));
+    assert_close(x, VALUES(SP_SHAPE(2), 1, -2), 0);
     ck_assert_int_eq(sp_dtype_of(sp_ranks_sum(sp_cast(x, SP_BF16))), SP_BF16);
     ck_assert_int_eq(sp_dtype_of(sp_ranks_sum(sp_cast(x, SP_BOOL))), SP_I64);
     ck_assert(sp_ranks_finish());
