@@ -2,9 +2,10 @@
 
 #include <stdlib.h>
 
-// A board can settle a few clashes short of a solution, where fresh noise in each loop averages out. So each period
-// after the first starts with a push: one draw of stronger noise that is held for some loops.
-enum { PUSH_PERIOD = 64, PUSH_LOOPS = 16, PUSH_SCALE = 2 };
+// Fresh noise in each loop, as in training, solves most boards soonest. But it averages out, and a hard board can
+// settle a few clashes short of a solution. So after the first loops each draw is fainter, and is held for a while.
+enum { FRESH_LOOPS = 32, HELD_LOOPS = 8 };
+#define HELD_SCALE 0.7
 
 // The boards that the network is working on. Row i of each tensor is the puzzle of slots[i].
 typedef struct {
@@ -23,11 +24,10 @@ symmetry symmetry_of_try(solver_options options, int64_t try_number) {
 
 loop_extras extras_of_loop(const model *m, solver_options options, int64_t try_number, int64_t loop) {
     if (!m->config.takes_hints) return (loop_extras){0};
-    const int64_t phase = (loop - 1) % PUSH_PERIOD;
-    const bool pushes = loop > PUSH_PERIOD && phase < PUSH_LOOPS;
+    const int64_t later = loop - 1 - FRESH_LOOPS, drawn_in = later < 0 ? loop : loop - later % HELD_LOOPS;
     const uint64_t seed = rng_new((uint64_t)options.seed, (uint64_t)try_number).state;
-    sp_set_random_state((sp_random_state){.seed = seed, .draws = (uint64_t)(pushes ? loop - phase : loop)});
-    return (loop_extras){.hint = sp_mul_scalar(sp_randn(SP_SHAPE(1, CELLS, 9)), pushes ? PUSH_SCALE : 1)};
+    sp_set_random_state((sp_random_state){.seed = seed, .draws = (uint64_t)drawn_in});
+    return (loop_extras){.hint = sp_mul_scalar(sp_randn(SP_SHAPE(1, CELLS, 9)), later < 0 ? 1 : HELD_SCALE)};
 }
 
 sp_tensor *boards_to_tensor(const board *boards, int64_t count) {
