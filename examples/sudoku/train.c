@@ -23,7 +23,7 @@ static const struct {
      {.batch = 16, .loops = 4, .carries = 2, .revealed = 0.5, .selector_loops = 1,
       .rate = 5e-3, .optimizer = OPTIMIZER_MUON}},
     {{.hidden = 128, .blocks = 4, .topk = 32, .kv_heads = 4, .state_scale = 4},  // best
-     {.batch = 256, .loops = 2, .carries = 16, .revealed = 0.5, .selector_loops = 1, .hint = 0.3,
+     {.batch = 256, .loops = 6, .carries = 10, .revealed = 0.5, .selector_loops = 1, .hint = 0.24,
       .rate = 2.5e-3, .optimizer = OPTIMIZER_MUON}},
     // clang-format on
 };
