@@ -2,9 +2,10 @@
 
 #include <stdlib.h>
 
-// Fresh noise in each loop, as in training, solves most boards soonest. But it averages out, and a hard board can
+// Most boards need few guesses, so the first loops get little noise. Fresh noise averages out, though, and a hard board
 // settle a few clashes short of a solution. So after the first loops each draw is fainter, and is held for a while.
-enum { FRESH_LOOPS = 32, HELD_LOOPS = 8 };
+enum { FRESH_LOOPS = 32, HELD_LOOPS = 6 };
+#define FRESH_SCALE 0.3
 #define HELD_SCALE 0.7
 
 // The boards that the network is working on. Row i of each tensor is the puzzle of slots[i].
@@ -27,7 +28,7 @@ loop_extras extras_of_loop(const model *m, solver_options options, int64_t try_n
     const int64_t later = loop - 1 - FRESH_LOOPS, drawn_in = later < 0 ? loop : loop - later % HELD_LOOPS;
     const uint64_t seed = rng_new((uint64_t)options.seed, (uint64_t)try_number).state;
     sp_set_random_state((sp_random_state){.seed = seed, .draws = (uint64_t)drawn_in});
-    return (loop_extras){.hint = sp_mul_scalar(sp_randn(SP_SHAPE(1, CELLS, 9)), later < 0 ? 1 : HELD_SCALE)};
+    return (loop_extras){.hint = sp_mul_scalar(sp_randn(SP_SHAPE(1, CELLS, 9)), later < 0 ? FRESH_SCALE : HELD_SCALE)};
 }
 
 sp_tensor *boards_to_tensor(const board *boards, int64_t count) {

@@ -157,16 +157,16 @@ START_TEST(noise_depends_on_the_seed_and_not_on_the_place_in_the_batch) {
 }
 END_TEST
 
-START_TEST(later_noise_is_fainter_and_held) {
+START_TEST(later_noise_is_stronger_and_held) {
     model_config config = tiny(MIX_DSA);
     config.takes_hints = true;
     const model m = model_new(config);
     sp_tensor *last = sp_zeros(SP_SHAPE(1, CELLS, 9));
     for (int loop = 1; loop <= 160; loop++) {
         sp_tensor *noise = extras_of_loop(&m, (solver_options){0}, 1, loop).hint;
-        ck_assert_int_eq(relative_error(noise, last) == 0, loop > 32 && (loop - 33) % 8 != 0);
+        ck_assert_int_eq(relative_error(noise, last) == 0, loop > 32 && (loop - 33) % 6 != 0);
         const double scale = sqrt(sp_item(sp_mean(sp_mul(noise, noise), SP_ALL_AXES)));
-        ck_assert_double_eq_tol(scale / (loop > 32 ? 0.7 : 1), 1, 0.12);
+        ck_assert_double_eq_tol(scale / (loop > 32 ? 0.7 : 0.3), 1, 0.12);
         last = noise;
     }
 }
@@ -221,7 +221,7 @@ void add_tests(void) {
     add_device_test(boards_keep_their_state_until_they_are_replaced, 1);
     add_device_test(selectors_start_with_the_peers, 1);
     add_cpu_test(hints_lean_to_the_solution, 1);
-    add_cpu_test(later_noise_is_fainter_and_held, 1);
+    add_cpu_test(later_noise_is_stronger_and_held, 1);
     add_cpu_test(noise_depends_on_the_seed_and_not_on_the_place_in_the_batch, 1);
     add_device_test(only_the_network_fills_cells, 3);
 }
