@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 // Most boards need few guesses, so the first loops get little noise. Fresh noise averages out, though, and a hard board
-// settle a few clashes short of a solution. So after the first loops each draw is fainter, and is held for a while.
+// can settle a few clashes short of a solution. So later draws are stronger, and each is held for some loops.
 enum { FRESH_LOOPS = 32, HELD_LOOPS = 6 };
 #define FRESH_SCALE 0.3
 #define HELD_SCALE 0.7
