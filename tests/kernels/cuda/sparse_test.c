@@ -416,9 +416,7 @@ START_TEST(deterministic_sums_take_any_magnitude) {
         sp_tensor *out = sp_indexed_attention(q, k, v, sp_full(SP_SHAPE(1, QUERIES, 1), 0, SP_I32));
         sp_backward_from(SP_TENSORS(out), SP_TENSORS(upstream));
         const double *got = values_of(sp_grad(v)), want = QUERIES * magnitudes[i];
-        // WebGPU's tiles are padded with weights of zero, which may meet an infinity.
-        const bool may_be_nan = isnan(want) || (isinf(want) && sp_current_device() == SP_WEBGPU);
-        ck_assert_msg(got[0] == want || (may_be_nan && isnan(got[0])), "got %g for %g", got[0], want);
+        ck_assert_msg(isnan(want) ? isnan(got[0]) : got[0] == want, "got %g for %g", got[0], want);
         ck_assert_double_eq(got[WIDTH], 0);
     }
 }
