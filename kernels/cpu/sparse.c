@@ -130,18 +130,32 @@ static void look_ahead(const job *j, query *at, const spi_view *const *views, ti
     }
 }
 
+// Many wide heads overflow the first cache, and their keys the second, so their products go in pieces.
+enum { PIECE_REALS = 4096, PIECE_KEYS = 128 };
+static bool goes_in_pieces(const query *at, const spi_view *x) { return at->rows * x->size[3] > 2L * PIECE_REALS; }
+
 // dots [rows, count] = the query's rows of x . its listed rows of y
 static void dot_listed(const job *j, const query *at, const spi_view *x, const spi_view *y, real *dots) {
-    tile_dots(&(tile){at->rows, at->list.count, x->size[3], .a = query_rows(j, x, at), .a_row = row_stride(j, x),
-                      .b = key_rows(y, at), .b_row = y->stride[2], .b_index = at->list.keys, .c = dots, .c_row = j->row,
-                      .distant = j->distant, .ahead = at->ahead});
+    const int64_t count = at->list.count, stride = row_stride(j, x), keys = goes_in_pieces(at, x) ? PIECE_KEYS : count;
+    const int64_t rows = goes_in_pieces(at, x) ? spi_round_up(PIECE_REALS / x->size[3] + 1, TILE_ROWS) : at->rows;
+    for (int64_t i = 0; i < count; i += keys) {
+        for (int64_t r = 0; r < at->rows; r += rows) {
+            tile_dots(&(tile){spi_min(rows, at->rows - r), spi_min(keys, count - i), x->size[3],
+                              .a = query_rows(j, x, at) + r * stride, .a_row = stride, .b = key_rows(y, at),
+                              .b_row = y->stride[2], .b_index = at->list.keys + i, .c = dots + r * j->row + i,
+                              .c_row = j->row, .distant = j->distant && r == 0, .ahead = at->ahead});
+        }
+    }
 }
 
 // The query's rows of x = weights [rows, count] times its listed rows of y
 static void mix_listed(const job *j, const query *at, const real *weights, const spi_view *y, const spi_view *x) {
-    tile_product(&(tile){at->rows, x->size[3], at->list.count, .a = weights, .a_row = j->row, .a_step = 1,
-                         .b = key_rows(y, at), .b_row = y->stride[2], .b_index = at->list.keys,
-                         .c = query_rows(j, x, at), .c_row = row_stride(j, x), .ahead = at->ahead});
+    const int64_t width = x->size[3], columns = goes_in_pieces(at, x) ? 64 : width;
+    for (int64_t c = 0; c < width; c += columns) {
+        tile_product(&(tile){at->rows, spi_min(columns, width - c), at->list.count, .a = weights, .a_row = j->row,
+                             .a_step = 1, .b = key_rows(y, at) + c, .b_row = y->stride[2], .b_index = at->list.keys,
+                             .c = query_rows(j, x, at) + c, .c_row = row_stride(j, x), .ahead = at->ahead});
+    }
 }
 
 // ---- Forward ----
