@@ -286,7 +286,7 @@ fn add_to_keys(source: u32, features: vec2u, at: u32, pitch: u32) {
 #end
         workgroupBarrier();
 #unroll i OWN
-        right[team + TEAMS * i][lane] = quads[i];
+        right[team + TEAMS * i][lane] = select(vec4f(), quads[i], owns_row(i));  // 0 times infinity is NaN
 #end
         workgroupBarrier();
         for (var quad = team; quad < LANES; quad += TEAMS) {

@@ -60,6 +60,23 @@ START_TEST(deterministic_sums_keep_each_features_own_scale) {
 }
 END_TEST
 
+// A GPU's tiles take four rows at a time, and a weight of 0 does not keep the spare ones out of a sum. A software
+// adapter gets such tiles here too.
+START_TEST(spare_rows_leave_an_infinite_gradient_infinite) {
+    enum { QUERIES = 5, WIDTH = 8 };
+    sp_tensor *q = sp_zeros(SP_SHAPE(1, QUERIES, WIDTH)), *k = sp_zeros(SP_SHAPE(1, 1, WIDTH)), *v = leaf_copy(k);
+    sp_tensor *index = sp_full(SP_SHAPE(1, QUERIES, 1), 0, SP_I32);
+    sp_tensor *upstream = sp_full(sp_shape_of(q), -INFINITY, SP_F32);
+    const bool is_software = spi_webgpu.is_software;
+    spi_webgpu.is_software = false;
+    sp_tensor *out = _i ? sp_indexed_attention(q, k, v, index) : sp_attention(q, k, v);
+    sp_backward_from(SP_TENSORS(out), SP_TENSORS(upstream));
+    spi_webgpu.is_software = is_software;
+    const double *got = values_of(sp_grad(v));
+    for (int i = 0; i < WIDTH; i++) ck_assert_msg(got[i] == -INFINITY, "got %g", got[i]);
+}
+END_TEST
+
 START_TEST(layers_neither_fall_back_nor_wait) {
     use_wide_webgpu(false);
     sp_dsa_config config = sp_dsa_defaults(16);
@@ -113,6 +130,7 @@ void add_tests(void) {
     add_webgpu_test(long_contexts_are_cut_into_parts, 3);
     add_webgpu_test(selection_takes_a_slab_at_a_time, 1);
     add_webgpu_test(deterministic_sums_keep_each_features_own_scale, 1);
+    add_webgpu_test(spare_rows_leave_an_infinite_gradient_infinite, 2);
     add_webgpu_test(layers_neither_fall_back_nor_wait, 3);
     add_webgpu_test(an_adapter_with_few_buffers_runs_plain_ops, 1);
     add_webgpu_test(a_hub_is_summed_or_refused, 1);
