@@ -2,7 +2,7 @@
 #include "kernels/matmul.h"
 
 #include "kernels/cpu/matmul_bf16.h"
-#include "kernels/cpu/tile.h"
+#include "kernels/cpu/rows.h"
 
 #ifdef SPOOL_CBLAS
 #include <cblas.h>
@@ -267,20 +267,14 @@ static void run_task(const spk_product *product, cuts by, int64_t task, real *pa
     multiply_part(&x, panels);
 }
 
-// The fewest parts a product that give all threads equal work, or near enough.
-static int64_t parts_for(int64_t batch, int64_t threads) {
-    int64_t parts = 1;
-    while (batch * parts % threads != 0 && batch * parts < 4 * threads) parts++;
-    return parts;
-}
-
 static void multiply_tiled(const spk_product *product) {
     const int64_t batch = product->out->size[0];
     const matrices first = matrices_of(product, 0);
     // A thin product is bound by its reads, which cost about as much as a tile's rows would.
     const double work = (double)batch * (double)(first.m + TILE_ROWS) * (double)(first.n + LANES) * (double)first.k;
     const int64_t team = work < 2 * THREAD_WORK ? 1 : omp_get_max_threads();
-    cuts by = choose_cuts(&first, parts_for(batch, (int64_t)fmax(1, fmin((double)team, work / THREAD_WORK))));
+    const int64_t busy = (int64_t)fmax(1, fmin((double)team, work / THREAD_WORK));
+    cuts by = choose_cuts(&first, count_parts(busy, batch, INT64_MAX));
     // Cores are seldom equally fast, so long parts go a block of columns at a time to whichever thread is free. Short
     // ones stay with their thread, whose cache still has their rows.
     const bool in_pieces = team > 1 && work >= (double)(team * LONG_WORK) && first.m > HEIGHT;

@@ -1,25 +1,9 @@
 #include "kernels/norm.h"
 
-#include "kernels/cpu/vector.h"
+#include "kernels/cpu/short_rows.h"
 
 // Each step is taken for a few rows in turn, so that one's chain of sums and divisions runs beside the others'.
 enum { ROWS = 4, AHEAD = 512 };
-
-// Calls step(..., i, count) for each vector of a row. The count of lanes is a constant for all but the last.
-#define ALONG_ROW(first, end, step, ...)                                    \
-    do {                                                                    \
-        int64_t i = (first);                                                \
-        for (; i + LANES <= (end); i += LANES) step(__VA_ARGS__, i, LANES); \
-        if (i < (end)) step(__VA_ARGS__, i, (end)-i);                       \
-    } while (0)
-
-ALWAYS_INLINE vector load(const real *from, int64_t count) {
-    return count == LANES ? vector_load(from) : vector_load_first(from, count);
-}
-
-ALWAYS_INLINE void store(real *to, vector x, int64_t count) {
-    count == LANES ? vector_store(to, x) : vector_store_first(to, x, count);
-}
 
 // With zeros past the first lanes.
 ALWAYS_INLINE vector trimmed(vector x, int64_t count) {
@@ -38,9 +22,9 @@ typedef struct {
     real unit, centre, scale, offset;
 } row_statistics;
 
-ALWAYS_INLINE void add_deviations(vector *sum, const real *x, real unit, real centre, real rest, bool squared,
-                                  int64_t i, int64_t count) {
-    const vector deviation = trimmed(load(x + i, count) * unit - centre - rest, count);
+ALWAYS_INLINE void add_deviations(int64_t i, int64_t count, vector *sum, const real *x, real unit, real centre,
+                                  real rest, bool squared) {
+    const vector deviation = trimmed(vector_load_some(x + i, count) * unit - centre - rest, count);
     *sum += squared ? deviation * deviation : deviation;
 }
 
@@ -49,9 +33,8 @@ ALWAYS_INLINE real moment(const real *x, int64_t width, real unit, real centre, 
     enum { STRETCH = 1024 };
     real total = 0;
     for (int64_t first = 0; first < width; first += STRETCH) {
-        const int64_t end = spi_min(first + STRETCH, width);
         vector sum = {0};
-        ALONG_ROW(first, end, add_deviations, &sum, x, unit, centre, rest, squared);
+        EACH_VECTOR(spi_min(STRETCH, width - first), add_deviations, &sum, x + first, unit, centre, rest, squared);
         total += vector_sum(sum);
     }
     return total / (real)width;
@@ -77,9 +60,10 @@ static __attribute__((noinline)) row_statistics measure_far_row(const spk_normal
 
 ALWAYS_INLINE vector normalised(vector x, row_statistics s) { return (x * s.unit - s.centre) * s.scale + s.offset; }
 
-ALWAYS_INLINE void write_output(real *y, const real *x, row_statistics s, const real *weight, const real *bias,
-                                int64_t i, int64_t count) {
-    store(y + i, normalised(load(x + i, count), s) * load(weight + i, count) + load(bias + i, count), count);
+ALWAYS_INLINE void write_output(int64_t i, int64_t count, real *y, const real *x, row_statistics s, const real *weight,
+                                const real *bias) {
+    const vector n = normalised(vector_load_some(x + i, count), s);
+    vector_store_some(y + i, n * vector_load_some(weight + i, count) + vector_load_some(bias + i, count), count);
 }
 
 static void forward_rows(const spk_normalisation *norm, int64_t first, int64_t rows, const real *weight,
@@ -96,7 +80,7 @@ static void forward_rows(const spk_normalisation *norm, int64_t first, int64_t r
     }
     for (int64_t r = 0; r < rows; r++) {
         const row_statistics s = statistics[r];
-        ALONG_ROW(0, width, write_output, y + (first + r) * width, x + r * width, s, weight, bias);
+        EACH_VECTOR(width, write_output, y + (first + r) * width, x + r * width, s, weight, bias);
     }
 }
 
@@ -116,20 +100,20 @@ typedef struct {
     row_statistics s;
 } gradient_row;
 
-ALWAYS_INLINE void add_terms(vector *sum_g, vector *sum_gn, gradient_row row, int64_t i, int64_t count) {
+ALWAYS_INLINE void add_terms(int64_t i, int64_t count, vector *sum_g, vector *sum_gn, gradient_row row) {
     __builtin_prefetch(row.x + i + AHEAD);  // it was saved long ago
-    const vector n = trimmed(normalised(load(row.x + i, count), row.s), count);
-    const vector dy = load(row.dy + i, count), g = dy * load(row.weight + i, count);
+    const vector n = trimmed(normalised(vector_load_some(row.x + i, count), row.s), count);
+    const vector dy = vector_load_some(row.dy + i, count), g = dy * vector_load_some(row.weight + i, count);
     *sum_g += g, *sum_gn += g * n;
     vector_store(row.dweight + i, vector_load(row.dweight + i) + dy * n);
     vector_store(row.dbias + i, vector_load(row.dbias + i) + dy);
 }
 
-ALWAYS_INLINE void write_gradient(gradient_row row, real level, real slope, bool accumulate, int64_t i, int64_t count) {
-    const vector g = load(row.dy + i, count) * load(row.weight + i, count);
-    const vector term =
-        row.s.unit * row.s.scale * (g - level - (load(row.x + i, count) * row.s.unit - row.s.centre) * slope);
-    store(row.dx + i, accumulate ? load(row.dx + i, count) + term : term, count);
+ALWAYS_INLINE void write_gradient(int64_t i, int64_t count, gradient_row row, real level, real slope, bool accumulate) {
+    const vector g = vector_load_some(row.dy + i, count) * vector_load_some(row.weight + i, count);
+    const vector deviation = vector_load_some(row.x + i, count) * row.s.unit - row.s.centre;
+    const vector term = row.s.unit * row.s.scale * (g - level - deviation * slope);
+    vector_store_some(row.dx + i, accumulate ? vector_load_some(row.dx + i, count) + term : term, count);
 }
 
 // `first` has the pointers of the first row.
@@ -141,14 +125,14 @@ ALWAYS_INLINE void backward_rows(const spk_normalisation *norm, gradient_row fir
     for (int64_t r = 0; r < rows; r++, row.x += width, row.dy += width) {
         vector sum_g = {0}, sum_gn = {0};
         row.s = statistics[r];
-        ALONG_ROW(0, width, add_terms, &sum_g, &sum_gn, row);
+        EACH_VECTOR(width, add_terms, &sum_g, &sum_gn, row);
         mean_g[r] = norm->centred ? vector_sum(sum_g) / (real)width : 0, mean_gn[r] = vector_sum(sum_gn) / (real)width;
     }
     row = first;
     for (int64_t r = 0; first.dx && r < rows; r++, row.x += width, row.dy += width, row.dx += width) {
         row.s = statistics[r];
         const real level = mean_g[r] + row.s.offset * mean_gn[r], slope = row.s.scale * mean_gn[r];
-        ALONG_ROW(0, width, write_gradient, row, level, slope, accumulate);
+        EACH_VECTOR(width, write_gradient, row, level, slope, accumulate);
     }
 }
 

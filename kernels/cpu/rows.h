@@ -1,4 +1,4 @@
-// Small steps that the attention kernels share: on rows of reals, and in cutting work for the threads.
+// Small steps that the kernels built on tiles share: on rows of reals, and in cutting work for the threads.
 #ifndef SPOOL_KERNELS_CPU_ROWS_H
 #define SPOOL_KERNELS_CPU_ROWS_H
 

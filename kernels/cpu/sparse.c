@@ -2,6 +2,7 @@
 // the rows of k and v are read where they lie. Some problems go the ways of sparse_paths.h instead.
 #include "kernels/sparse.h"
 
+#include "kernels/cpu/bf16.h"
 #include "kernels/cpu/listed.h"
 #include "kernels/cpu/sparse_paths.h"
 
@@ -204,12 +205,7 @@ static void widen_listed(const query *at, const spi_view *x, int64_t first, int6
         const uint16_t *ahead = head + at->list.keys[spi_min(i + 8, at->list.count - 1)] * x->stride[2];
         for (int64_t c = 0; c < width; c += 32) __builtin_prefetch(ahead + c);
 #pragma omp simd
-        for (int64_t c = 0; c < width; c++)
-            rows[c] = ((union {
-                          uint32_t bits;
-                          float value;
-                      }){(uint32_t)from[c] << 16})
-                          .value;
+        for (int64_t c = 0; c < width; c++) rows[c] = from_bf16(from[c]);
     }
 }
 

@@ -1,6 +1,6 @@
 #include "kernels/pool.h"
 
-#include "kernels/cpu/conv/channels.h"
+#include "kernels/cpu/short_rows.h"
 
 typedef int32_t winner_vector __attribute__((vector_size(LANES * sizeof(int32_t))));
 

@@ -3,8 +3,8 @@
 #ifndef SPOOL_KERNELS_CPU_SWEEP_H
 #define SPOOL_KERNELS_CPU_SWEEP_H
 
-#include "kernels/cpu/conv/channels.h"
 #include "kernels/cpu/rows.h"
+#include "kernels/cpu/short_rows.h"
 
 // Result i lies at to_first + i * to_step. Its tap t reads from_first + i * from_step + t * from_tap, or zeros outside
 // the source, and has the weights of tap_first + t * tap_step.

@@ -1,10 +1,10 @@
-// Loops along the channels of a pixel, which are too short for the compiler's own vectorising to pay.
-#ifndef SPOOL_KERNELS_CPU_CHANNELS_H
-#define SPOOL_KERNELS_CPU_CHANNELS_H
+// Loops along a row that may be too short for the compiler's own vectorising to pay, such as a pixel's channels.
+#ifndef SPOOL_KERNELS_CPU_SHORT_ROWS_H
+#define SPOOL_KERNELS_CPU_SHORT_ROWS_H
 
 #include "kernels/cpu/vector.h"
 
-// Calls an inline step(first, count, ...) for each vector of `size` channels. The count is the constant LANES in all
+// Calls an inline step(first, count, ...) for each vector of `size` reals. The count is the constant LANES in all
 // calls but the last, so that these two cost no mask there.
 #define EACH_VECTOR(size, step, ...)                                                \
     do {                                                                            \
