@@ -63,7 +63,8 @@ TARGET := $(shell $(CC) -dumpmachine)
 F32_VARIANTS := plain $(if $(filter x86_64%,$(TARGET)),avx2 avx512)
 ifeq ($(NATIVE),1)
 F32_VARIANTS := plain
-ISA_plain := -march=native
+# Tuned for Intel's cores, the compiler would leave AVX-512's upper halves idle.
+ISA_plain := -march=native $(if $(filter x86_64%,$(TARGET)),-mprefer-vector-width=512)
 INCLUDES += -DSPOOL_NATIVE
 endif
 
