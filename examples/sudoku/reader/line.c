@@ -82,7 +82,12 @@ static bool refuse_count(reader *r, int64_t cells) {
                       cells == 1 ? "" : "s");
 }
 
-static int shown_length(span s) { return span_length(s) < 24 ? (int)span_length(s) : 24; }
+static int shown_length(span s) {
+    if (span_length(s) <= 24) return (int)span_length(s);
+    int length = 24;
+    while (length > 1 && (s.start[length] & 0xC0) == 0x80) length--;  // whole UTF-8 characters
+    return length;
+}
 
 static bool refuse_cell(reader *r, span cell) {
     return parse_fail(r->error, r->line, "a cell is '%.*s', wanted a digit or a blank (0 . _ - * x o ?)",

@@ -302,6 +302,7 @@ static const struct {
     {"53.467.891.267.219.534.819.834.256.785.976.142.342.685.379.171.392.485.696.153.728.428.741", 1, "spreadsheet"},
     {"puzzle,solution\n," EASY_SOLVED, 2, "no puzzle"},
     {"a," EASY ",3\nb,,4\n", 2, "no puzzle"},
+    {"5,3,aééééééééééééé,0,7,0,0,0,0", 1, "a cell is 'aééééééééééé',"},
 };
 
 START_TEST(refuses_with_line_and_cause) {
