@@ -34,7 +34,8 @@ sp_scope command_begin(int device) {
     sp_scope scope = sp_scope_open();
     sp_use_device(device == DEVICE_AUTO ? sp_preferred_device() : (sp_device)(device - DEVICE_CPU));
     if (device == DEVICE_AUTO && sp_current_device() == SP_CPU && sp_rank() == 0)
-        fprintf(stderr, "using the CPU: %s\n", sp_device_unavailable_reason(SP_CUDA));
+        fprintf(stderr, "using the CPU: %s; %s\n", sp_device_unavailable_reason(SP_CUDA),
+                sp_has_device(SP_WEBGPU) ? "WebGPU's adapter is software" : sp_device_unavailable_reason(SP_WEBGPU));
     sp_use_mixed_precision(sp_current_device() == SP_CUDA);
     return scope;
 }

@@ -87,18 +87,23 @@ END_TEST
 
 static const struct {
     const char *command;
-    bool picks_the_device;
+    bool picks_the_device, tries_webgpu;
 } choices[] = {
-    {"first", true},
-    {"custom_op", true},
-    {TRAIN "--generate 2 --steps 1 --device auto", true},
-    {TRAIN "--generate 2 --steps 1", false},
+    {"first", true, false},
+    {"custom_op", true, false},
+    {TRAIN "--generate 2 --steps 1 --device auto", true, true},
+    {TRAIN "--generate 2 --steps 1", false, false},
 };
 
 START_TEST(says_why_it_passes_over_the_gpu) {
     char command[256], line[256] = "";
     const char *reason = sp_device_unavailable_reason(SP_CUDA);
-    if (reason && choices[_i].picks_the_device) snprintf(line, sizeof line, "using the CPU: %s\n", reason);
+    if (choices[_i].tries_webgpu && sp_preferred_device() == SP_CPU) {
+        snprintf(line, sizeof line, "using the CPU: %s; %s\n", reason,
+                 sp_device_unavailable_reason(SP_WEBGPU) ?: "WebGPU's adapter is software");
+    } else if (reason && choices[_i].picks_the_device && !choices[_i].tries_webgpu) {
+        snprintf(line, sizeof line, "using the CPU: %s\n", reason);
+    }
     snprintf(command, sizeof command, "%s >out", choices[_i].command);
     ck_assert_int_eq(shell_run(command), 0);
     ck_assert_str_eq(shell_output, line);
