@@ -15,37 +15,44 @@ static spk_range keys_seen(const dense_sizes *s, int64_t b, int64_t query) {
     return s->ranges ? range_of(s, &all, 0) : (spk_range){0, (int32_t)visible(s, &all, 0)};
 }
 
-// The dot products of the block's keys with its query's heads, of which block.h is the first. Where k and v are too
-// large to stay cached, the first query fetches later keys and the block's values all the while, so main memory never
-// rests.
-static void head_dots(const dense_sizes *s, const dense_block *block, real *dots, int64_t stride) {
-    enum { STEP = 4, AHEAD = 16, CACHED_REALS = 1 << 21 };
-    const spi_view *q = s->problem->heads.q, *k = s->problem->heads.k, *v = s->problem->heads.v;
-    const bool distant = block->query == 0 && s->batch * k->size[1] * s->keys * (s->dk + s->dv) > CACHED_REALS;
-    const int64_t kv_head = block->h / s->group, step = distant ? STEP : block->columns;
-    tile product = {s->group,
-                    .k = s->dk,
-                    .a = row_of(q, block->b, block->h, block->query),
-                    .a_row = q->stride[1],
-                    .b_row = k->stride[2],
-                    .c_row = stride};
-    for (int64_t j = 0; j < block->columns; j += step) {
-        product.n = spi_min(step, block->columns - j);
-        for (int64_t key = block->key + j; distant && key < block->key + j + product.n; key++) {
-            fetch_row(v, block->b, kv_head, key);
-            fetch_row(k, block->b, kv_head, spi_min(key + AHEAD, s->keys - 1));
-        }
-        product.b = row_of(k, block->b, kv_head, block->key + j);
-        product.c = dots + j;
-        tile_dots(&product);
-    }
+// Whether the block's keys and values come from main memory: too many to stay cached, and read by no query before.
+static bool is_distant(const dense_sizes *s, const dense_block *block) {
+    enum { CACHED_REALS = 1 << 21 };
+    return block->query == 0 && s->batch * s->heads / s->group * s->keys * (s->dk + s->dv) > CACHED_REALS;
 }
 
-// Adds the block's keys to the rows of those heads.
+// The block's values and the next block's keys, at the pace of its dot products, which take four keys at a time.
+static tile_stream rows_ahead(const dense_sizes *s, const dense_block *block) {
+    const spi_view *k = s->problem->heads.k, *v = s->problem->heads.v;
+    const int64_t kv_head = block->h / s->group, next = block->key + block->columns;
+    tile_stream ahead = {.pace = spi_ceil_div(4 * (s->dk + s->dv) * TILE_ROWS, LINE_REALS * s->group)};
+    tile_stream_add_rows(&ahead, row_of(k, block->b, kv_head, next), spi_min(block->columns, s->keys - next), s->dk,
+                         k->stride[2]);
+    tile_stream_add_rows(&ahead, row_of(v, block->b, kv_head, block->key), block->columns, s->dv, v->stride[2]);
+    return ahead;
+}
+
+// As tile_product, but b is read as several long runs side by side, which main memory serves faster than one.
+static void add_in_runs(tile t) {
+    enum { RUNS = 8 };
+    const int64_t gap = t.k / RUNS;
+    tile across = t;
+    across.k = RUNS, across.a_step = gap, across.b_row *= gap;
+    for (int64_t j = 0; j < gap; j++, across.a++, across.b += t.b_row) tile_product(&across);
+    t.k -= RUNS * gap, t.a += RUNS * gap, t.b += RUNS * gap * t.b_row;
+    if (t.k) tile_product(&t);
+}
+
+// Adds the block's keys to the rows of its query's heads, of which block.h is the first.
 static void add_tile(const dense_sizes *s, dense_block block, real *logits, real *rows) {
-    const spi_view *v = s->problem->heads.v;
+    const spi_view *q = s->problem->heads.q, *k = s->problem->heads.k, *v = s->problem->heads.v;
     const int64_t kv_head = block.h / s->group, stride = logit_stride(tile_keys(s));
-    head_dots(s, &block, logits, stride);
+    // Few heads wait for memory, and many have arithmetic enough to fetch behind.
+    const bool distant = is_distant(s, &block), in_runs = distant && s->group <= 2L * TILE_ROWS;
+    tile_stream ahead = distant && !in_runs ? rows_ahead(s, &block) : (tile_stream){0};
+    tile_dots(&(tile){s->group, block.columns, s->dk, .a = row_of(q, block.b, block.h, block.query),
+                      .a_row = q->stride[1], .b = row_of(k, block.b, kv_head, block.key), .b_row = k->stride[2],
+                      .c = logits, .c_row = stride, .distant = in_runs, .ahead = &ahead});
     for (int64_t r = 0; r < s->group; r++, block.h++) {
         real *x = logits + r * stride, *row = rows + r * row_size(s);
         const real top = vector_largest(vector_max(finish_logits(s, &block, 0, x), vector_of(row[LARGEST])));
@@ -59,9 +66,18 @@ static void add_tile(const dense_sizes *s, dense_block block, real *logits, real
         row[SUM] += exponentiate(x, x, block.columns, shift);
         drop_row(s, &block, 0, x);
     }
-    tile_product(&(tile){s->group, s->dv, block.columns, .a = logits, .a_row = stride, .a_step = 1,
-                         .b = row_of(v, block.b, kv_head, block.key), .b_row = v->stride[2], .c = rows + VALUES,
-                         .c_row = row_size(s), .accumulate = true});
+    const tile values = {s->group,
+                         s->dv,
+                         block.columns,
+                         .a = logits,
+                         .a_row = stride,
+                         .a_step = 1,
+                         .b = row_of(v, block.b, kv_head, block.key),
+                         .b_row = v->stride[2],
+                         .c = rows + VALUES,
+                         .c_row = row_size(s),
+                         .accumulate = true};
+    in_runs ? add_in_runs(values) : tile_product(&values);
 }
 
 // One part of the keys that the queries see, for the group of heads that starts at h.

@@ -263,20 +263,22 @@ static void multiply_blocked(const task *t) {
 
 // ---- A few rows, where the time goes into reading b ----
 
-enum { DOT_ROWS = VECTOR_REGISTERS / 8, DOT_COLUMNS = 4, DOT_WORDS = 2048, DOT_ROW = DOT_WORDS + LINE_REALS };
+enum {
+    DOT_ROWS = VECTOR_REGISTERS / 8,
+    DOT_COLUMNS = 4,
+    LEAD = 512,
+    DOT_WORDS = 2048,
+    DOT_ROW = DOT_WORDS + LINE_REALS
+};
 
-// Adds to sums [rows, DOT_COLUMNS] the dot products of packed rows of a with the first lines of b.
-ALWAYS_INLINE void dot_block(real *sums, int64_t sums_row, const real *a, factor b, int rows, bool dots) {
+// Adds to their sums the dot products of packed rows of a with lines 0, gap, 2 gap and 3 gap of b.
+ALWAYS_INLINE void dot_block(real *sums, int64_t sums_row, const real *a, factor b, int64_t gap, int rows, bool dots) {
     const uint16_t *lines[DOT_COLUMNS];  // past the edge the last is read again
     vector totals[DOT_ROWS][DOT_COLUMNS] = {0};
-    const int64_t run = 2 * (int64_t)LANES;
-    UNROLLED for (int s = 0; s < DOT_COLUMNS; s++) lines[s] = b.data + spi_min(s, b.lines - 1) * b.line_stride;
-    // Later lines are fetched one after another, which main memory serves faster than side by side.
-    const uint16_t *later = b.data + 2 * b.line_stride * DOT_COLUMNS;
-    for (int64_t p = 0, fetched = 0; p < b.depth; p += run, fetched += DOT_COLUMNS * run) {
-        if (fetched >= b.depth) fetched -= b.depth, later += b.line_stride;
-        UNROLLED for (int64_t at = 0; at < DOT_COLUMNS * run; at += 32) __builtin_prefetch(later + fetched + at);
+    UNROLLED for (int s = 0; s < DOT_COLUMNS; s++) lines[s] = b.data + spi_min(s * gap, b.lines - 1) * b.line_stride;
+    for (int64_t p = 0; p < b.depth; p += 2 * (int64_t)LANES) {
         UNROLLED for (int s = 0; s < DOT_COLUMNS; s++) {
+            __builtin_prefetch(lines[s] + p + LEAD);
             const pairs y = load_pairs(lines[s] + p);
             UNROLLED for (int64_t r = 0; r < rows; r++) totals[r][s] =
                 add_products(totals[r][s], load_pairs(a + r * DOT_ROW + p / 2), y, dots);
@@ -285,20 +287,24 @@ ALWAYS_INLINE void dot_block(real *sums, int64_t sums_row, const real *a, factor
     UNROLLED for (int r = 0; r < rows; r++) {
         quad four;
         vector_sum_four(totals[r], &four);
-        *(unaligned_quad *)(sums + r * sums_row) += four;
+        UNROLLED for (int s = 0; s < DOT_COLUMNS; s++) {
+            if (s * gap < b.lines) sums[r * sums_row + s * gap] += four[s];
+        }
     }
 }
 
+// As in tile_dots, a block takes a line from each quarter of b.
 ALWAYS_INLINE void dot_lines(const task *t, factor b, bool dots) {
-    for (int64_t j = 0; j < b.lines; j += DOT_COLUMNS) {
-        const factor lines = part_of(b, j, DOT_COLUMNS, 0, b.depth);
+    const int64_t gap = spi_ceil_div(b.lines, DOT_COLUMNS);
+    for (int64_t j = 0; j < gap; j++) {
+        const factor lines = part_of(b, j, b.lines, 0, b.depth);
         for (int64_t i = 0, rows = 0; i < t->a.lines; i += rows) {
             real *sums = t->sums + i * t->sums_row + j;
             const real *a = t->a_words + i * DOT_ROW;
             rows = t->a.lines - i >= DOT_ROWS ? DOT_ROWS : t->a.lines - i >= 2 ? 2 : 1;
-            if (rows == 1) dot_block(sums, t->sums_row, a, lines, 1, dots);
-            if (rows == 2) dot_block(sums, t->sums_row, a, lines, 2, dots);
-            if (rows > 2) dot_block(sums, t->sums_row, a, lines, DOT_ROWS, dots);
+            if (rows == 1) dot_block(sums, t->sums_row, a, lines, gap, 1, dots);
+            if (rows == 2) dot_block(sums, t->sums_row, a, lines, gap, 2, dots);
+            if (rows > 2) dot_block(sums, t->sums_row, a, lines, gap, DOT_ROWS, dots);
         }
     }
 }

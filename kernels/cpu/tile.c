@@ -179,7 +179,7 @@ void tile_product(const tile *t) {
 
 // ---- c = a b^T ----
 
-enum { DOT_ROWS = VECTOR_REGISTERS == 32 ? 6 : 3, DOT_COLUMNS = 4, AHEAD = 8 };
+enum { DOT_ROWS = VECTOR_REGISTERS == 32 ? 6 : 3, DOT_COLUMNS = 4, AHEAD = 8, LEAD = 256 };
 
 // Adds the products of `count` lanes, from element p of each row.
 ALWAYS_INLINE void dot_step(vector sums[][DOT_COLUMNS], const real *a, int64_t a_row, const real *const *b, int64_t p,
@@ -195,29 +195,33 @@ ALWAYS_INLINE void dot_step(vector sums[][DOT_COLUMNS], const real *a, int64_t a
     }
 }
 
-// The block of c at (i, j), from the rows `b`. Unless `later` is NULL, as much as it reads is fetched from there on.
-ALWAYS_INLINE void dot_block(const tile *t, const real *const *b, const real *later, int64_t i, int64_t j, int rows) {
+// The block of c at (i, j), whose columns are `gap` apart, from the rows `b`. Each is fetched `lead` reals ahead.
+ALWAYS_INLINE void dot_block(const tile *t, const real *const *b, int64_t lead, int64_t i, int64_t j, int64_t gap,
+                             int rows) {
     const real *a = t->a + i * t->a_row;
     const int64_t whole = t->k & -(int64_t)LANES, a_row = t->a_row, c_row = t->c_row;
     vector sums[DOT_ROWS][DOT_COLUMNS];
     UNROLLED for (int r = 0; r < rows; r++) { UNROLLED for (int s = 0; s < DOT_COLUMNS; s++) sums[r][s] = (vector){0}; }
     for (int64_t p = 0; p < whole; p += LANES) {
-        if (later) fetch_vectors(later + DOT_COLUMNS * p, DOT_COLUMNS);
+        if (lead) {
+            UNROLLED for (int s = 0; s < DOT_COLUMNS; s++) __builtin_prefetch(b[s] + p + lead);
+        }
         dot_step(sums, a, a_row, b, p, rows, true, LANES);
     }
     if (whole < t->k) dot_step(sums, a, a_row, b, whole, rows, false, t->k - whole);
 
-    real *c = t->c + i * c_row + j;
-    const bool plain = j + DOT_COLUMNS <= t->n && !t->accumulate && !t->bias;
+    real *c = t->c + i * c_row;
+    const bool plain = gap == 1 && j + DOT_COLUMNS <= t->n && !t->accumulate && !t->bias;
     UNROLLED for (int r = 0; r < rows; r++, c += c_row) {
         quad dots;
         vector_sum_four(sums[r], &dots);
         if (__builtin_expect(plain, true)) {
-            *(unaligned_quad *)c = dots;
+            *(unaligned_quad *)(c + j) = dots;
             continue;
         }
         UNROLLED for (int s = 0; s < DOT_COLUMNS; s++) {
-            if (j + s < t->n) c[s] = dots[s] + (t->bias ? t->bias[j + s] : 0) + (t->accumulate ? c[s] : 0);
+            const int64_t at = j + s * gap;
+            if (at < t->n) c[at] = dots[s] + (t->bias ? t->bias[at] : 0) + (t->accumulate ? c[at] : 0);
         }
     }
 }
@@ -230,18 +234,20 @@ ALWAYS_INLINE const real *dot_operand(const tile *t, int64_t j) {
 
 // `count` blocks of `rows`, from row i of c down. Four rows of b stay in the first cache while they pass.
 ALWAYS_INLINE void dot_blocks(const tile *t, int64_t i, int64_t count, int rows) {
-    // Main memory serves one run faster than four side by side, so rows that adjoin are fetched as one.
-    const bool one_run = t->distant && !t->b_index && t->b_row == t->k;
-    for (int64_t j = 0; j < t->n; j += DOT_COLUMNS) {
+    // Main memory serves a core faster in several long runs than in one, so a block takes a row from each quarter of b.
+    const bool in_runs = t->distant && !t->b_index;
+    const int64_t gap = in_runs ? spi_ceil_div(t->n, DOT_COLUMNS) : 1;
+    const int64_t lead = !in_runs ? 0 : t->b_row == t->k ? LEAD : 2 * t->b_row;
+    for (int64_t j = 0; j < (in_runs ? gap : t->n); j += in_runs ? 1 : DOT_COLUMNS) {
         const real *b[DOT_COLUMNS];
-        UNROLLED for (int s = 0; s < DOT_COLUMNS; s++) b[s] = dot_operand(t, j + s);
+        UNROLLED for (int s = 0; s < DOT_COLUMNS; s++) b[s] = dot_operand(t, j + s * gap);
         for (int64_t block = 0; block < count; block++) {
             fetch_ahead(t->ahead, t->k / LANES);
-            for (int64_t s = block; t->distant && !one_run && s < DOT_COLUMNS; s += count) {
+            for (int64_t s = block; t->distant && !in_runs && s < DOT_COLUMNS; s += count) {
                 const real *row = dot_operand(t, j + AHEAD + s);
                 for (int64_t p = 0; p < t->k; p += LINE_REALS) __builtin_prefetch(row + p);
             }
-            dot_block(t, b, one_run && i + block == 0 ? b[0] + AHEAD * t->k : NULL, i + block * rows, j, rows);
+            dot_block(t, b, i + block == 0 ? lead : 0, i + block * rows, j, gap, rows);
         }
     }
 }

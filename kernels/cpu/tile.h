@@ -48,7 +48,7 @@ typedef struct {
     real *c;  // [m, n], with contiguous rows
     int64_t c_row;
     bool accumulate;         // whether to add to c
-    bool distant;            // whether c and the indexed rows may be far down the caches, and worth prefetching
+    bool distant;            // whether c, indexed rows and tile_dots' b may be far down the caches
     const real *bias;        // [n], added to each row
     const int32_t *b_index;  // row p of b is at b + b_index[p] * b_row
     tile_stream *ahead;

@@ -16,15 +16,16 @@ typedef struct {
 } sizes;
 
 static const sizes shapes[] = {
-    {1, 1, 1, 100, 100, 5, 3, 1, 32, 2},   {2, 6, 2, 70, 150, 33, 17, 3, 33, 3},  // rounds, and a short last block
+    {1, 1, 1, 100, 100, 5, 3, 1, 32, 2},    {2, 6, 2, 70, 150, 33, 17, 3, 33, 3},  // rounds, and a short last block
     {1, 7, 1, 40, 700, 16, 70, 4, 300, 2},  // several tiles a block, and more threads than blocks
     {1, 13, 1, 9, 200, 24, 8, 5, 64, 2},    // tiles that end among a query's heads
     {3, 2, 2, 90, 260, 64, 64, 2, 128, 2},
 
-    {1, 1, 1, 1, 1, 1, 1, 1, 0, 0},        {1, 1, 1, 1, 1300, 64, 70, 3, 0, 0},  // one head on several threads
-    {2, 8, 2, 1, 777, 33, 17, 7, 0, 0},    {1, 13, 1, 4, 600, 40, 24, 2, 0, 0},
-    {1, 2, 1, 2, 8201, 130, 128, 2, 0, 0},  // prefetching
-    {2, 9, 3, 3, 2, 16, 16, 4, 0, 0},       // under causal, a query before all keys
+    {1, 1, 1, 1, 1, 1, 1, 1, 0, 0},         {1, 1, 1, 1, 1300, 64, 70, 3, 0, 0},  // one head on several threads
+    {2, 8, 2, 1, 777, 33, 17, 7, 0, 0},     {1, 13, 1, 4, 600, 40, 24, 2, 0, 0},
+    {1, 2, 1, 2, 8201, 130, 128, 2, 0, 0},   // too long to stay cached, for few heads
+    {1, 13, 1, 2, 8201, 130, 128, 2, 0, 0},  // and for many
+    {2, 9, 3, 3, 2, 16, 16, 4, 0, 0},        // under causal, a query before all keys
 };
 
 enum { Q, K, V, SELECTOR, KEY_START, KEY_END };

@@ -93,6 +93,20 @@ START_TEST(an_addend_is_read_where_it_lies_or_in_place) {
 }
 END_TEST
 
+// They are read a quarter apart, and the last quarter is short.
+START_TEST(large_weights_meet_a_few_rows) {
+    enum { OUTPUTS = 1001, INPUTS = 130 };
+    const sp_dtype dtype = _i % 2 ? SP_BF16 : SP_F32;
+    omp_set_num_threads(1 + _i / 4);
+    sp_tensor *x = quarters(SP_SHAPE(1, _i / 2 % 2 ? 7 : 1, INPUTS), dtype);
+    sp_tensor *weight = sp_transpose(quarters(SP_SHAPE(1, OUTPUTS, INPUTS), dtype), 1, 2);
+    sp_tensor *bias = quarters(SP_SHAPE(OUTPUTS), SP_F32), *out = quarters(SP_SHAPE(1, sp_size(x, 1), OUTPUTS), SP_F32);
+    sp_tensor *want = sp_add(sp_add(plain_product(x, weight), bias), out);
+    spi_multiply(x, weight, bias, out, out);
+    assert_close(out, want, 0);
+}
+END_TEST
+
 START_TEST(weights_are_not_copied) {
     enum { SIDE = 2048 };
     omp_set_num_threads(1);
@@ -108,5 +122,6 @@ END_TEST
 void add_tests(void) {
     add_cpu_test(products_are_exact_before_one_rounding, sizeof SIZES / sizeof *SIZES);
     add_cpu_test(an_addend_is_read_where_it_lies_or_in_place, sizeof SIZES / sizeof *SIZES);
+    add_cpu_test(large_weights_meet_a_few_rows, 8);
     add_cpu_test(weights_are_not_copied, 2);
 }
